@@ -1,0 +1,932 @@
+"""Probabilistic context-free grammars: read one, sample it with trees, verify strings by DP.
+
+    python cfg.py show   --grammar cfg3f
+    python cfg.py sample --grammar cfg3f --num_samples 10 [--labels true | --tokens train.bin]
+    python cfg.py check  --grammar cfg3f --input strings.txt
+    python cfg.py random --sizes 1 3 3 3 3 --degrees 2 3 --seed 1
+    python cfg.py induce --input treebank/*.ptb
+    python cfg.py bags   --grammar cfg3b --bags overlap
+
+As a library this file needs numpy alone. A string is an array of token ids that count from 1,
+so that id t is also column t of a next-token row, whose column 0 is the end of the string.
+"""
+
+import ast
+import json
+import math
+import os
+import re
+import sys
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, pairwise, repeat
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Settings:
+    grammar: str = "demo"  # a built-in name, or the path of a grammar file
+    input: tuple[str, ...] = ("-",)  # check: a file of strings; induce: treebank files; - is standard input
+    seed: int = 0  # sample, random, bags: the same seed gives the same output
+    num_samples: int = 10  # sample: how many strings
+    labels: bool = False  # sample: JSON Lines with each string's ancestors and boundaries
+    tokens: str | None = None  # sample: write BOS, string, EOS, ... to this file as uint16, for nanoGPT
+    sizes: tuple[int, ...] = (1, 3, 3, 3, 3, 3, 3)  # random: symbols at each level, from root to terminals
+    degrees: tuple[int, ...] = (2, 3)  # random: a symbol's number of rules is drawn from these
+    rule_lengths: tuple[int, ...] = (2, 3)  # random: a rule's length is drawn from these
+    distinct_rules: bool = True  # random: no right side repeats within a level
+    distinct_symbols: bool = False  # random: no symbol repeats within a rule
+    words: bool = False  # induce: the terminals are words, not part-of-speech tags
+    min_count: int = 1  # induce: drop rules seen fewer times than this
+    bags: str = "disjoint"  # bags: disjoint, overlap, or a file with lines such as `1: cat dog`
+    bag_tokens: int = 300  # bags: how many tokens to deal out
+    bag_weights: Literal["uniform", "rank"] = "uniform"  # bags: rank draws a bag's k-th token with weight 1/k
+
+
+MAX_RULES = 200_000
+MAX_NONTERMINALS = 2_000
+MAX_LENGTH = 10_000  # tokens in a string
+MAX_CHART = 30_000_000  # entries in the chart of one string
+EOS = "<eos>"
+
+Array = np.ndarray
+Rules = dict[str, dict[tuple[str, ...], float]]  # symbol -> right side -> weight; 'x is the terminal x
+Bags = dict[str, dict[str, float]]  # terminal -> token -> weight
+Mode = Literal["sum", "best", "edits"]
+
+
+class GrammarError(ValueError):
+    """A grammar, or a string, that cannot be used as asked."""
+
+
+class ChartTooLarge(GrammarError):
+    pass
+
+
+# ---------------------------------------------------------------------------------------- grammars
+
+
+def natural(name: str) -> tuple[str, str]:
+    """A sort key that puts 2 before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name), name
+
+
+def normalised(weights: dict[Any, float]) -> dict[Any, float]:
+    total = sum(weights.values())
+    total = 1.0 if abs(total - 1) < 1e-12 else total  # so that writing and reading changes no digit
+    return {key: weight / total for key, weight in weights.items() if weight > 0 and weight / total > 0}
+
+
+def finishing(rules: Rules) -> set[str]:
+    """The nonterminals that derive at least one string."""
+    done: set[str] = set()
+    while new := {
+        a for a in rules.keys() - done if any(all(b[0] == "'" or b in done for b in rhs) for rhs in rules[a])
+    }:
+        done |= new
+    return done
+
+
+class Grammar:
+    """A PCFG. With `bags` it is implicit: each terminal shows as a token drawn from its bag.
+
+    Symbol 0 is EOS, then come the terminals, then the nonterminals. The arrays hold what the root can reach.
+    """
+
+    def __init__(self, rules: Rules, start: str | None = None, bags: Bags | None = None, name: str = "grammar") -> None:
+        if sum(map(len, rules.values())) > MAX_RULES or len(rules) > MAX_NONTERMINALS:
+            raise GrammarError(f"{name}: the limit is {MAX_RULES:,} rules and {MAX_NONTERMINALS:,} nonterminals")
+        self.name, self.start = name, start or next(iter(rules))
+        self.rules: Rules = {a: normalised(rules[a]) for a in rules}
+        depth, queue = {self.start: 1}, [self.start]
+        done = finishing(self.rules)
+        for a in queue:
+            if a[0] != "'" and a not in done:
+                raise GrammarError(f"{name}: {a} can never finish: give it a rule that ends in terminals")
+            for b in (b for rhs in self.rules.get(a, ()) for b in rhs if b not in depth):
+                depth[b] = depth[a] + 1
+                queue.append(b)
+        self.terminals = sorted((b[1:] for b in depth if b[0] == "'"), key=natural)
+        self.nonterminals = sorted((a for a in depth if a[0] != "'"), key=lambda a: (depth[a], natural(a)))
+        self.unreachable = [a for a in rules if a not in depth]
+        self.symbols = [EOS, *self.terminals, *self.nonterminals]
+        self.root = 1 + len(self.terminals)
+        ids = {b: i for i, b in enumerate(["'" + t for t in self.terminals] + self.nonterminals, 1)}
+        flat = [(a, rhs, p) for a in self.nonterminals for rhs, p in self.rules[a].items()]
+        self.lhs = np.array([ids[a] for a, _, _ in flat])  # (rules,) ascending
+        self.rhs = [[ids[b] for b in rhs] for _, rhs, _ in flat]
+        self.prob = np.array([p for _, _, p in flat])  # (rules,)
+        self.arity = np.array([len(rhs) for rhs in self.rhs])  # (rules,)
+        self.children = np.array([b for rhs in self.rhs for b in rhs], dtype=np.int64)  # right sides, end to end
+        self.child_rule = np.repeat(np.arange(len(flat)), self.arity)
+
+        # The paper's grammars are layered: each rule leads one level down, and the terminals are level L.
+        self.level = np.array([0, *(depth[b] for b in ids)])  # (symbols,) 1 is the root
+        self.layered = bool(
+            self.arity.all()
+            and (self.level[self.children] == self.level[self.lhs[self.child_rule]] + 1).all()
+            and (self.level[1 : self.root] == self.level.max()).all()
+        )
+        self.levels = int(self.level.max()) if self.layered else 5  # L; see Trees.labels
+
+        if bags and (odd := sorted(bags.keys() ^ set(self.terminals))):
+            problem = "has a bag but is not a terminal" if odd[0] in bags else "has no bag"
+            raise GrammarError(f"{name}: {odd[0]!r} {problem}: give one bag to each terminal")
+        self.bags: Bags = {t: normalised(bags[t]) for t in self.terminals} if bags else {}
+        self.tokens = sorted({o for bag in self.bags.values() for o in bag}, key=natural) or self.terminals
+        self.columns = [EOS, *self.tokens]
+        self.ids = {token: i for i, token in enumerate(self.tokens, 1)}
+        if EOS in self.ids:
+            raise GrammarError(f"{name}: {EOS} is reserved for the end of a string: rename that terminal")
+        self.emission = np.zeros((self.root, len(self.columns)) if bags else (0, 0))  # P(token | terminal)
+        for t, bag in enumerate(self.bags.values(), 1):
+            self.emission[0, 0], self.emission[t, [self.ids[o] for o in bag]] = 1, list(bag.values())
+        self.binarised: dict[Mode, Binarised] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Grammar) and (self.rules, self.start, self.bags) == (other.rules, other.start, other.bags)
+
+    @cached_property
+    def offspring(self) -> Array:
+        """The mean number of each symbol among each nonterminal's children: (nonterminals, symbols)."""
+        mean = np.zeros((len(self.nonterminals), len(self.symbols)))
+        np.add.at(mean, (self.lhs[self.child_rule] - self.root, self.children), self.prob[self.child_rule])
+        return mean
+
+    @cached_property
+    def growth(self) -> float:
+        """By how much a generation of nonterminals grows. Above 1 derivations may never end."""
+        rate = 0.0 if self.layered else float(np.abs(np.linalg.eigvals(self.offspring[:, self.root :])).max())
+        return 1.0 if abs(rate - 1) < 1e-9 else rate
+
+    def require_finite(self) -> None:
+        if self.growth >= 1:
+            cause = "its mean length is infinite" if self.growth == 1 else "its derivations may never end"
+            raise GrammarError(
+                f"{self.name}: {cause} (nonterminals multiply by {self.growth:.3g} a generation): "
+                "give the recursive rules less weight, as in S -> S S [0.4] | 'a' [0.6]"
+            )
+
+    @cached_property
+    def counts(self) -> Array:
+        """The mean number of times that each symbol occurs in a tree: (symbols,)."""
+        self.require_finite()
+        identity = np.eye(len(self.nonterminals))
+        inner = np.linalg.solve((identity - self.offspring[:, self.root :]).T, identity[0])
+        return np.concatenate([inner @ self.offspring[:, : self.root], inner])
+
+    @property
+    def mean_length(self) -> float:
+        return float(self.counts[: self.root].sum())
+
+    @property
+    def entropy(self) -> float:
+        """Bits in a derivation: an upper bound on the bits in a string, equal to it without ambiguity."""
+        bags = [sum(p * math.log2(p) for p in bag.values()) for bag in self.bags.values()]
+        rules = self.counts[self.lhs] @ (self.prob * np.log2(self.prob))
+        return abs(float(rules + self.counts[1 : 1 + len(bags)] @ bags))
+
+    @cached_property
+    def length_range(self) -> tuple[float, float]:
+        """The lengths of the shortest and the longest string; the latter may be infinite."""
+        found = []
+        for pick, unset in ((np.minimum, np.inf), (np.maximum, -np.inf)):
+            length = np.where(np.arange(len(self.symbols)) < self.root, 1.0, unset)
+            for _ in range(len(self.nonterminals) + 2):  # lengths that still change after this grow for ever
+                before = length.copy()
+                pick.at(length, self.lhs, np.bincount(self.child_rule, length[self.children], len(self.lhs)))
+                if settled := np.array_equal(before, length):
+                    break
+            found.append(float(length[self.root]) if settled else math.inf)
+        return found[0], found[1]
+
+    def encode(self, line: str) -> Array:
+        """Token ids for a line of text. A symbol that the grammar lacks gets 0, which no string holds."""
+        words = self.split(line)
+        return np.fromiter(map(self.ids.get, words, repeat(0)), np.int64, len(words))
+
+    def decode(self, string: Array) -> str:
+        return " ".join([self.columns[i] for i in string.tolist()]) or ("[]" if "ε" in self.ids else "ε")
+
+    def split(self, line: str) -> list[str]:
+        """The symbols of a line. Looser spellings are tried only if spaces do not give the grammar's tokens."""
+        line = unicodedata.normalize("NFC", line).strip()
+        words = line.split()
+        if self.ids.keys() >= set(words):
+            return words
+        if line == "ε":
+            return []
+        if line[0] + line[-1] == "[]" and not self.ids.keys() >= set(line) - {" "}:
+            try:
+                return [str(word) for word in ast.literal_eval(line)]
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                line = line if "[" in self.ids else line[1:-1]  # [a, b] or numpy's [1 2]
+        words = line.split()
+        if "," not in self.ids:
+            words = [part for word in words for part in ([word] if word in self.ids else word.split(",")) if part]
+        if all(len(token) == 1 for token in self.tokens):  # 123 and (x + 1) are run together; 1 23 is a slip
+            loose = [len(words) == 1 or (not word.isalnum() and self.ids.keys() >= set(word)) for word in words]
+            words = [part for word, apart in zip(words, loose, strict=True) for part in (word if apart else [word])]
+        return words
+
+
+# ------------------------------------------------------------------------------------------- files
+
+TOKEN = re.compile(
+    r"""(?P<comment>\#.*) | (?P<arrow>\|->|-->|->|→|↦|::=) | (?P<bar>\|)
+    | \[\s*(?P<weight>[-+−]?[\d.,][-+\deE.,/%]*)\s*\]
+    | (?P<quoted>\"\"\".+?\"\"\"(?!") | '[^']*' | "[^"]*" | ‘[^’]*’ | “[^”]*”)
+    | (?P<bare><[^\s<>|][^<>|]*> | (?:(?!-?->|→|↦|::=)[^\s|'"‘“\[\#])+ (?:'+(?=[\s|\[→]|->|$))? | \[)
+    | (?P<stray>\S)""",
+    re.X,
+)
+
+
+def read_lines(path: str | Path) -> Iterator[str]:
+    """The lines of a UTF-8 file, or of standard input for `-`."""
+    source = sys.stdin.fileno() if path == "-" else path
+    with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=path != "-") as file:
+        for number, line in enumerate(file, 1):
+            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+                raise GrammarError(f"{path}:{number}: the file is not UTF-8: save it as UTF-8")
+            yield line
+
+
+def read_strings(g: Grammar, path: str | Path, chunk: int = 4096) -> Iterator[list[tuple[int, str, Array]]]:
+    """A file's strings as (line number, text, ids), a chunk at a time. Blank lines are skipped."""
+
+    def read(number: int, line: str) -> tuple[int, str, Array]:
+        if len(string := g.encode(line)) > MAX_LENGTH:
+            raise GrammarError(f"{path}:{number}: the string has {len(string):,} tokens; the limit is {MAX_LENGTH:,}")
+        return number, line, string
+
+    rows = (read(number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    while part := list(islice(rows, chunk)):
+        yield part
+
+
+def alternatives(tokens: list[tuple[str, str]], where: str) -> Iterator[tuple[tuple[str, ...], float | None]]:
+    """The right sides in what follows an arrow, each with its weight if it has one."""
+    rhs: list[str] = []
+    weight = None
+    for kind, text in [*tokens, ("bar", "|")]:
+        if kind == "bar":
+            yield tuple(rhs), weight
+            rhs, weight = [], None
+        elif kind in ("arrow", "stray"):
+            raise GrammarError(f"{where}: " + ("a second arrow: write one rule a line" if kind == "arrow" else "a quote is not closed"))
+        elif weight is not None:
+            raise GrammarError(f"{where}: {text} follows a weight: a weight ends its alternative")
+        elif kind == "weight":
+            top, slash, bottom = text.replace("−", "-").partition("/")
+            try:
+                weight = float(top) / float(bottom if slash else 1)
+            except (ValueError, ZeroDivisionError):
+                cause = "has a decimal comma: write a point" if "," in text else "is not a number"
+                raise GrammarError(f"{where}: the weight [{text}] {cause}") from None
+            if not 0 <= weight < 1e300:
+                raise GrammarError(f"{where}: the weight [{text}] is {'negative' if weight < 0 else 'too large'}")
+        elif kind == "quoted":
+            terminal = text[3:-3] if text.startswith('"""') else text[1:-1]
+            if re.search(r"\s", terminal):
+                raise GrammarError(f"{where}: {text} holds a space, which separates symbols: split it or use _")
+            rhs += ["'" + terminal] if terminal else []
+        elif text not in ("ε", "ϵ"):
+            rhs.append(text)
+
+
+def parse(text: str, name: str = "grammar") -> Grammar:
+    """Read a grammar in NLTK's notation or one of its common variants; see docs/grammars.md."""
+    found: dict[tuple[bool, str], list[tuple[tuple[str, ...], float | None, str]]] = {}  # (a bag?, left side)
+    start = head = None
+    for number, line in enumerate(re.split(r"\r\n?|\n", unicodedata.normalize("NFC", text).lstrip("\ufeff")), 1):
+        where = f"{name}:{number}"
+        tokens = [(str(m.lastgroup), m[str(m.lastgroup)]) for m in TOKEN.finditer(line) if m.lastgroup != "comment"]
+        if not tokens:
+            continue
+        if tokens[0][1] == "%start" and [kind for kind, _ in tokens] == ["bare", "bare"]:
+            start = (tokens[1][1], where)
+            continue
+        is_bag = tokens[0][1] == "%bag"
+        tokens = tokens[is_bag:]
+        kinds = [kind for kind, _ in tokens[:2]]
+        if kinds == ["quoted" if is_bag else "bare", "arrow"] and tokens[0][1] not in ("ε", "ϵ"):
+            head, tokens = (is_bag, "".join(next(alternatives(tokens[:1], where))[0])), tokens[2:]
+        elif head and kinds[:1] == ["bar"]:
+            tokens = tokens[1:]
+        else:
+            raise GrammarError(f"{where}: expected a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S")
+        found.setdefault(head, []).extend((rhs, weight, where) for rhs, weight in alternatives(tokens, where))
+    defined = {a: rows[0][2] for (is_bag, a), rows in found.items() if not is_bag}
+    if not defined or (start and start[0] not in defined):
+        raise GrammarError(f"{start[1]}: the start symbol {start[0]} has no rule" if start else f"{name}:1: no rules found")
+    quotes = any(b[0] == "'" for a in defined for rhs, _, _ in found[False, a] for b in rhs)
+    letters = all(len(a) == 1 for a in defined)
+
+    def resolve(b: str, where: str) -> str:
+        if b[0] == "'" or b in defined:
+            return b
+        if quotes or (b[0] + b[-1] == "<>" and next(iter(defined))[0] == "<"):
+            raise GrammarError(f"{where}: {b} has no rule: mend its spelling, or quote it if it is a terminal")
+        if defined.keys() & set(filter(str.isupper, b) if letters else re.findall(r"\w+", b)):  # aSb, (Expr)
+            raise GrammarError(f"{where}: is {b} one terminal? Put spaces between symbols, or quote the terminals")
+        return "'" + b
+
+    rules: Rules = {}
+    bags: Bags = {}
+    for (is_bag, a), rows in found.items():
+        weights: dict[tuple[str, ...], float] = {}
+        for rhs, weight, where in rows:
+            if (weight is None) != (rows[0][1] is None):
+                raise GrammarError(f"{where}: only some rules of {a} have weights: weight all of them or none")
+            if is_bag and [b[0] for b in rhs] != ["'"]:
+                raise GrammarError(f"{where}: each alternative of a bag is one quoted token")
+            rhs = tuple(resolve(b, where) for b in rhs)
+            weights[rhs] = weights.get(rhs, 0) + (1 if weight is None else weight)
+        if not any(weights.values()):
+            raise GrammarError(f"{rows[0][2]}: every weight of {a} is 0")
+        if is_bag:
+            bags[a[1:]] = {rhs[0][1:]: weight for rhs, weight in weights.items()}
+        else:
+            rules[a] = normalised(weights)
+    if len(rules) <= MAX_NONTERMINALS and (stuck := rules.keys() - finishing(rules)):
+        a = [a for a in rules if a in stuck][-1]  # symbols are mostly defined top down, so the last is the cause
+        raise GrammarError(f"{defined[a]}: {a} can never finish: give it a rule that ends in terminals")
+    return Grammar(rules, start[0] if start else None, bags, name)
+
+
+def parse_json(text: str, name: str) -> Grammar:
+    """Read the authors' JSON: `all[level][k].children` index the next level, and `idx` names the symbols."""
+    try:
+        spec = json.loads(text)
+        depth, names = spec["depth"], [dict(enumerate(map(int, level))) for level in spec["idx"]]
+        lines = [
+            f"{a} -> " + " ".join(f"'{b}'" if level == depth - 1 else str(b) for b in (names[level + 1][c] for c in rule))
+            for level in range(depth)
+            for a, node in zip(names[level].values(), spec["all"][level], strict=True)
+            for rule in node["children"]
+        ]
+    except json.JSONDecodeError as error:
+        raise GrammarError(f"{name}:{error.lineno}: not valid JSON: {error.msg}") from None
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise GrammarError(f"{name}:1: JSON of the wrong shape: expected the authors' depth, idx and all") from None
+    return parse("\n".join(lines), name)
+
+
+def load(name: str | Path) -> Grammar:
+    """A built-in grammar, in any letter case, or a grammar file."""
+    built_in = {path.stem: path for path in sorted((Path(__file__).parent / "grammars").glob("*.cfg"))}
+    if (key := str(name).lower()) in built_in:
+        return parse("".join(read_lines(built_in[key])), key)
+    if name != "-" and (not Path(name).exists() or Path(name).is_dir()):
+        raise GrammarError(f"no grammar {str(name)!r}: give a file, or one of {', '.join(built_in) or 'those in grammars/'}")
+    text = "".join(read_lines(name))
+    g = parse_json(text, str(name)) if text.lstrip()[:1] in ("{", "[") else parse(text, str(name))
+    if g.unreachable:
+        warnings.warn(f"{name}: {g.start} never reaches {', '.join(g.unreachable)}", stacklevel=2)
+    return g
+
+
+def to_text(g: Grammar) -> str:
+    """The grammar as a file that `parse` reads back to an equal grammar."""
+
+    def spell(b: str) -> str:
+        quote = "'" if "'" not in b[1:] else '"' if '"' not in b else '"""'
+        return quote + b[1:] + quote if b[0] == "'" else b
+
+    def lines(left: str, options: dict[tuple[str, ...], float]) -> str:
+        uniform = set(options.values()) == {1 / len(options)}
+        parts = [
+            " ".join([*map(spell, rhs), *([] if uniform else [f"[{np.format_float_positional(p)}]"])]) or "ε"
+            for rhs, p in options.items()
+        ]
+        return f"{left} -> " + (" | " if len(parts) <= 8 else f"\n{left} -> ").join(parts) + "\n"
+
+    start = "" if g.start == next(iter(g.rules)) else f"%start {g.start}\n"
+    bags = [lines("%bag " + spell("'" + t), {("'" + o,): p for o, p in bag.items()}) for t, bag in g.bags.items()]
+    return "".join([start, *(lines(a, options) for a, options in g.rules.items()), *bags])
+
+
+# ---------------------------------------------------------------------------------------- sampling
+
+
+def ranges(first: Array, count: Array) -> tuple[Array, Array]:
+    """All of first[k] ... first[k] + count[k] - 1, end to end: (the k of each, the value of each)."""
+    ends = count.cumsum()
+    owner = np.bincount(ends, minlength=1)[:-1].cumsum()
+    return owner, (first - ends + count).take(owner) + np.arange(len(owner))
+
+
+def pieces(flat: Array, lengths: Array) -> list[Array]:
+    return [flat[a:b] for a, b in pairwise([0, *lengths.cumsum().tolist()])]
+
+
+class Labels(NamedTuple):
+    """Definition 2.1 for strings laid end to end. Row l - 1 is level l, from the root to the terminals."""
+
+    symbols: Array  # (L, tokens) the ancestor's symbol s, an index into Grammar.symbols
+    indices: Array  # (L, tokens) its index p within its level and string, from 1
+    boundaries: Array  # (L, tokens) b: the token is the last under that ancestor
+    deepest: Array  # (tokens,) b#: the least level in 2 ... L - 1 with a boundary, or 0 for none
+
+    def split(self, lengths: Array) -> list["Labels"]:
+        return [Labels(*(x[..., a:b] for x in self)) for a, b in pairwise([0, *lengths.cumsum().tolist()])]
+
+
+class Trees(NamedTuple):
+    """Parse trees as one table of nodes. The roots come first, and are their own parents."""
+
+    symbol: Array  # (nodes,)
+    parent: Array  # (nodes,) siblings stand in their order from left to right
+    start: Array  # (nodes,) the node covers tokens start ... end - 1 of the strings laid end to end
+    end: Array  # (nodes,)
+    lengths: Array  # (strings,)
+
+    def labels(self, g: Grammar) -> Labels:
+        """A token's level-l ancestor is the node L - l steps above it, or the root if that comes sooner.
+
+        For a layered grammar that is the paper's definition. For any other L is 5, and level 1 is the root.
+        """
+        leaves = np.flatnonzero(self.symbol < g.root)
+        node, position = np.empty_like(leaves), np.arange(1, len(leaves) + 1)
+        node[self.start[leaves]] = leaves
+        symbols, indices = np.empty((2, g.levels, len(node)), np.int32)
+        boundaries = np.empty(symbols.shape, bool)
+        string = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        first = (self.lengths.cumsum() - self.lengths).take(string)
+        for row in reversed(range(g.levels)):
+            symbols[row], boundaries[row] = self.symbol.take(node), self.end.take(node) == position
+            ended = boundaries[row].cumsum(dtype=np.int32) - boundaries[row]
+            indices[row] = ended - ended.take(first) + 1
+            node = self.parent.take(node) if row > 1 else string
+        ends = boundaries[1:-1].sum(0, dtype=np.int32)  # a boundary at one level is one at all below it
+        return Labels(symbols, indices, boundaries, np.where(ends > 0, g.levels - ends, 0))
+
+
+def derive(g: Grammar, n: int, rng: np.random.Generator) -> list[tuple[Array, Array]]:
+    """Expand n roots a generation at a time. For each generation: (symbols, each one's parent in the last)."""
+    if g.mean_length > MAX_LENGTH:
+        raise GrammarError(f"{g.name}: its mean length is {g.mean_length:,.0f} tokens; the limit is {MAX_LENGTH:,}")
+    degree = np.bincount(g.lhs)
+    first_rule, first_child = degree.cumsum() - degree, g.arity.cumsum() - g.arity
+    uniform = np.array_equal(g.prob, 1 / degree[g.lhs])
+    cumulative = g.prob.cumsum()  # the k-th nonterminal's rules share the interval from k to k + 1
+    generations = [(np.full(n, g.root), np.arange(n))]
+    while (inner := generations[-1][0] >= g.root).any():
+        a = generations[-1][0] if g.layered else generations[-1][0][inner]
+        if uniform:
+            rule = first_rule.take(a) + (rng.random(len(a)) * degree.take(a)).astype(np.int64)
+        else:
+            rule = cumulative.searchsorted(a - g.root + rng.random(len(a)), side="right")
+            rule = rule.clip(first_rule[a], first_rule[a] + degree[a] - 1)  # rounding must not change the symbol
+        parent, child = ranges(first_child.take(rule), g.arity.take(rule))
+        generations.append((g.children.take(child), parent if g.layered else np.flatnonzero(inner)[parent]))
+    return generations
+
+
+def assemble(g: Grammar, generations: list[tuple[Array, Array]]) -> Trees:
+    """Place the nodes: their sizes bottom up, then their starts top down."""
+    sizes = [np.ones(len(generations[-1][0]), np.int64)]
+    for (symbol, _), (_, parent) in reversed(list(pairwise(generations))):
+        sizes.append(np.bincount(parent, sizes[-1], len(symbol)).astype(np.int64) + (symbol < g.root))
+    sizes.reverse()
+    starts, parents, offset = [sizes[0].cumsum() - sizes[0]], [generations[0][1]], 0
+    for (symbol, _), (_, parent), above, size in zip(generations, generations[1:], sizes, sizes[1:], strict=False):
+        below = above * (symbol >= g.root)  # tokens that this generation still has to place
+        starts.append((starts[-1] - below.cumsum() + below).take(parent) + size.cumsum() - size)
+        parents.append(parent + offset)
+        offset += len(symbol)
+    start = np.concatenate(starts)
+    symbols = np.concatenate([symbol for symbol, _ in generations])
+    return Trees(symbols, np.concatenate(parents), start, start + np.concatenate(sizes), sizes[0])
+
+
+def emit(g: Grammar, terminals: Array, lengths: Array, rng: np.random.Generator) -> list[Array]:
+    """Cut terminals into strings, drawing a token for each if the grammar has bags."""
+    if lengths.max(initial=0) > MAX_LENGTH:  # to drop it would change the distribution
+        raise GrammarError(f"{g.name}: a sample has {lengths.max():,} tokens; the limit is {MAX_LENGTH:,}: weight the recursion less")
+    tokens = terminals.copy() if g.bags else terminals
+    for t in range(1, len(g.emission)):
+        where = np.flatnonzero(terminals == t)
+        tokens[where] = rng.choice(len(g.columns), len(where), p=g.emission[t])
+    return pieces(tokens, lengths)
+
+
+def sample_trees(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> tuple[list[Array], Trees]:
+    """n strings and their trees. The strings are those of `sample` for the same seed."""
+    rng = np.random.default_rng(seed)
+    trees = assemble(g, derive(g, n, rng))
+    leaves = np.flatnonzero(trees.symbol < g.root)
+    terminals = np.empty_like(leaves)
+    terminals[trees.start[leaves]] = trees.symbol[leaves]
+    return emit(g, terminals, trees.lengths, rng), trees
+
+
+def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> list[Array]:
+    """n strings, each an array of token ids."""
+    if not g.layered:
+        return sample_trees(g, n, seed)[0]
+    rng = np.random.default_rng(seed)
+    generations, ends = derive(g, n, rng), np.arange(n + 1)
+    for _, parent in generations[1:]:  # the last generation is the strings, in order
+        ends = parent.searchsorted(ends)
+    return emit(g, generations[-1][0], np.diff(ends), rng)
+
+
+# ------------------------------------------------------------------------------------------- chart
+# Strings lie end to end with one spare position after each. An item says that a node yields the tokens
+# from `start` up to `end`. Values are logarithms throughout, so that nothing underflows.
+
+
+class Items(NamedTuple):
+    start: Array
+    end: Array
+    node: Array
+    logp: Array
+
+    def take(self, index: Array) -> "Items":
+        return Items(*(column.take(index) for column in self))
+
+
+def concat(parts: Sequence[Items]) -> Items:
+    return parts[0] if len(parts) == 1 else Items(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def merge(keys: Array, logp: Array, best: bool = False) -> tuple[Array, Array]:
+    """The distinct keys in order, each with the log-sum of its finite values, or with their maximum."""
+    if not len(keys):
+        return keys, logp
+    if (size := int(keys.max()) + 1) <= 4 * len(keys):  # dense enough to need no sort
+        distinct, group = np.arange(size), keys
+    else:
+        order = keys.argsort(kind="stable")  # fast on keys that come in sorted runs
+        keys, logp = keys.take(order), logp.take(order)
+        new = np.concatenate([[True], keys[1:] != keys[:-1]])
+        if new.all():
+            return keys, logp
+        distinct, group = keys.compress(new), new.cumsum() - 1
+    top = np.full(len(distinct), -np.inf)
+    np.maximum.at(top, group, logp)
+    if not best:  # each group's largest term is exp(0), so the clip touches empty groups only
+        top += np.log(np.bincount(group, np.exp(logp - top.take(group))).clip(1))
+    seen = np.flatnonzero(top > -np.inf)
+    return distinct.take(seen), top.take(seen)
+
+
+class Links:
+    """Weighted links between numbered things, found by their source."""
+
+    def __init__(self, source: Array, target: Array, logw: Array, size: int) -> None:
+        order = source.argsort(kind="stable")
+        self.target, self.logw = target[order], logw[order]
+        self.count = np.bincount(source, minlength=size)
+        self.first = self.count.cumsum() - self.count
+
+    def follow(self, source: Array, logp: Array) -> tuple[Array, Array, Array]:
+        """Every link out of each source: (the source's place in `source`, the target, logp + its weight)."""
+        owner, link = ranges(self.first.take(source), self.count.take(source))
+        return owner, self.target.take(link), logp.take(owner) + self.logw.take(link)
+
+
+def closure(source: Array, target: Array, logw: Array, size: int, best: bool = False) -> Links:
+    """The total weight of all paths, empty ones and loops included (Kleene's elimination)."""
+    keys, logw = merge((source * size + target)[logw > -np.inf], logw[logw > -np.inf], best)
+    for k in np.intersect1d(keys // size, keys % size):
+        source, target = np.divmod(keys, size)
+        into, out = target == k, source == k
+        loop = 0.0 if best else float(np.exp(logw[into & out]).sum())
+        if loop >= 1 - 1e-12:
+            raise GrammarError("a cycle of rules is repeated with probability 1, or too nearly so: give it less weight")
+        through = (source[into, None] * size + target[out]).ravel()
+        weight = (logw[into, None] - math.log1p(-loop) + logw[out]).ravel()
+        keys, logw = merge(np.concatenate([keys, through]), np.concatenate([logw, weight]), best)
+    keys, logw = merge(np.concatenate([keys, np.arange(size) * (size + 1)]), np.concatenate([logw, np.zeros(size)]), best)
+    return Links(keys // size, keys % size, logw, size)
+
+
+def empty_weights(g: Grammar, logw: Array, best: bool) -> Array:
+    """For each symbol, the log probability of yielding the empty string, or that of the best way to."""
+    empty, before = np.full(len(g.symbols), -np.inf), None
+    while before is None or not np.array_equal(empty, before):
+        before = empty.copy()
+        ways = logw + np.bincount(g.child_rule, empty[g.children], len(logw))
+        np.maximum.at(empty, g.lhs, ways)
+    if best or not len(nullable := np.flatnonzero(empty > -np.inf)):
+        return empty
+    x = np.zeros(len(nullable))  # Newton's method from 0 finds the least solution of x = F(x)
+    rules = [(nullable.searchsorted(g.lhs[r]), nullable.searchsorted(g.rhs[r]), g.prob[r]) for r in np.flatnonzero(ways > -np.inf)]
+    for _ in range(100):
+        gap, slope = -x, np.eye(len(x))
+        for a, rhs, p in rules:
+            gap[a] += p * x[rhs].prod()
+            for k, b in enumerate(rhs):
+                slope[a, b] -= p * np.delete(x[rhs], k).prod()
+        if (np.abs(gap) <= 1e-15 * x).all():
+            break
+        x = x + np.linalg.lstsq(slope, gap, rcond=None)[0]
+    with np.errstate(divide="ignore"):
+        empty[nullable] = np.maximum(empty[nullable], np.log(x.clip(0)))
+    return empty
+
+
+class Binarised:
+    """A grammar as the chart reads it. A node is a symbol or a prefix of right sides, which rules share.
+
+    A prefix of two or more symbols is a `left` node followed by a `right` symbol. Node 0 is the empty prefix.
+    """
+
+    def __init__(self, g: Grammar, mode: Mode) -> None:
+        nodes: dict[tuple[int, int], int] = {}
+        self.prefixes = [[0, *rhs[:1]] for rhs in g.rhs]  # for each rule, its node after 0, 1, 2 ... symbols
+        for path, rhs in zip(self.prefixes, g.rhs, strict=True):
+            for b in rhs[1:]:
+                path.append(nodes.setdefault((path[-1], b), len(g.symbols) + len(nodes)))
+        self.g, self.size = g, len(g.symbols) + len(nodes)
+        self.left, self.right = np.array([(0, 0)] * len(g.symbols) + list(nodes)).T.copy()
+        pairs = np.arange(len(g.symbols), self.size)
+        left, right = self.left[pairs], self.right[pairs]
+        whole = np.array([path[-1] for path in self.prefixes])
+        logw = np.zeros(len(g.prob)) if mode == "edits" else np.log(g.prob)
+        self.rules = Links(g.lhs, whole, logw, self.size)
+
+        # step[row[node] + column[symbol]] is the prefix that they make together, or 0
+        rows, columns = np.unique(left), np.unique(right)
+        if len(rows) * len(columns) > 10 * MAX_CHART:
+            raise GrammarError(f"{g.name}: too many distinct long rules: {len(rows):,} prefixes by {len(columns):,} symbols")
+        self.row, self.column = np.zeros((2, self.size), np.int64)
+        self.row[rows], self.column[columns] = (len(columns) + 1) * np.arange(1, len(rows) + 1), np.arange(1, len(columns) + 1)
+        self.step = np.zeros((len(rows) + 1) * (len(columns) + 1), np.int32)
+        self.step[self.row[left] + self.column[right]] = pairs
+
+        self.empty = np.concatenate([[0], empty_weights(g, logw, mode != "sum")[1:], np.zeros(len(pairs))])
+        for node in pairs:
+            self.empty[node] = self.empty[self.left[node]] + self.empty[self.right[node]]
+        if g.layered:
+            self.lift = Links(whole, g.lhs, logw, self.size)
+        else:  # everything that an item becomes without growing: by whole rules, and beside empty symbols
+            weights = np.concatenate([logw, self.empty[right], self.empty[left]])
+            self.lift = closure(np.concatenate([whole, left, right]), np.concatenate([g.lhs, pairs, pairs]), weights, self.size, mode != "sum")
+        inner = right >= g.root
+        self.waits = Links(left[inner], pairs[inner], np.zeros(inner.sum()), self.size)
+
+
+class Chart:
+    """Every item over a batch of strings; `logp` holds each whole string's value.
+
+    Mode `sum` adds up derivations and `best` keeps the likeliest. In `edits` any terminal may stand for
+    any token at a cost of 1, and values are minus the least cost; items that cost over `budget` are dropped.
+    """
+
+    def __init__(self, g: Grammar, strings: Sequence[Array], mode: Mode = "sum", budget: float = math.inf) -> None:
+        if mode not in g.binarised:
+            g.binarised[mode] = Binarised(g, mode)
+        self.g, self.nodes, self.best, self.budget = g, g.binarised[mode], mode != "sum", budget
+        self.lengths = np.array([len(s) for s in strings])
+        if self.lengths.max() > MAX_LENGTH:
+            raise GrammarError(f"a string has {self.lengths.max():,} tokens; the limit is {MAX_LENGTH:,}")
+        self.last = (self.lengths + 1).cumsum() - 1  # (strings,) the spare position after each
+        self.first = self.last - self.lengths
+        self.string = np.repeat(np.arange(len(strings)), self.lengths + 1)  # (positions,)
+        self.tokens = np.concatenate([part for s in strings for part in (s, (0,))]).astype(np.int64)
+        self.tokens[(self.tokens < 0) | (self.tokens >= len(g.columns))] = 0
+        self.node_bits, self.width_bits = self.nodes.size.bit_length(), int(self.lengths.max()).bit_length()
+        self.entries = 0
+
+        if mode == "edits":
+            self.reserve(len(self.tokens) * g.root)
+            fits = g.emission.T[self.tokens] > 0 if g.bags else self.tokens[:, None] == np.arange(g.root)
+            at, node = np.nonzero((self.last[self.string] > np.arange(len(fits)))[:, None] & (np.arange(g.root) > 0))
+            logp = fits[at, node] - 1.0
+        elif g.bags:
+            at, node = np.nonzero(g.emission.T[self.tokens] * (np.arange(g.root) > 0))
+            logp = np.log(g.emission[node, self.tokens[at]])
+        else:
+            at = np.flatnonzero(self.tokens)
+            node, logp = self.tokens.take(at), np.zeros(len(at))
+        leaves = Items(at, at + 1, node, logp)
+        self.layers = self.by_level(leaves) if g.layered else [self.by_width(leaves)]
+
+        self.whole = np.full(len(self.tokens), -np.inf)  # (positions,) the root's value over the tokens so far
+        self.whole[self.first] = self.nodes.empty[g.root]
+        for items in self.layers[0]:
+            roots = items.take(np.flatnonzero((items.node == g.root) & (self.first[self.string[items.start]] == items.start)))
+            self.whole[roots.end] = roots.logp
+        self.logp = self.whole[self.last]
+
+    def reserve(self, entries: int) -> None:
+        self.entries += entries
+        if self.entries > (MAX_CHART if len(self.lengths) == 1 else MAX_CHART // 8):  # `over_charts` halves a batch
+            raise ChartTooLarge(f"{self.g.name}: the chart of a string of {self.lengths.max():,} tokens passes the limit of {MAX_CHART:,} entries")
+
+    def key(self, start: Array, end: Array, node: Array) -> Array:
+        return ((start << self.width_bits) + (end - start) << self.node_bits) + node
+
+    def merged(self, items: Items) -> Items:
+        """One item for each node and span, in order of start."""
+        if self.budget < math.inf:
+            items = items.take(np.flatnonzero(items.logp >= -self.budget))
+        keys, logp = merge(self.key(items.start, items.end, items.node), items.logp, self.best)
+        start = keys >> self.node_bits + self.width_bits
+        width = (keys >> self.node_bits) & (1 << self.width_bits) - 1
+        return Items(start, start + width, keys & (1 << self.node_bits) - 1, logp)
+
+    def extend(self, items: Items, symbols: Items, count: Array) -> Items:
+        """Each item joined to each of the `symbols` that start where it ends; `count` tallies their starts."""
+        row = self.nodes.row.take(items.node)
+        many, first = count.take(items.end) * (row > 0), (count.cumsum() - count).take(items.end)
+        column = self.nodes.column.take(symbols.node)
+        cuts = many.cumsum().searchsorted(np.arange(1 << 20, many.sum(), 1 << 20))  # a million pairs at a time
+        parts = []
+        for lo, hi in pairwise([0, *cuts, len(row)]):
+            a, b = ranges(first[lo:hi], many[lo:hi])
+            node = self.nodes.step.take(row[lo:hi].take(a) + column.take(b))
+            keep = np.flatnonzero(node > 0)
+            a, b = a.take(keep) + lo, b.take(keep)
+            logp = items.logp.take(a) + symbols.logp.take(b)
+            parts.append(self.merged(Items(items.start.take(a), symbols.end.take(b), node.take(keep), logp)))
+            self.reserve(len(parts[-1].node))
+        return self.merged(concat(parts)) if len(cuts) else parts[0]
+
+    def lifted(self, items: Items) -> Items:
+        owner, node, logp = self.nodes.lift.follow(items.node, items.logp)
+        return self.merged(Items(items.start.take(owner), items.end.take(owner), node, logp))
+
+    def by_level(self, symbols: Items) -> list[list[Items]]:
+        """A layered grammar takes one pass up. For each level from the root: its symbols, then their prefixes."""
+        layers = []
+        for level in range(self.g.levels, 1, -1):
+            count, layer = np.bincount(symbols.start, minlength=len(self.tokens)), [symbols]
+            for _ in range(self.g.arity[self.g.level[self.g.lhs] == level - 1].max() - 1):
+                layer.append(self.extend(layer[-1], symbols, count))
+            layers.append(layer)
+            symbols = self.lifted(concat(layer))
+        return [[symbols], *reversed(layers)]
+
+    def by_width(self, leaves: Items) -> list[Items]:
+        """Any other grammar takes spans from short to long. Prefixes wait for the nonterminal they need next."""
+        g, nodes, longest = self.g, self.nodes, int(self.lengths.max())
+        positions, kinds = len(self.tokens), len(g.nonterminals)
+        self.reserve(longest * positions * kinds // 4)  # a cell takes a quarter of an item's bytes
+        inside = np.full((longest + 1) * positions * kinds, -np.inf)  # [width, start, nonterminal], flat
+        room = self.last[self.string] - np.arange(positions)
+        count = np.bincount(leaves.start, minlength=positions)
+        cell, target, reach, weight = *np.zeros((3, 0), np.int64), np.zeros(0)  # the waiting prefixes
+        found = [self.lifted(leaves)]
+        for width in range(2, longest + 1):
+            new = found[-1]
+            self.reserve(len(new.node))
+            done = new.take(np.flatnonzero((new.node >= g.root) & (new.node < len(g.symbols))))
+            inside[((width - 1) * positions + done.start) * kinds + done.node - g.root] = done.logp
+            owner, node, logp = nodes.waits.follow(new.node, new.logp)
+            start = new.start.take(owner)
+            cell = np.concatenate([cell, (new.end.take(owner) - (width - 1) * positions) * kinds + nodes.right[node] - g.root])
+            target = np.concatenate([target, start * nodes.size + node])
+            reach, weight = np.concatenate([reach, room.take(start)]), np.concatenate([weight, logp])
+            if width % 4 == 0:  # those whose string has run out only find empty cells
+                alive = np.flatnonzero(reach >= width)
+                cell, target, reach, weight = cell.take(alive), target.take(alive), reach.take(alive), weight.take(alive)
+            logp = weight + inside.take(cell + width * positions * kinds)
+            hit = np.flatnonzero(logp > -np.inf)
+            keys, logp = merge(target.take(hit), logp.take(hit), self.best)
+            start, node = np.divmod(keys, nodes.size)
+            found.append(self.lifted(concat([Items(start, start + width, node, logp), self.extend(new, leaves, count)])))
+        return found
+
+
+def over_charts(
+    g: Grammar, strings: Sequence[Array], read: Callable[[Chart], Iterable[Any]], mode: Mode = "sum", budget: float = math.inf
+) -> list[Any]:
+    """One result a string, from `read` on the charts of batches of like length, on several threads."""
+
+    def work(batch: list[int]) -> list[Any]:
+        try:
+            return list(read(Chart(g, [strings[k] for k in batch], mode, budget)))
+        except ChartTooLarge:
+            if len(batch) == 1:
+                raise
+        return work(batch[: len(batch) // 2]) + work(batch[len(batch) // 2 :])
+
+    order = sorted(range(len(strings)), key=lambda k: -len(strings[k]))  # the longest first: a refusal comes at once
+    batches: list[list[int]] = []
+    load = math.inf
+    for k in order:
+        if load > 1:
+            batches, load = [*batches, []], 0
+        batches[-1].append(k)
+        cells = (len(strings[k]) + 1) * (len(g.symbols) + (0 if g.layered else len(strings[k]) * min(len(g.rhs), 500) // 4))
+        load += max((len(strings[k]) + 1) / 50_000, cells / 2_000_000)
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        results = dict(zip(order, (result for part in pool.map(work, batches) for result in part), strict=True))
+    return [results[k] for k in range(len(strings))]
+
+
+def log2p(g: Grammar, strings: Sequence[Array]) -> Array:
+    """Each string's log2 probability, summed over its trees; -inf if it is not in the language."""
+    return np.array(over_charts(g, strings, lambda chart: chart.logp)) / math.log(2)
+
+
+def valid(g: Grammar, strings: Sequence[Array]) -> Array:
+    return np.isfinite(log2p(g, strings))
+
+
+# ------------------------------------------------------------------------------------ command line
+
+
+def verdict(g: Grammar, number: int, line: str, string: Array, **results: Any) -> str:
+    """One line of JSON about a line of input, which names any symbols that the grammar lacks."""
+    if not string.all():
+        results["unknown"] = list(dict.fromkeys(word for word in g.split(line) if word not in g.ids))
+    return json.dumps({"line": number, **results}, ensure_ascii=False)
+
+
+def show_command(s: Settings) -> None:
+    g = load(s.grammar)
+    (low, high), finite = g.length_range, g.growth < 1
+    print(to_text(g), end="")
+    print(f"# rules: {sum(map(len, g.rules.values()))}; nonterminals: {len(g.rules)}; terminals: {len(g.terminals)}")
+    print(f"# sizes by level: {' '.join(map(str, np.bincount(g.level)[1:]))}" if g.layered else "# not layered", end="")
+    print(f", without the unreachable {' '.join(g.unreachable)}" if g.unreachable else "")
+    print(f"# length: min {low:.0f}, mean {g.mean_length if finite else math.inf:.2f}, max {high:.0f}")
+    print(f"# derivation entropy: {g.entropy:.2f} bits" if finite else f"# cannot be sampled: growth is {g.growth:.3g}, not below 1")
+
+
+def sample_command(s: Settings) -> None:
+    g, rng = load(s.grammar), np.random.default_rng(s.seed)
+    chunk = max(1, int(50_000 / (g.mean_length + 1)))  # always whole chunks: more samples extend fewer
+    counts = [min(chunk, s.num_samples - done) for done in range(0, s.num_samples, chunk)]
+    if s.tokens:
+        if s.labels or len(g.columns) >= 1 << 16:
+            raise GrammarError("--tokens writes no labels, and at most 65,534 distinct tokens")
+        with open(s.tokens, "wb") as file:
+            for n in counts:
+                parts = [part for string in sample(g, chunk, rng)[:n] for part in ((len(g.columns),), string, (0,))]
+                file.write(np.concatenate(parts).astype("<u2").tobytes())
+        print(f"{s.tokens}: vocab_size {len(g.columns) + 1}, EOS is 0, BOS is {len(g.columns)}", file=sys.stderr)
+        return
+    for n in counts:
+        if not s.labels:
+            print("\n".join(map(g.decode, sample(g, chunk, rng)[:n])))
+            continue
+        strings, trees = sample_trees(g, chunk, rng)
+        names = np.array(g.symbols, dtype=object)
+        for string, labels in zip(strings[:n], trees.labels(g).split(trees.lengths), strict=False):
+            row = {
+                "string": g.decode(string),
+                "ancestors": names[labels.symbols].tolist(),
+                "indices": labels.indices.tolist(),
+                "boundaries": labels.boundaries.astype(int).tolist(),
+                "deepest": [level or None for level in labels.deepest.tolist()],
+            }
+            print(json.dumps(row, ensure_ascii=False))
+
+
+def check_command(s: Settings) -> None:
+    if len(s.input) != 1:
+        raise GrammarError("check takes one --input file, since its results are numbered by line")
+    g, good, total = load(s.grammar), 0, 0
+    for rows in read_strings(g, s.input[0]):
+        for row, value in zip(rows, log2p(g, [string for _, _, string in rows]).tolist(), strict=True):
+            print(verdict(g, *row, valid=value > -math.inf, log2p=value if value > -math.inf else None))
+            good, total = good + (value > -math.inf), total + 1
+    print(f"{good:,} of {total:,} strings are valid", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import configurator, families, treebank
+    else:
+        from . import configurator, families, treebank
+
+    def checked(job: Callable[[Settings], None]) -> Callable[[Settings], None]:
+        def run(s: Settings) -> None:
+            configurator.require(s, "seed num_samples", 0)
+            job(s)
+
+        return run
+
+    def random(s: Settings) -> None:
+        rules = families.layered(s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols, s.seed)
+        print(to_text(Grammar(rules)), end="")
+
+    def induce(s: Settings) -> None:
+        rules = treebank.count_rules({path: read_lines(path) for path in s.input}, s.words)
+        print(to_text(Grammar(treebank.prune(rules, s.min_count, finishing))), end="")
+
+    def bags(s: Settings) -> None:
+        g = load(s.grammar)
+        dealt = families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, read_lines)
+        print(to_text(Grammar(g.rules, g.start, dealt, g.name)), end="")
+
+    jobs = {"show": show_command, "sample": sample_command, "check": check_command, "random": random, "induce": induce, "bags": bags}
+    configurator.run(Settings, {name: checked(job) for name, job in jobs.items()}, argv)
+
+
+if __name__ == "__main__":
+    main()

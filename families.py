@@ -1,0 +1,78 @@
+"""New grammars from a seed: layered rules in the paper's families, and bags of tokens for implicit grammars."""
+
+import math
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+
+def layered(
+    sizes: Sequence[int], degrees: Sequence[int], lengths: Sequence[int], distinct_rules: bool = True, distinct_symbols: bool = False, seed: int = 0
+) -> dict[str, dict[tuple[str, ...], float]]:
+    """Rules for `cfg.Grammar`, in which every symbol is used. Names count up from the terminals, as the authors' do."""
+    if len(sizes) < 2 or sizes[0] != 1 or min([*sizes, *degrees, *lengths]) < 1 or not degrees or not lengths:
+        raise ValueError("sizes must start with 1 and have two levels or more; sizes, degrees and rule lengths must be at least 1")
+    if sum(sizes) * max(degrees) * max(lengths) > 1_000_000:
+        raise ValueError("these sizes, degrees and rule lengths pass the limit of a million symbols in all rules")
+    rng, rules = np.random.default_rng(seed), {}
+    names = [[str(sum(sizes[level + 1 :]) + k + 1) for k in range(size)] for level, size in enumerate(sizes)]
+    names[-1] = ["'" + name for name in names[-1]]
+    for level, (above, below) in enumerate(zip(names, names[1:], strict=False), 1):
+        room = {n: math.perm(len(below), n) if distinct_symbols else len(below) ** n for n in lengths}
+        fits = [d for d in degrees if d * (len(above) if distinct_rules else 1) <= sum(room.values())]
+        if not fits:
+            raise ValueError(f"level {level} has only {sum(room.values())} distinct right sides: lower the degrees, or allow longer rules or repeats")
+        for _ in range(100):
+            drawn: dict[str, dict[tuple[str, ...], float]] = {a: {} for a in above}
+            unused, taken = dict.fromkeys(rng.permutation(below).tolist()), dict[tuple[str, ...], float]()
+            for a in above:
+                degree, taken = rng.choice(fits), taken if distinct_rules else {}
+                while len(drawn[a]) < degree:
+                    rhs = rng.choice(below, rng.choice([n for n in lengths if room[n]]), not distinct_symbols).tolist()
+                    if len(below) > 3 * len(above) or len(below) > 9:  # chance alone would leave some symbols out
+                        fresh = [b for b, _ in zip(unused, rhs, strict=False)]
+                        rhs = fresh + rhs[len(fresh) :]
+                    if tuple(rhs) not in taken and not (distinct_symbols and len(set(rhs)) < len(rhs)):
+                        drawn[a][tuple(rhs)] = taken[tuple(rhs)] = 1
+                        for b in rhs:
+                            unused.pop(b, None)
+            if not unused:
+                break
+        else:
+            raise ValueError(f"level {level}'s rules cannot use all {len(below)} symbols below: raise the degrees or lower that size")
+        rules.update(drawn)
+    return rules
+
+
+def bags(
+    terminals: Sequence[str], source: str, tokens: int, weights: str, seed: int, read_lines: Callable[[str], Iterable[str]]
+) -> dict[str, dict[str, float]]:
+    """Bags for `cfg.Grammar`, from a file with lines such as `1: cat dog`, or dealt out from the tokens w1, w2, ...
+
+    Every dealt token has a home bag. With `overlap` it also joins each other bag with probability 1/4,
+    which for three terminals puts half the tokens in each bag.
+    """
+    found: dict[str, list[str]] = {}
+    if source in ("disjoint", "overlap"):
+        if not len(terminals) <= tokens <= 60_000:
+            raise ValueError(f"bag_tokens must be between {len(terminals)}, one for each terminal, and 60,000")
+        rng = np.random.default_rng(seed)
+        home = rng.permutation(tokens) % len(terminals)
+        for k, terminal in enumerate(terminals):
+            inside = (home == k) | (rng.random(tokens) < (0.25 if source == "overlap" else 0))
+            found[terminal] = [f"w{o + 1}" for o in rng.permutation(np.flatnonzero(inside))]
+    else:
+        for number, line in enumerate(read_lines(source), 1):
+            line = unicodedata.normalize("NFC", line).strip()
+            terminal, colon, rest = line[1:].partition(":")  # the terminal may itself be a colon
+            terminal = (line[:1] + terminal).strip()
+            if not line or (line[0] == "#" and terminal not in terminals):
+                continue
+            words = [part for word in rest.split() for part in word.split(",") if part]
+            if not colon or terminal not in terminals or not words:
+                raise ValueError(f"{source}:{number}: expected a terminal of the grammar, a colon and words, as in `{terminals[0]}: cat dog`")
+            found.setdefault(terminal, []).extend(words)
+        if not found:
+            raise ValueError(f"{source}: no bags found")
+    return {t: {o: 1 / k if weights == "rank" else 1 for k, o in enumerate(dict.fromkeys(bag), 1)} for t, bag in found.items()}
