@@ -1,0 +1,353 @@
+"""What else the chart gives: next-token rows, the best parse, posteriors and the fewest substitutions.
+
+    python exact.py next  --grammar cfg3f --input prefixes.txt
+    python exact.py parse --grammar cfg3f --input strings.txt
+    python exact.py edits --grammar cfg3f --input strings.txt
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING or not __package__:
+    import cfg, configurator
+else:
+    from . import cfg, configurator
+
+
+@dataclass(frozen=True)
+class Settings:
+    grammar: str = "demo"  # a built-in name, or the path of a grammar file
+    input: str = "-"  # a file with a string on each line; - is standard input
+
+
+Array = np.ndarray
+
+# --------------------------------------------------------------------------------- next-token rows
+# ahead[i, a] is the log probability that a string's first i tokens are followed by the start of an a.
+
+
+@lru_cache(maxsize=8)
+def predictions(nodes: cfg.Binarised) -> tuple[cfg.Links, cfg.Links]:
+    """(prefix -> the pairs a * symbols + b such that a rule of a goes on with b; a -> what can begin it)."""
+    g, size = nodes.g, len(nodes.g.symbols)
+    prefix = np.array([node for path in nodes.prefixes for node in path[:-1]], dtype=np.int64)
+    a, logw = g.lhs[g.child_rule], np.log(g.prob[g.child_rule])
+    keys, mass = cfg.merge((prefix * size + a) * size + g.children, logw)
+    after = cfg.Links(keys // size**2, keys % size**2, mass, nodes.size)
+    logw = logw + nodes.empty[prefix]
+    if not g.layered:
+        return after, cfg.closure(a, g.children, logw, size)
+    keys, mass = cfg.merge((a * size + g.children)[prefix == 0], logw[prefix == 0])
+    return after, cfg.Links(keys // size, keys % size, mass, size)
+
+
+def continuations(chart: cfg.Chart, items: cfg.Items, ahead: Array, base: int) -> tuple[Array, Array, Array]:
+    """What the items lead one to expect where they end: (position, symbol, logp). Column 0 of `ahead` is `base`."""
+    owner, pair, logp = predictions(chart.nodes)[0].follow(items.node, items.logp)
+    a = pair // len(chart.g.symbols)
+    logp += ahead.take(items.start.take(owner) * ahead.shape[1] + a - base)
+    keep = np.flatnonzero(logp > -np.inf)
+    return items.end.take(owner.take(keep)), (pair - a * len(chart.g.symbols)).take(keep), logp.take(keep)
+
+
+def descend(chart: cfg.Chart, level: int, ahead: Array) -> Iterator[Array]:
+    """From `ahead` at one level of a layered grammar, (positions, the level's symbols), that of each level below."""
+    g, corners = chart.g, predictions(chart.nodes)[1]
+    for layer in chart.layers[level:]:
+        base, below = int(np.argmax(g.level == level)), np.flatnonzero(g.level == level + 1)
+        known = np.flatnonzero(ahead > -np.inf)
+        at = known // ahead.shape[1]
+        owner, b, logp = corners.follow(known - at * ahead.shape[1] + base, ahead.take(known))
+        found = [(at.take(owner), b, logp)]
+        expected = np.bincount(at, minlength=len(ahead)) > 0
+        for items in layer[:-1]:  # the longest prefixes are whole rules
+            found.append(continuations(chart, items.take(np.flatnonzero(expected.take(items.start))), ahead, base))
+        at, b, logp = map(np.concatenate, zip(*found, strict=True))
+        keys, logp = cfg.merge(at * len(below) + b - below[0], logp)
+        ahead, level = np.full((len(ahead), len(below)), -np.inf), level + 1
+        ahead.ravel()[keys] = logp
+        yield ahead
+
+
+def root_ahead(chart: cfg.Chart) -> Array:
+    ahead = np.full((len(chart.tokens), 1), -np.inf)
+    ahead[chart.first] = 0
+    return ahead
+
+
+def sweep(chart: cfg.Chart) -> Array:
+    """`ahead` for every symbol of a grammar without levels, one position at a time from the left."""
+    g, corners, items = chart.g, predictions(chart.nodes)[1], cfg.concat(chart.layers[0])
+    size = len(g.symbols)
+    offset = items.end - chart.first[chart.string[items.end]]
+    ahead = np.full((len(chart.tokens), size), -np.inf)
+    at, b, logp = chart.first, np.full(len(chart.first), g.root), np.zeros(len(chart.first))
+    for i, index in enumerate(cfg.pieces(offset.argsort(), np.bincount(offset, minlength=1))):
+        if i:
+            at, b, logp = continuations(chart, items.take(index), ahead, 0)
+        keys, logp = cfg.merge(at * size + b, logp)
+        owner, b, logp = corners.follow(keys % size, logp)
+        keys, logp = cfg.merge(keys.take(owner) // size * size + b, logp)
+        ahead.ravel()[keys] = logp
+    return ahead
+
+
+def read_rows(chart: cfg.Chart) -> list[Array]:
+    g = chart.g
+    ahead = list(descend(chart, 1, root_ahead(chart)))[-1] if g.layered else sweep(chart)[:, 1 : g.root]
+    logs = np.concatenate([chart.whole[None], ahead.T])  # (1 + terminals, positions)
+    top = logs.max(0)
+    possible = top > -np.inf
+    rows = np.exp(logs - np.where(possible, top, 0))
+    rows = (rows / rows.sum(0).clip(1)).T
+    rows = rows @ g.emission if g.bags else rows.copy()
+    counts = np.add.reduceat(possible, chart.first)
+    return [rows[first : first + count] for first, count in zip(chart.first.tolist(), counts.tolist(), strict=True)]
+
+
+def next_rows(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
+    """For each string or prefix, P(next token | the first i tokens) for i = 0 ... length, over `g.columns`.
+
+    The rows stop with the one that gives the next token probability 0.
+    """
+    if g.growth > 1:  # the rows take it that whatever has begun will end
+        g.require_finite()
+    return cfg.over_charts(g, strings, read_rows)
+
+
+# ------------------------------------------------------------------------------ from the root down
+
+
+class Lookup:
+    """A chart indexed for the way back down: by which rules, and at which splits, was an item made?"""
+
+    def __init__(self, chart: cfg.Chart) -> None:
+        self.chart, self.nodes = chart, chart.nodes
+        items = cfg.concat([part for layer in chart.layers for part in layer])
+        keys, self.logp = cfg.merge(chart.key(items.start, items.end, items.node), items.logp)
+        self.keys = np.append(keys, np.iinfo(np.int64).max)  # so that every search lands on an entry
+        symbols = items.take(np.flatnonzero(items.node < len(chart.g.symbols)))
+        endings = symbols.end * self.nodes.size + symbols.node
+        order = endings.argsort(kind="stable")
+        self.endings, self.starts = endings.take(order), symbols.start.take(order)
+
+    def inside(self, start: Array, end: Array, node: Array) -> Array:
+        keys = self.chart.key(start, end, node)
+        at = self.keys.searchsorted(keys)
+        found = self.keys.take(at) == keys
+        logp = np.where(start == end, self.nodes.empty.take(node), -np.inf)
+        logp[found] = self.logp.take(at[found])
+        return logp
+
+    def rules(self, items: cfg.Items) -> tuple[Array, cfg.Items, Array]:
+        """For nonterminals: (whose, the right side with the rule's weight added to logp, its inside value)."""
+        owner, node, logp = self.nodes.rules.follow(items.node, items.logp)
+        sides = cfg.Items(items.start.take(owner), items.end.take(owner), node, logp)
+        return owner, sides, self.inside(*sides[:3])
+
+    def splits(self, items: cfg.Items) -> tuple[Array, cfg.Items, cfg.Items]:
+        """For prefixes: (whose, the left part, the right part), with their inside values."""
+        endings = items.end * self.nodes.size + self.nodes.right.take(items.node)
+        first = self.endings.searchsorted(endings)
+        owner, index = cfg.ranges(first, self.endings.searchsorted(endings, side="right") - first)
+        middle = self.starts.take(index)
+        keep = np.flatnonzero(middle >= items.start.take(owner))
+        owner = np.concatenate([owner.take(keep), np.arange(len(endings))])  # the right part may also be empty
+        middle = np.concatenate([middle.take(keep), items.end])
+        start, end, node, _ = items.take(owner)
+        left, right = (start, middle, self.nodes.left.take(node)), (middle, end, self.nodes.right.take(node))
+        return owner, cfg.Items(*left, self.inside(*left)), cfg.Items(*right, self.inside(*right))
+
+
+def argmax_by(owner: Array, score: Array) -> Array:
+    """The place of each owner's first highest score, in order of owner."""
+    order = np.lexsort((-score, owner))
+    return order[np.flatnonzero(np.diff(owner[order], prepend=-1))]
+
+
+def roots(chart: cfg.Chart) -> cfg.Items:
+    """The root's item over each valid string."""
+    ok = chart.logp > -np.inf
+    return cfg.Items(chart.first[ok], chart.last[ok], np.full(ok.sum(), chart.g.root), chart.logp[ok])
+
+
+def best_trees(chart: cfg.Chart) -> cfg.Trees:
+    """The most probable tree of each valid string in a chart of mode `best`."""
+    g, lookup, items = chart.g, Lookup(chart), roots(chart)
+    generations = [(items.node, np.arange(len(items.node)))]
+    while len(parent := np.flatnonzero(items.node >= g.root)):
+        owner, sides, inside = lookup.rules(items.take(parent)._replace(logp=np.zeros(len(parent))))
+        items, children, parents = sides.take(argmax_by(owner, sides.logp + inside)), [], []
+        while True:  # take the right sides apart from their ends
+            single = np.flatnonzero((items.node > 0) & (items.node < len(g.symbols)))
+            longer = np.flatnonzero(items.node >= len(g.symbols))
+            children.append(items.take(single))
+            parents.append(parent[single])
+            if not len(longer):
+                break
+            owner, left, right = lookup.splits(items.take(longer))
+            best = argmax_by(owner, left.logp + right.logp)
+            items, parent = left.take(best), parent[longer]
+            children.append(right.take(best))
+            parents.append(parent)
+        parent = np.concatenate(parents[::-1])
+        order = parent.argsort(kind="stable")
+        items = cfg.concat(children[::-1]).take(order)
+        generations.append((items.node, parent[order]))
+    return cfg.assemble(g, generations)
+
+
+def over_trees(g: cfg.Grammar, strings: Sequence[Array], read: Callable[[cfg.Trees], Iterator[Any]]) -> list[Any]:
+    def spread(chart: cfg.Chart) -> list[Any]:
+        results = read(best_trees(chart))
+        return [next(results) if logp > -np.inf else None for logp in chart.logp]
+
+    return cfg.over_charts(g, strings, spread, "best")
+
+
+def parse(g: cfg.Grammar, strings: Sequence[Array]) -> list[list[Any] | None]:
+    """Each string's most probable tree as nested lists, [symbol, child, ...], or None if it is invalid."""
+
+    def nest(trees: cfg.Trees) -> Iterator[list[Any]]:
+        nodes: list[Any] = [[g.symbols[a]] if a >= g.root else g.symbols[a] for a in trees.symbol.tolist()]
+        for node, parent in list(zip(nodes, trees.parent.tolist(), strict=True))[len(trees.lengths) :]:
+            nodes[parent].append(node)
+        return iter(nodes)
+
+    return over_trees(g, strings, nest)
+
+
+def parse_labels(g: cfg.Grammar, strings: Sequence[Array]) -> list[cfg.Labels | None]:
+    """The labels of each string's most probable tree, or None if it is invalid."""
+    return over_trees(g, strings, lambda trees: iter(trees.labels(g).split(trees.lengths)))
+
+
+def brackets(tree: list[Any]) -> str:
+    """A nested tree in the Penn notation, where brackets within symbols are -LRB- and -RRB-."""
+    words, stack = [], list[Any]([tree])
+    while stack:  # not by recursion: a tree can be thousands of nodes deep
+        node = stack.pop()
+        if node is None:
+            words.append(")")
+            continue
+        name = node[0] if isinstance(node, list) else node
+        words.append((" (" if isinstance(node, list) else " ") + name.replace("(", "-LRB-").replace(")", "-RRB-"))
+        stack += [None, *node[:0:-1]] if isinstance(node, list) else []
+    return "".join(words)[1:]
+
+
+# -------------------------------------------------------------------------------------- posteriors
+
+
+class Posterior(NamedTuple):
+    """For one string. Sum `boundary` over a level's symbols for the probability of a boundary at that level."""
+
+    ancestor: Array  # (tokens, symbols) P(the token lies under an a)
+    boundary: Array  # (tokens, symbols) P(it is the last token under an a)
+
+
+def given_string(chart: cfg.Chart) -> tuple[Array, Array]:
+    """The outside pass. Here an item's logp is its outside value over the string's probability."""
+    g, lookup, items = chart.g, Lookup(chart), roots(chart)
+    items = items._replace(logp=-items.logp)
+    opens, closes = np.zeros((2, len(chart.tokens) + 1, len(g.symbols)))
+    for level in range(1, g.levels + 1):
+        mass = np.exp(items.logp + lookup.inside(*items[:3]))
+        np.add.at(opens, (items.start, items.node), mass)
+        np.add.at(closes, (items.end, items.node), mass)
+        if level == g.levels:
+            break
+        _, sides, inside = lookup.rules(items)
+        items, children = sides.take(np.flatnonzero(inside > -np.inf)), [items.take(np.arange(0))]
+        while len(items.node):
+            children.append(items.take(np.flatnonzero(items.node < len(g.symbols))))
+            items = chart.merged(items.take(np.flatnonzero(items.node >= len(g.symbols))))
+            owner, left, right = lookup.splits(items)
+            keep, outside = np.flatnonzero(left.logp + right.logp > -np.inf), items.logp.take(owner)
+            children.append(right._replace(logp=outside + left.logp).take(keep))
+            items = left._replace(logp=outside + right.logp).take(keep)
+        items = chart.merged(cfg.concat(children))
+    return (opens - closes).cumsum(0)[:-1].clip(0, 1), closes[1:]
+
+
+def given_prefix(chart: cfg.Chart) -> tuple[Array, Array]:
+    """The pass down is linear, so the share of it that starts from one symbol is that symbol's posterior."""
+    g = chart.g
+    leaves = chart.layers[-1][0]
+
+    def reached(ahead: Array) -> Array:  # log P(the tokens up to and including each position)
+        total = np.full(len(chart.tokens), -np.inf)
+        np.logaddexp.at(total, leaves.start, ahead[leaves.start, leaves.node - 1] + leaves.logp)
+        return total
+
+    aheads = [root_ahead(chart), *descend(chart, 1, root_ahead(chart))]
+    total = np.nan_to_num(reached(aheads[-1]), neginf=0)
+    ancestor, boundary = np.zeros((2, len(chart.tokens), len(g.symbols)))
+    for level, ahead in enumerate(aheads, 1):
+        symbols, items = np.flatnonzero(g.level == level), chart.layers[level - 1][0]
+        for k, a in enumerate(symbols):
+            alone = np.where(np.arange(len(symbols)) == k, ahead, -np.inf)
+            ancestor[:, a] = np.exp(reached([alone, *descend(chart, level, alone)][-1]) - total)
+        logp = ahead[items.start, items.node - symbols[0]] + items.logp
+        np.add.at(boundary, (items.end - 1, items.node), np.exp(logp - total[items.end - 1]))
+    return ancestor, boundary
+
+
+def posteriors(g: cfg.Grammar, strings: Sequence[Array], prefix: bool = False) -> list[Posterior]:
+    """Each token's ancestors and boundaries given the whole string or, with `prefix`, the tokens up to it.
+
+    Where what is given is impossible, every probability is 0.
+    """
+    if not g.layered:
+        raise cfg.GrammarError(f"{g.name}: posteriors are by level, and the grammar is not layered")
+
+    def read(chart: cfg.Chart) -> list[Posterior]:
+        ancestor, boundary = given_prefix(chart) if prefix else given_string(chart)
+        return [Posterior(ancestor[a:b], boundary[a:b]) for a, b in zip(chart.first, chart.last, strict=True)]
+
+    return cfg.over_charts(g, strings, read)
+
+
+# ----------------------------------------------------------------------------------- substitutions
+
+
+def substitutions(g: cfg.Grammar, strings: Sequence[Array]) -> Array:
+    """The fewest tokens to replace so that each string is valid; infinite if none of its length is."""
+    lengths = np.array([len(string) for string in strings])
+    cost, budget = np.where(cfg.valid(g, strings), 0, np.inf), 1
+    todo = np.flatnonzero((cost > 0) & (lengths >= g.length_range[0]) & (lengths <= g.length_range[1]))
+    while len(todo):  # a small budget keeps the chart sparse, and most strings need little
+        cost[todo] = np.abs(cfg.over_charts(g, [strings[k] for k in todo], lambda chart: chart.logp, "edits", budget))
+        todo, budget = todo[np.isinf(cost[todo]) & (lengths[todo] > budget)], budget * 2
+    return cost
+
+
+# ------------------------------------------------------------------------------------ command line
+
+
+def command(results: Callable[[cfg.Grammar, list[Array]], list[dict[str, Any]]]) -> Callable[[Settings], None]:
+    def run(s: Settings) -> None:
+        g = cfg.load(s.grammar)
+        for rows in cfg.read_strings(g, s.input, chunk=max(16, 4096 // len(g.columns))):
+            for row, result in zip(rows, results(g, [string for _, _, string in rows]), strict=True):
+                print(cfg.verdict(g, *row, **result))
+
+    return run
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    jobs = {
+        "next": command(lambda g, x: [{"columns": g.columns, "probs": rows.tolist()} for rows in next_rows(g, x)]),
+        "parse": command(lambda g, x: [{"valid": bool(tree), "tree": tree and brackets(tree)} for tree in parse(g, x)]),
+        "edits": command(lambda g, x: [{"edits": int(n) if n < math.inf else None} for n in substitutions(g, x)]),
+    }
+    configurator.run(Settings, jobs, argv)
+
+
+if __name__ == "__main__":
+    main()
