@@ -1,0 +1,350 @@
+"""One GPT with the paper's five kinds of attention, optional Canon layers, and cached generation.
+
+    abs  GPT-2: learned absolute positions
+    rel  DeBERTa's disentangled attention (He et al., 2020)
+    rot  rotary positions as in GPT-NeoX (Su et al., 2021; Black et al., 2022)
+    pos  learned attention that depends on distance alone
+    uni  head h = 1, 2, ... averages the last 2^h - 1 tokens
+
+The file needs torch alone. Its weights are named as in nanoGPT.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    vocab_size: int = 5
+    block_size: int = 512
+    n_layer: int = 12
+    n_head: int = 12
+    n_embd: int = 768
+    attention: str = "abs"
+    rotary_fraction: float = 0.25  # the part of each head that `rot` rotates
+    canon: str = ""  # Canon layers: A after the attention norm, B on Q/K/V, C after the MLP norm, D before the activation
+    activation: str = "gelu"
+    dropout: float = 0.0
+    bias: bool = True  # in linear layers and norms
+    causal: bool = True  # False makes it an encoder
+
+    def __post_init__(self) -> None:
+        if self.attention not in ("abs", "rel", "rot", "pos", "uni"):
+            raise ValueError(f"attention must be abs, rel, rot, pos or uni, got {self.attention!r}")
+        if self.n_embd % self.n_head:
+            raise ValueError(f"n_embd ({self.n_embd}) must be a multiple of n_head ({self.n_head})")
+        if set(self.canon) - set("ABCD"):
+            raise ValueError(f"canon must be letters from ABCD, or empty for none, got {self.canon!r}")
+        if self.attention == "rot" and not 2 <= self.rotary_size <= self.n_embd // self.n_head:
+            raise ValueError("rot must rotate between 2 and all of a head's dimensions: change rotary_fraction or widen the heads")
+        if self.attention in ("pos", "uni") and not self.causal:
+            raise ValueError(f"{self.attention} attention looks only backwards: an encoder needs abs, rel or rot")
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.n_embd // self.n_head * self.rotary_fraction) // 2 * 2
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # under their Hugging Face names
+    "gelu": F.gelu,
+    "gelu_new": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+}
+
+# Called with a layer's number and its attention weights (B, heads, queries, keys); returns the weights to use.
+Hook = Callable[[int, Tensor], Tensor]
+
+
+class Cache:
+    """What the layers remember of `length` earlier tokens. It is filled by one pass, then grows a token at a time."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self.store: dict[Any, Tensor] = {}
+
+    def append(self, key: Any, x: Tensor) -> Tensor:
+        """Add x (B, heads, T, size) to a preallocated buffer, and return all that the buffer holds."""
+        if key not in self.store:
+            self.store[key] = x.new_empty(*x.shape[:2], self.capacity, x.size(3))
+        self.store[key][:, :, self.length : self.length + x.size(2)] = x
+        return self.store[key][:, :, : self.length + x.size(2)]
+
+    def keep(self, rows: Tensor) -> None:
+        self.store = {key: x.index_select(0, rows) for key, x in self.store.items()}
+
+
+class Canon(nn.Module):
+    """h + conv(h): a causal depthwise convolution of width 4 (Physics of Language Models, Part 4.1)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(4, width).uniform_(-0.5, 0.5))  # the last row meets the token itself
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        past = torch.cat([cache.store[self], x], 1) if cache and cache.length else F.pad(x, (0, 0, 3, 0))  # (B, T + 3, C)
+        if cache:
+            cache.store[self] = past[:, -3:]
+        if x.size(1) == 1:
+            return x + (past * self.weight.to(x.dtype)).sum(1, keepdim=True)
+        image = past[:, None].permute(0, 3, 1, 2)  # (B, C, 1, T + 3) with channels last, which needs no copy
+        return x + F.conv2d(image, self.weight.T[:, None, None], groups=x.size(2))[:, :, 0].mT
+
+
+def skew(x: Tensor, first: int) -> Tensor:
+    """For x of shape (..., T, R) with R > T, the view out[..., a, b] = x[..., a, first + b - a]."""
+    T, R = x.shape[-2:]
+    return x.flatten(-2)[..., first : first + T * (R - 1)].unflatten(-1, (T, R - 1))[..., :T]
+
+
+class Attention(nn.Module):
+    cos: Tensor
+    sin: Tensor
+    swap: Tensor
+
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__()
+        self.config, self.layer, C = config, layer, config.n_embd
+        width = C if config.attention in ("pos", "uni") else 3 * C  # those two have values only
+        self.c_attn = nn.Linear(C, width, bias=config.bias)
+        self.c_proj = nn.Linear(C, C, bias=config.bias)
+        self.canon_b = Canon(width) if "B" in config.canon else None
+        if config.attention == "rel":
+            self.c_rel = nn.Linear(C, 2 * C, bias=config.bias)  # a distance's query and key
+        if config.attention == "pos":  # heads start out fading with distance, at rates from 1 down to 1/256
+            rates = torch.logspace(0, -8, config.n_head, base=2)
+            self.by_distance = nn.Parameter(-rates[:, None] * torch.arange(config.block_size).clamp(max=8 / rates[:, None]))
+        if config.attention == "rot":  # x cos + (x @ swap) sin turns dimension d with d + half, and leaves the rest
+            size, half = C // config.n_head, config.rotary_size // 2
+            angle = torch.outer(torch.arange(config.block_size).float(), 10000 ** (-torch.arange(half) / half))
+            angle = F.pad(angle.repeat(1, 2), (0, size - 2 * half))  # (block_size, size)
+            swap = F.pad(torch.kron(torch.tensor([[0.0, 1], [-1, 0]]), torch.eye(half)), (0, size - 2 * half) * 2)
+            for name, value in (("cos", angle.cos()), ("sin", angle.sin()), ("swap", swap)):
+                self.register_buffer(name, value, persistent=False)
+
+    def forward(self, x: Tensor, relative: Tensor | None, mask: Tensor | None, cache: Cache | None, hook: Hook | None) -> Tensor:
+        c, (B, T, C) = self.config, x.shape
+        past = cache.length if cache else 0
+        x = self.c_attn(x)
+        x = (self.canon_b(x, cache) if self.canon_b else x).view(B, T, -1, c.n_head, C // c.n_head)
+        parts = [part.transpose(1, 2) for part in x.unbind(2)]  # q, k and v, or v alone: (B, heads, T, size)
+        if c.attention == "rot":
+            cos, sin = self.cos[past : past + T, None].to(x.dtype), self.sin[past : past + T, None].to(x.dtype)
+            parts[:2] = [(p.transpose(1, 2) * cos + p.transpose(1, 2) @ self.swap * sin).transpose(1, 2) for p in parts[:2]]
+        q, k, v = parts if len(parts) == 3 else parts * 3
+        dropout = c.dropout if self.training else 0.0
+
+        if c.attention == "uni" and not hook:
+            y = self.running_mean(v, cache)
+        else:
+            if cache:
+                k, v = cache.append((self, "k"), k) if len(parts) == 3 else k, cache.append((self, "v"), v)
+            slow = x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad  # there the fused backward pass is 3x slower
+            if c.attention in ("abs", "rot") and not hook and not slow:
+                y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=c.causal and T > 1)
+            else:
+                weights = self.scores(q, k, relative, past)
+                if c.causal and T > 1:
+                    weights = weights + torch.full((T, T), -math.inf, device=x.device, dtype=weights.dtype).triu(1)
+                weights = (weights if mask is None else weights.masked_fill(~mask, -math.inf)).softmax(-1)
+                if hook:
+                    weights = hook(self.layer, weights.expand(B, -1, -1, -1))
+                weights = F.dropout(weights, dropout).to(v.dtype)
+                y = weights @ v if weights.dim() == 4 else torch.einsum("hji,bhid->bhjd", weights, v)
+        return F.dropout(self.c_proj(y.transpose(1, 2).reshape(B, T, C)), dropout)
+
+    def scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
+        """The logit from query j to key i: (B, heads, T, past + T), without the B if content plays no part."""
+        c, (_, heads, T, size) = self.config, q.shape
+        if c.attention in ("pos", "uni"):
+            places = torch.arange(past + T, device=q.device)
+            distance = (places[past:, None] - places).clamp(min=0)
+            if c.attention == "pos":
+                return self.by_distance[:, distance]
+            return torch.stack([torch.where(distance < self.window(h), 0.0, -math.inf) for h in range(heads)])
+        if relative is None:
+            return q / math.sqrt(size) @ k.mT
+        # rel: (q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size). `relative` lists distances upwards to past + T - 1.
+        q_rel, k_rel = self.c_rel(relative).view(-1, 2, heads, size).permute(1, 2, 0, 3)  # (heads, distances, size)
+        q, q_rel = q / math.sqrt(3 * size), q_rel / math.sqrt(3 * size)
+        if T == 1:
+            q_rel, k_rel = q_rel[:, -past - 1 :].flip(1), k_rel[:, -past - 1 :].flip(1)
+            return q @ k.mT + torch.einsum("bhjd,hid->bhji", q, k_rel) + (k * q_rel).sum(-1)[:, :, None]
+        return q @ k.mT + skew(q @ k_rel.flip(1).mT, T - 1) + skew(k @ q_rel.mT, len(relative) - T).mT
+
+    def window(self, head: int) -> int:
+        return min(2 ** (head + 1) - 1, self.config.block_size)
+
+    def running_mean(self, v: Tensor, cache: Cache | None) -> Tensor:
+        """`uni` in linear time: a window's sum is the difference of two running sums, kept in float32."""
+        past, T = cache.length if cache else 0, v.size(2)
+        sums = v.float().cumsum(2)
+        if cache:
+            sums = cache.append(self, sums + cache.store[self][:, :, past - 1 : past] if past else sums)
+        seen, means = torch.arange(past + 1, past + T + 1, device=v.device)[:, None], []
+        for h, head in enumerate(sums.unbind(1)):
+            before = head[:, max(0, past - self.window(h)) : max(0, past + T - self.window(h))]
+            means.append((head[:, past:] - F.pad(before, (0, 0, T - before.size(1), 0))) / seen.clamp(max=self.window(h)))
+        return torch.stack(means, 2).transpose(1, 2).to(v.dtype)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
+        self.c_proj = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
+        self.canon_d = Canon(4 * config.n_embd) if "D" in config.canon else None
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        x = self.c_fc(x)
+        x = ACTIVATIONS[self.config.activation](self.canon_d(x, cache) if self.canon_d else x)
+        return F.dropout(self.c_proj(x), self.config.dropout, self.training)
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__()
+        self.ln_1, self.attn = nn.LayerNorm(config.n_embd, bias=config.bias), Attention(config, layer)
+        self.ln_2, self.mlp = nn.LayerNorm(config.n_embd, bias=config.bias), MLP(config)
+        self.canon_a = Canon(config.n_embd) if "A" in config.canon else None
+        self.canon_c = Canon(config.n_embd) if "C" in config.canon else None
+
+    def forward(self, x: Tensor, relative: Tensor | None, mask: Tensor | None, cache: Cache | None, hook: Hook | None) -> Tensor:
+        h = self.ln_1(x)
+        x = x + self.attn(self.canon_a(h, cache) if self.canon_a else h, relative, mask, cache, hook)
+        h = self.ln_2(x)
+        return x + self.mlp(self.canon_c(h, cache) if self.canon_c else h, cache)
+
+
+class GPT(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.transformer: Any = nn.ModuleDict({"wte": nn.Embedding(config.vocab_size, config.n_embd)})
+        if config.attention == "abs":
+            self.transformer["wpe"] = nn.Embedding(config.block_size, config.n_embd)
+        if config.attention == "rel":  # row block_size + d embeds the distance d, for all layers
+            self.transformer["wre"] = nn.Embedding(2 * config.block_size, config.n_embd)
+        self.transformer["h"] = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
+        self.transformer["ln_f"] = nn.LayerNorm(config.n_embd, bias=config.bias)
+        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        self.lm_head.weight = self.transformer.wte.weight
+        for name, module in self.named_modules():  # GPT-2's scheme: what writes to the residual stream starts smaller
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=0.02 / math.sqrt(2 * config.n_layer if name.endswith("c_proj") else 1))
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm_head.weight.device
+
+    def states(self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None) -> Iterator[Tensor]:
+        """The hidden states (B, T, C) of layers 0 ... n_layer: the embeddings first, and the last after the final norm.
+
+        Rows are padded on the right. Only an encoder needs their `lengths`.
+        """
+        c, T = self.config, idx.size(1)
+        past = cache.length if cache else 0
+        if past + T > c.block_size or (past and T > 1):
+            raise ValueError(f"cannot take {T} tokens after {past}: block_size is {c.block_size}, and a cache grows by one")
+        x, relative, mask = self.transformer.wte(idx), None, None
+        if c.attention == "abs":
+            x = x + self.transformer.wpe.weight[past : past + T]
+        if c.attention == "rel":  # a causal model needs no negative distance, but `skew` needs one spare column
+            relative = self.transformer.wre.weight[c.block_size - (1 if c.causal else T) : c.block_size + past + T]
+            relative = F.layer_norm(relative, (c.n_embd,))
+        if lengths is not None and not c.causal:
+            mask = (torch.arange(T, device=idx.device) < lengths.clamp(min=1)[:, None])[:, None, None]  # (B, 1, 1, T)
+        x = F.dropout(x, c.dropout, self.training)
+        for block in self.transformer.h:
+            yield x
+            x = block(x, relative, mask, cache, hook)
+        if cache:
+            cache.length += T
+        yield self.transformer.ln_f(x)
+
+    def forward(self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None) -> Tensor:
+        """Logits (B, T, vocab_size) for idx (B, T)."""
+        for x in self.states(idx, lengths, hook, cache):  # noqa: B007 (the last is the one we want)
+            pass
+        return self.lm_head(x)
+
+    def attention_weights(self, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """All the weights at once, (n_layer, B, heads, queries, keys). A hook sees them a layer at a time."""
+        seen = []
+
+        def keep(layer: int, weights: Tensor) -> Tensor:
+            seen.append(weights)
+            return weights
+
+        self(idx, lengths, keep)
+        return torch.stack(seen)
+
+    def context_start(self, position: int) -> int:
+        """Where the context of a position begins. Each time that it is full, its oldest quarter is dropped."""
+        size = self.config.block_size
+        hop = max(1, size // 4)
+        return 0 if position < size else ((position - size) // hop + 1) * hop
+
+    def hidden(self, idx: Tensor, layers: Sequence[int], lengths: Tensor | None = None) -> Tensor:
+        """Hidden states (layers, B, T, C) for rows of any length, each from the context that `generate` would give it."""
+        wanted = [range(self.config.n_layer + 1)[layer] for layer in layers]
+        parts, done = [], 0
+        while done < idx.size(1):
+            start = self.context_start(done)
+            window = idx[:, start : start + self.config.block_size]
+            states = enumerate(self.states(window, None if lengths is None else lengths - start))
+            kept = {layer: x[:, done - start :] for layer, x in states if layer in wanted}
+            parts.append(torch.stack([kept[layer] for layer in wanted]))
+            done = start + window.size(1)
+        return torch.cat(parts, 2)
+
+    @torch.inference_mode()
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_length: int,
+        stop: Sequence[int] = (),
+        temperature: float = 1.0,
+        generator: torch.Generator | None = None,
+    ) -> tuple[list[list[int]], list[float]]:
+        """Continue each prompt until it draws a token in `stop`, which is kept, or has `max_length` tokens.
+
+        Returns the rows, prompts included, and the log probability of what was drawn. Temperature 0 is greedy.
+        """
+        if not self.config.causal:
+            raise ValueError("an encoder cannot generate")
+        given = torch.tensor([len(prompt) for prompt in prompts], device=self.device)
+        max_length = max(max_length, int(given.max()))
+        tokens = nn.utils.rnn.pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
+        tokens = F.pad(tokens, (0, max_length - tokens.size(1))).to(self.device)  # (B, max_length)
+        stops = torch.zeros(self.config.vocab_size, dtype=torch.bool, device=self.device)
+        stops[list(stop)] = True
+        lengths, logp = torch.full_like(given, max_length), torch.zeros(len(given), device=self.device)
+        rows, cache = torch.arange(len(given), device=self.device), None
+        for t in range(int(given.min()), max_length):
+            start = self.context_start(t - 1)
+            if cache is None or start + cache.length != t - 1:
+                cache = Cache(min(self.config.block_size, max_length))
+            *_, x = self.states(tokens[rows, start + cache.length : t], cache=cache)
+            logits = self.lm_head(x[:, -1]).float()
+            logprobs = (logits / max(temperature, 1e-10)).log_softmax(-1)  # (rows, vocab_size)
+            drawn = torch.multinomial(logprobs.exp(), 1, generator=generator)[:, 0]
+            free = (given[rows] <= t) & (lengths[rows] > t)  # past its prompt, and not finished
+            tokens[rows, t] = torch.where(free, drawn, tokens[rows, t])
+            logp[rows] += torch.where(free, logprobs.gather(1, drawn[:, None])[:, 0], 0)
+            lengths[rows] = torch.where(free & stops[drawn], t + 1, lengths[rows])
+            alive = (lengths[rows] > t + 1).nonzero()[:, 0]
+            if not len(alive):
+                break
+            if len(alive) <= 0.8 * len(rows):  # dropping rows copies the cache, so wait until it pays
+                rows = rows[alive]
+                cache.keep(alive)
+        return [row[:n] for row, n in zip(tokens.tolist(), lengths.tolist(), strict=True)], logp.tolist()
