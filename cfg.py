@@ -22,7 +22,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice, pairwise, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -417,6 +417,12 @@ def to_text(g: Grammar) -> str:
 # ---------------------------------------------------------------------------------------- sampling
 
 
+@cache
+def keep_heap() -> None:
+    """Once it has freed one large block, glibc stops returning smaller ones to the system. That saves page faults."""
+    np.empty(32_000_000, np.uint8)
+
+
 def ranges(first: Array, count: Array) -> tuple[Array, Array]:
     """All of first[k] ... first[k] + count[k] - 1, end to end: (the k of each, the value of each)."""
     ends = count.cumsum()
@@ -474,6 +480,7 @@ def derive(g: Grammar, n: int, rng: np.random.Generator) -> list[tuple[Array, Ar
     """Expand n roots a generation at a time. For each generation: (symbols, each one's parent in the last)."""
     if g.mean_length > MAX_LENGTH:
         raise GrammarError(f"{g.name}: its mean length is {g.mean_length:,.0f} tokens; the limit is {MAX_LENGTH:,}")
+    keep_heap()
     degree = np.bincount(g.lhs)
     first_rule, first_child = degree.cumsum() - degree, g.arity.cumsum() - g.arity
     uniform = np.array_equal(g.prob, 1 / degree[g.lhs])
@@ -813,6 +820,7 @@ def over_charts(
                 raise
         return work(batch[: len(batch) // 2]) + work(batch[len(batch) // 2 :])
 
+    keep_heap()
     order = sorted(range(len(strings)), key=lambda k: -len(strings[k]))  # the longest first: a refusal comes at once
     batches: list[list[int]] = []
     load = math.inf
@@ -839,9 +847,9 @@ def valid(g: Grammar, strings: Sequence[Array]) -> Array:
 # ------------------------------------------------------------------------------------ command line
 
 
-def verdict(g: Grammar, number: int, line: str, string: Array, **results: Any) -> str:
+def verdict(g: Grammar, number: int, line: str, ids: Array, /, **results: Any) -> str:
     """One line of JSON about a line of input, which names any symbols that the grammar lacks."""
-    if not string.all():
+    if not ids.all():
         results["unknown"] = list(dict.fromkeys(word for word in g.split(line) if word not in g.ids))
     return json.dumps({"line": number, **results}, ensure_ascii=False)
 

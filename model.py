@@ -92,8 +92,10 @@ class Canon(nn.Module):
             cache.store[self] = past[:, -3:]
         if x.size(1) == 1:
             return x + (past * self.weight.to(x.dtype)).sum(1, keepdim=True)
-        image = past[:, None].permute(0, 3, 1, 2)  # (B, C, 1, T + 3) with channels last, which needs no copy
-        return x + F.conv2d(image, self.weight.T[:, None, None], groups=x.size(2))[:, :, 0].mT
+        if torch.compiler.is_compiling():  # these fuse, and a convolution would be compiled anew for each length
+            return x + sum(past[:, k : k + x.size(1)] * self.weight[k] for k in range(4))
+        image = past.unsqueeze(1).permute(0, 3, 1, 2)  # (B, C, 1, T + 3) with channels last, which needs no copy
+        return x + F.conv2d(image, self.weight.T[:, None, None], groups=x.size(2)).squeeze(2).mT
 
 
 def skew(x: Tensor, first: int) -> Tensor:
@@ -122,7 +124,8 @@ class Attention(nn.Module):
         if config.attention == "rot":  # x cos + (x @ swap) sin turns dimension d with d + half, and leaves the rest
             size, half = C // config.n_head, config.rotary_size // 2
             angle = torch.outer(torch.arange(config.block_size).float(), 10000 ** (-torch.arange(half) / half))
-            angle = F.pad(angle.repeat(1, 2), (0, size - 2 * half))  # (block_size, size)
+            angle = F.pad(angle.repeat(1, 2), (0, size - 2 * half))[:, None, None] * torch.tensor([1, 1, 0])[:, None, None]
+            angle = angle.expand(-1, -1, config.n_head, -1)  # (block_size, 3, heads, size): values are not turned
             swap = F.pad(torch.kron(torch.tensor([[0.0, 1], [-1, 0]]), torch.eye(half)), (0, size - 2 * half) * 2)
             for name, value in (("cos", angle.cos()), ("sin", angle.sin()), ("swap", swap)):
                 self.register_buffer(name, value, persistent=False)
@@ -132,10 +135,9 @@ class Attention(nn.Module):
         past = cache.length if cache else 0
         x = self.c_attn(x)
         x = (self.canon_b(x, cache) if self.canon_b else x).view(B, T, -1, c.n_head, C // c.n_head)
-        parts = [part.transpose(1, 2) for part in x.unbind(2)]  # q, k and v, or v alone: (B, heads, T, size)
         if c.attention == "rot":
-            cos, sin = self.cos[past : past + T, None].to(x.dtype), self.sin[past : past + T, None].to(x.dtype)
-            parts[:2] = [(p.transpose(1, 2) * cos + p.transpose(1, 2) @ self.swap * sin).transpose(1, 2) for p in parts[:2]]
+            x = torch.addcmul(x * self.cos[past : past + T].to(x.dtype), x @ self.swap, self.sin[past : past + T].to(x.dtype))
+        parts = [part.transpose(1, 2) for part in x.unbind(2)]  # q, k and v, or v alone: (B, heads, T, size)
         q, k, v = parts if len(parts) == 3 else parts * 3
         dropout = c.dropout if self.training else 0.0
 
@@ -146,12 +148,10 @@ class Attention(nn.Module):
                 k, v = cache.append((self, "k"), k) if len(parts) == 3 else k, cache.append((self, "v"), v)
             slow = x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad  # there the fused backward pass is 3x slower
             if c.attention in ("abs", "rot") and not hook and not slow:
-                y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=c.causal and T > 1)
+                y = F.scaled_dot_product_attention(q, k, v, None if c.causal else mask, dropout, is_causal=c.causal and T > 1)
             else:
                 weights = self.scores(q, k, relative, past)
-                if c.causal and T > 1:
-                    weights = weights + torch.full((T, T), -math.inf, device=x.device, dtype=weights.dtype).triu(1)
-                weights = (weights if mask is None else weights.masked_fill(~mask, -math.inf)).softmax(-1)
+                weights = (weights if mask is None else weights.add_(mask)).softmax(-1)
                 if hook:
                     weights = hook(self.layer, weights.expand(B, -1, -1, -1))
                 weights = F.dropout(weights, dropout).to(v.dtype)
@@ -260,8 +260,13 @@ class GPT(nn.Module):
         if c.attention == "rel":  # a causal model needs no negative distance, but `skew` needs one spare column
             relative = self.transformer.wre.weight[c.block_size - (1 if c.causal else T) : c.block_size + past + T]
             relative = F.layer_norm(relative, (c.n_embd,))
-        if lengths is not None and not c.causal:
-            mask = (torch.arange(T, device=idx.device) < lengths.clamp(min=1)[:, None])[:, None, None]  # (B, 1, 1, T)
+        kind = idx.device.type  # a mask is added to the logits, which is fastest in their own type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        if c.causal and T > 1:
+            mask = torch.full((T, T), -math.inf, dtype=dtype, device=idx.device).triu(1)
+        elif lengths is not None and not c.causal:
+            real = torch.arange(T, device=idx.device) < lengths.clamp(min=1)[:, None]
+            mask = real.to(dtype).log()[:, None, None]  # (B, 1, 1, T)
         x = F.dropout(x, c.dropout, self.training)
         for block in self.transformer.h:
             yield x

@@ -23,8 +23,9 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0, momentum: float = 0.95) -> None:
+    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0, momentum: float = 0.95, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.dtype = dtype  # of the orthogonalisation
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -36,7 +37,7 @@ class Muon(torch.optim.Optimizer):
                 if not state:
                     state["momentum"] = torch.zeros_like(grad)
                 ahead = grad.lerp(state["momentum"].lerp_(grad, 1 - group["momentum"]), group["momentum"])  # Nesterov
-                update = orthogonalise(ahead.bfloat16() if ahead.is_cuda and torch.cuda.is_bf16_supported(False) else ahead)
+                update = orthogonalise(ahead.to(self.dtype))
                 rate = group["lr"] * max(1, shape[0] / shape[1]) ** 0.5
                 for p, change in zip(params, update, strict=True):
                     p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(change, alpha=rate)

@@ -92,21 +92,21 @@ def log_scale(ax: Any, axis: str = "y") -> None:
     getattr(ax, f"{axis}axis").set_minor_formatter("")
 
 
-def heat_map(ax: Any, values: Array, rows: Sequence[object], columns: Sequence[object], form: str | None = "{:.1f}", centred: bool = False, **options: Any) -> Any:
+def heat_map(ax: Any, values: Array, rows: Sequence[object], columns: Sequence[object], form: str | None = "{:.1f}", centred: bool = False, notes: Array | None = None, **options: Any) -> Any:
     """A labelled grid with empty cells crossed. `centred` gives a diverging scale that is white at 0."""
     if centred:
         reach = options.pop("reach", None) or float(np.abs(values[np.isfinite(values)]).max(initial=1e-12))
         options = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach, **options}
     image = ax.imshow(values, aspect="auto", interpolation="nearest", **options)
     for labels, place in ((rows, ax.set_yticks), (columns, ax.set_xticks)):
-        every = 1 + len(labels) // 33
+        every = 1 + len(labels) // (33 if labels is rows else 13)
         place(range(0, len(labels), every), [str(label) for label in labels[::every]])
     for (i, j), value in np.ndenumerate(values if values.size <= 1000 else np.zeros((0, 0))):
         if math.isnan(value):
             ax.text(j, i, "×", ha="center", va="center", color="grey")
         elif form:
             dark = np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.5
-            ax.text(j, i, form.format(value), ha="center", va="center", fontsize=7, color="white" if dark else "black")
+            ax.text(j, i, form.format(value) + ("" if notes is None else notes[i, j]), ha="center", va="center", fontsize=7, color="white" if dark else "black")
     return image
 
 

@@ -63,6 +63,7 @@ class Settings:
     max_iters: int = 1200  # steps
     learning_rate: float = 3e-3  # AdamW's peak rate
     muon_rate: float = 0.01  # Muon's peak rate, for the hidden matrices; 0 leaves them to AdamW
+    muon_momentum: float = 0.95  # Muon's
     beta1: float = 0.9  # AdamW's
     beta2: float = 0.98  # AdamW's
     weight_decay: float = 0.0  # on linear layers and embeddings
@@ -82,7 +83,7 @@ class Settings:
     def __post_init__(self) -> None:
         configurator.require(self, "batch_size n_layer n_head n_embd max_iters eval_interval gradient_accumulation_steps data_workers", 1)
         configurator.require(self, "seed learning_rate muon_rate weight_decay grad_clip warmup_iters eval_samples snapshot_interval", 0)
-        configurator.require(self, "gamma rotary_fraction dropout beta1 beta2 decay_fraction", 0, 1)
+        configurator.require(self, "gamma rotary_fraction dropout muon_momentum beta1 beta2 decay_fraction", 0, 1)
         configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
 
 
@@ -192,7 +193,8 @@ class Learner:
                 (hidden if s.muon_rate and ".h." in name else decayed).append(p)
         groups = [{"params": decayed, "weight_decay": s.weight_decay}, {"params": rest, "weight_decay": 0.0}]
         self.optimizers: list[Any] = [torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), fused=True)]
-        self.optimizers += [muon.Muon(hidden, s.muon_rate, s.weight_decay)] if hidden else []
+        if hidden:
+            self.optimizers.append(muon.Muon(hidden, s.muon_rate, s.weight_decay, s.muon_momentum, torch.float32 if self.dtype == torch.float16 else self.dtype))
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         for part, state in zip([*self.optimizers, self.scaler], run.optimizer or [], strict=False):
             if state:  # a scaler that was off has none

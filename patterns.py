@@ -1,0 +1,140 @@
+"""Section 5's statistics of attention weights, and masks that block attention, without a loop over token pairs.
+
+Positions are a string's own tokens. BOS is neither key nor query, and the weights are not renormalised without it.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+if TYPE_CHECKING or not __package__:
+    import cfg, measures
+else:
+    from . import cfg, measures
+
+Array = np.ndarray
+
+
+def distance_sums(weights: Tensor, lengths: Tensor) -> Tensor:
+    """From A (B, heads, j, i), the sum over strings and pairs for each distance j - i: (heads, T)."""
+    T = weights.size(-1)
+    real = torch.arange(T, device=weights.device) < lengths[:, None]
+    total = (weights * real[:, None, :, None]).sum(0).tril()
+    return F.pad(total.mT, (0, T)).flatten(1).unfold(1, T, 2 * T + 1).sum(1)  # row i, moved left by i
+
+
+def centre(weights: Tensor, mean: Tensor) -> Tensor:
+    """B = A - its mean at that distance, for i < j, and 0 elsewhere. `mean` is (heads, distances)."""
+    places = torch.arange(weights.size(-1), device=weights.device)
+    return (weights - mean[:, (places[:, None] - places).clamp(min=0)]).tril_(-1)
+
+
+def shifted(marks: Tensor, reach: int) -> Tensor:
+    """marks (B, T, levels) at position i + offset, for offsets -reach ... reach: (B, T, levels, offsets)."""
+    return F.pad(marks, (0, 0, reach, reach)).unfold(1, 2 * reach + 1, 1)
+
+
+class Cells:
+    """Which pairs i < j of a batch fall in which cell of Figure 6. Levels run from 2 to L - 1.
+
+    a[level, offset]: b#(i + offset) = level, for offsets -2 ... 2
+    b[level, key's offset, query's offset]: b_level is 1 at both, for offsets -1 ... 1
+    c[query's level, key's level, r]: b#(j) and b#(i) are those levels, and p(j) - p(i) = r at the key's level,
+        or with `by_query` at the query's
+    """
+
+    def __init__(self, labels: Sequence[cfg.Labels], max_r: int, by_query: bool, device: torch.device) -> None:
+        indices, ends, deepest = (pad_sequence([torch.tensor(x[k].T) for x in labels], True).to(device).long() for k in (1, 2, 3))
+        n, T, levels = len(labels), deepest.size(1), ends.size(2) - 2
+        real = torch.arange(T, device=device) < torch.tensor([len(x.deepest) for x in labels], device=device)[:, None]
+        self.real = real.float()
+        self.near = shifted((deepest[..., None] == torch.arange(2, levels + 2, device=device)).float(), 2).flatten(2)
+        self.both = (shifted(ends[..., 1:-1].float(), 1) * real[..., None, None]).flatten(2)
+        self.string, j, i = ((deepest[:, :, None] > 0) & (deepest[:, None] > 0)).tril(-1).nonzero().T
+        query, key = deepest[self.string, j], deepest[self.string, i]
+        row = (query if by_query else key) - 1
+        r = indices[self.string, j, row] - indices[self.string, i, row]
+        self.string, self.j, self.i, query, key, r = (x[r <= max_r] for x in (self.string, j, i, query, key, r))
+        self.shape = (n, levels, levels, max_r + 1)
+        self.cell = ((self.string * levels + query - 2) * levels + key - 2) * (max_r + 1) + r
+        self.counts = self.sums(torch.ones(T, T, device=device).tril(-1).expand(n, 1, T, T))
+
+    def sums(self, centred: Tensor) -> dict[str, Array]:
+        """The sum of B (strings, heads, j, i) over each cell, for each string and head."""
+        (n, levels, *_), heads = self.shape, centred.size(1)
+        by_key = torch.cat([self.real[..., None], self.both], 2).mT[:, None] @ centred  # (n, heads, 1 + 3 levels, i)
+        a = (by_key[:, :, 0] @ self.near).view(n, heads, levels, 5)
+        b = torch.einsum("nhlqi,nilk->nhlkq", by_key[:, :, 1:].unflatten(2, (levels, 3)), self.both.unflatten(2, (levels, 3)))
+        c = centred.new_zeros(int(np.prod(self.shape)), heads).index_add_(0, self.cell, centred[self.string, :, self.j, self.i])
+        sums = {"a": a, "b": b, "c": c.view(*self.shape, heads).permute(0, 4, 1, 2, 3)}
+        return {name: x.cpu().double().numpy() for name, x in sums.items()}
+
+
+class Statistic:
+    """The means of one panel's cells, for every head and averaged over heads, with standard errors over strings."""
+
+    def __init__(self) -> None:
+        self.moments: Array = np.zeros(1)
+        self.sums, self.counts = list[Array](), list[Array]()  # for each string, averaged over heads
+
+    def add(self, sums: Array, counts: Array) -> None:
+        """sums (strings, layers, heads, cells...) and counts (strings, cells...)."""
+        c = np.broadcast_to(counts[:, None, None], sums.shape)
+        self.moments = self.moments + np.stack([x.sum(0) for x in (sums, c, sums * sums, sums * c, c * c)])
+        self.sums += list(sums.mean((1, 2)))
+        self.counts += list(counts)
+
+    def by_head(self) -> tuple[Array, Array]:
+        (s, c, ss, sc, cc), n = self.moments, np.float64(len(self.sums))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            mean = s / c
+            return mean, np.sqrt((ss - 2 * mean * sc + mean * mean * cc).clip(0) * n / (n - 1)) / c
+
+    def averaged(self) -> tuple[Array, Array]:
+        return measures.ratio(np.array(self.sums), np.array(self.counts))
+
+    def effect(self, peak: Array) -> tuple[float, float]:
+        """The mean of the cell that `peak` marks minus that of the other cells on its last axis, averaged over the rest."""
+        sums, counts = (np.reshape(x, (len(x), *peak.shape)) for x in (self.sums, self.counts))
+        s, c = (np.stack([(x * peak).sum(-1), (x * ~peak).sum(-1)], -1).reshape(len(x), -1, 2) for x in (sums, counts))
+        usable = (c.sum(0) > 0).all(-1)
+        s, c, n = s[:, usable], c[:, usable], len(s)
+        if not usable.any() or n < 2:
+            return np.nan, np.nan
+        mean = s.sum(0) / c.sum(0)
+        influence = ((s - mean * c) / c.sum(0) @ [1, -1]).mean(1)  # each string's pull on the effect
+        return float((mean @ [1, -1]).mean()), float(np.sqrt((influence**2).sum() * n / (n - 1)))
+
+
+def peaks(name: str, counts: Array) -> Array:
+    """Where the paper finds each panel's peak: at the NT-end, at both NT-ends, and at the least r that occurs."""
+    if name == "c":
+        return (counts > 0) & ((counts > 0).cumsum(-1) == 1)
+    cells = counts[0].size
+    return np.tile(np.arange(cells) == cells // 2, (len(counts), 1))
+
+
+def blocked_pairs(labels: Sequence[cfg.Labels], level: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Two masks (B, j, i) over i < j: the keys with b# = level, and for each query as many other keys.
+
+    Each blocked key is matched with the nearest free position that is no NT-end of that level, looking first
+    to a side that is drawn for each query. One with no such position within 4 tokens goes unmatched.
+    """
+    target = pad_sequence([torch.tensor(x.deepest == level) for x in labels], True)
+    real = pad_sequence([torch.ones(len(x.deepest), dtype=torch.bool) for x in labels], True)
+    other = pad_sequence([torch.tensor(~x.boundaries[level - 1]) for x in labels], True)
+    blocked, free = ((real[:, :, None] & keys[:, None]).tril(-1) for keys in (target, other))
+    unmatched, control = blocked.clone(), torch.zeros_like(blocked)
+    right_first = torch.tensor(rng.random((*real.shape, 1)) < 0.5)
+    for step in (1, 2, 3, 4):
+        for rightward in (right_first, ~right_first):
+            for rows, shift in ((rightward, step), (~rightward, -step)):
+                found = F.pad(unmatched & rows, (4, 4)).roll(shift, -1)[..., 4:-4] & free & ~control
+                control |= found
+                unmatched &= ~F.pad(found, (4, 4)).roll(-shift, -1)[..., 4:-4]
+    return blocked, control
