@@ -151,7 +151,11 @@ class Grammar:
         self.binarised: dict[Mode, Binarised] = {}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Grammar) and (self.rules, self.start, self.bags) == (other.rules, other.start, other.bags)
+        return isinstance(other, Grammar) and (self.rules, self.start, self.bags) == (
+            other.rules,
+            other.start,
+            other.bags,
+        )
 
     @cached_property
     def offspring(self) -> Array:
@@ -213,7 +217,7 @@ class Grammar:
         return np.fromiter(map(self.ids.get, words, repeat(0)), np.int64, len(words))
 
     def decode(self, string: Array) -> str:
-        return " ".join([self.columns[i] for i in string.tolist()]) or ("[]" if "ε" in self.ids else "ε")
+        return " ".join([self.columns[i] for i in string.tolist()]) or (EOS if "ε" in self.ids else "ε")
 
     def split(self, line: str) -> list[str]:
         """The symbols of a line. Looser spellings are tried only if spaces do not give the grammar's tokens."""
@@ -221,7 +225,7 @@ class Grammar:
         words = line.split()
         if self.ids.keys() >= set(words):
             return words
-        if line == "ε":
+        if line in ("ε", EOS):
             return []
         if line[0] + line[-1] == "[]" and not self.ids.keys() >= set(line) - {" "}:
             try:
@@ -281,7 +285,9 @@ def alternatives(tokens: list[tuple[str, str]], where: str) -> Iterator[tuple[tu
             yield tuple(rhs), weight
             rhs, weight = [], None
         elif kind in ("arrow", "stray"):
-            raise GrammarError(f"{where}: " + ("a second arrow: write one rule a line" if kind == "arrow" else "a quote is not closed"))
+            raise GrammarError(
+                f"{where}: " + ("a second arrow: write one rule a line" if kind == "arrow" else "a quote is not closed")
+            )
         elif weight is not None:
             raise GrammarError(f"{where}: {text} follows a weight: a weight ends its alternative")
         elif kind == "weight":
@@ -322,11 +328,15 @@ def parse(text: str, name: str = "grammar") -> Grammar:
         elif head and kinds[:1] == ["bar"]:
             tokens = tokens[1:]
         else:
-            raise GrammarError(f"{where}: expected a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S")
+            raise GrammarError(
+                f"{where}: expected a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S"
+            )
         found.setdefault(head, []).extend((rhs, weight, where) for rhs, weight in alternatives(tokens, where))
     defined = {a: rows[0][2] for (is_bag, a), rows in found.items() if not is_bag}
     if not defined or (start and start[0] not in defined):
-        raise GrammarError(f"{start[1]}: the start symbol {start[0]} has no rule" if start else f"{name}:1: no rules found")
+        raise GrammarError(
+            f"{start[1]}: the start symbol {start[0]} has no rule" if start else f"{name}:1: no rules found"
+        )
     quotes = any(b[0] == "'" for a in defined for rhs, _, _ in found[False, a] for b in rhs)
     letters = all(len(a) == 1 for a in defined)
 
@@ -368,7 +378,8 @@ def parse_json(text: str, name: str) -> Grammar:
         spec = json.loads(text)
         depth, names = spec["depth"], [dict(enumerate(map(int, level))) for level in spec["idx"]]
         lines = [
-            f"{a} -> " + " ".join(f"'{b}'" if level == depth - 1 else str(b) for b in (names[level + 1][c] for c in rule))
+            f"{a} -> "
+            + " ".join(f"'{b}'" if level == depth - 1 else str(b) for b in (names[level + 1][c] for c in rule))
             for level in range(depth)
             for a, node in zip(names[level].values(), spec["all"][level], strict=True)
             for rule in node["children"]
@@ -386,7 +397,9 @@ def load(name: str | Path) -> Grammar:
     if (key := str(name).lower()) in built_in:
         return parse("".join(read_lines(built_in[key])), key)
     if name != "-" and (not Path(name).exists() or Path(name).is_dir()):
-        raise GrammarError(f"no grammar {str(name)!r}: give a file, or one of {', '.join(built_in) or 'those in grammars/'}")
+        raise GrammarError(
+            f"no grammar {str(name)!r}: give a file, or one of {', '.join(built_in) or 'those in grammars/'}"
+        )
     text = "".join(read_lines(name))
     g = parse_json(text, str(name)) if text.lstrip()[:1] in ("{", "[") else parse(text, str(name))
     if g.unreachable:
@@ -518,7 +531,9 @@ def assemble(g: Grammar, generations: list[tuple[Array, Array]]) -> Trees:
 def emit(g: Grammar, terminals: Array, lengths: Array, rng: np.random.Generator) -> list[Array]:
     """Cut terminals into strings, drawing a token for each if the grammar has bags."""
     if lengths.max(initial=0) > MAX_LENGTH:  # to drop it would change the distribution
-        raise GrammarError(f"{g.name}: a sample has {lengths.max():,} tokens; the limit is {MAX_LENGTH:,}: weight the recursion less")
+        raise GrammarError(
+            f"{g.name}: a sample has {lengths.max():,} tokens; the limit is {MAX_LENGTH:,}: weight the recursion less"
+        )
     tokens = terminals.copy() if g.bags else terminals
     for t in range(1, len(g.emission)):
         where = np.flatnonzero(terminals == t)
@@ -614,7 +629,9 @@ def closure(source: Array, target: Array, logw: Array, size: int, best: bool = F
         through = (source[into, None] * size + target[out]).ravel()
         weight = (logw[into, None] - math.log1p(-loop) + logw[out]).ravel()
         keys, logw = merge(np.concatenate([keys, through]), np.concatenate([logw, weight]), best)
-    keys, logw = merge(np.concatenate([keys, np.arange(size) * (size + 1)]), np.concatenate([logw, np.zeros(size)]), best)
+    keys, logw = merge(
+        np.concatenate([keys, np.arange(size) * (size + 1)]), np.concatenate([logw, np.zeros(size)]), best
+    )
     return Links(keys // size, keys % size, logw, size)
 
 
@@ -628,7 +645,10 @@ def empty_weights(g: Grammar, logw: Array, best: bool) -> Array:
     if best or not len(nullable := np.flatnonzero(empty > -np.inf)):
         return empty
     x = np.zeros(len(nullable))  # Newton's method from 0 finds the least solution of x = F(x)
-    rules = [(nullable.searchsorted(g.lhs[r]), nullable.searchsorted(g.rhs[r]), g.prob[r]) for r in np.flatnonzero(ways > -np.inf)]
+    rules = [
+        (nullable.searchsorted(g.lhs[r]), nullable.searchsorted(g.rhs[r]), g.prob[r])
+        for r in np.flatnonzero(ways > -np.inf)
+    ]
     for _ in range(100):
         gap, slope = -x, np.eye(len(x))
         for a, rhs, p in rules:
@@ -666,9 +686,14 @@ class Binarised:
         # step[row[node] + column[symbol]] is the prefix that they make together, or 0
         rows, columns = np.unique(left), np.unique(right)
         if len(rows) * len(columns) > 10 * MAX_CHART:
-            raise GrammarError(f"{g.name}: too many distinct long rules: {len(rows):,} prefixes by {len(columns):,} symbols")
+            raise GrammarError(
+                f"{g.name}: too many distinct long rules: {len(rows):,} prefixes by {len(columns):,} symbols"
+            )
         self.row, self.column = np.zeros((2, self.size), np.int64)
-        self.row[rows], self.column[columns] = (len(columns) + 1) * np.arange(1, len(rows) + 1), np.arange(1, len(columns) + 1)
+        self.row[rows], self.column[columns] = (
+            (len(columns) + 1) * np.arange(1, len(rows) + 1),
+            np.arange(1, len(columns) + 1),
+        )
         self.step = np.zeros((len(rows) + 1) * (len(columns) + 1), np.int32)
         self.step[self.row[left] + self.column[right]] = pairs
 
@@ -679,7 +704,13 @@ class Binarised:
             self.lift = Links(whole, g.lhs, logw, self.size)
         else:  # everything that an item becomes without growing: by whole rules, and beside empty symbols
             weights = np.concatenate([logw, self.empty[right], self.empty[left]])
-            self.lift = closure(np.concatenate([whole, left, right]), np.concatenate([g.lhs, pairs, pairs]), weights, self.size, mode != "sum")
+            self.lift = closure(
+                np.concatenate([whole, left, right]),
+                np.concatenate([g.lhs, pairs, pairs]),
+                weights,
+                self.size,
+                mode != "sum",
+            )
         inner = right >= g.root
         self.waits = Links(left[inner], pairs[inner], np.zeros(inner.sum()), self.size)
 
@@ -723,14 +754,18 @@ class Chart:
         self.whole = np.full(len(self.tokens), -np.inf)  # (positions,) the root's value over the tokens so far
         self.whole[self.first] = self.nodes.empty[g.root]
         for items in self.layers[0]:
-            roots = items.take(np.flatnonzero((items.node == g.root) & (self.first[self.string[items.start]] == items.start)))
+            roots = items.take(
+                np.flatnonzero((items.node == g.root) & (self.first[self.string[items.start]] == items.start))
+            )
             self.whole[roots.end] = roots.logp
         self.logp = self.whole[self.last]
 
     def reserve(self, entries: int) -> None:
         self.entries += entries
         if self.entries > (MAX_CHART if len(self.lengths) == 1 else MAX_CHART // 8):  # `over_charts` halves a batch
-            raise ChartTooLarge(f"{self.g.name}: the chart of a string of {self.lengths.max():,} tokens passes the limit of {MAX_CHART:,} entries")
+            raise ChartTooLarge(
+                f"{self.g.name}: the chart of a string of {self.lengths.max():,} tokens passes the limit of {MAX_CHART:,} entries"
+            )
 
     def key(self, start: Array, end: Array, node: Array) -> Array:
         return ((start << self.width_bits) + (end - start) << self.node_bits) + node
@@ -780,7 +815,7 @@ class Chart:
         """Any other grammar takes spans from short to long. Prefixes wait for the nonterminal they need next."""
         g, nodes, longest = self.g, self.nodes, int(self.lengths.max())
         positions, kinds = len(self.tokens), len(g.nonterminals)
-        self.reserve(longest * positions * kinds // 4)  # a cell takes a quarter of an item's bytes
+        self.reserve(longest * positions * kinds)
         inside = np.full((longest + 1) * positions * kinds, -np.inf)  # [width, start, nonterminal], flat
         room = self.last[self.string] - np.arange(positions)
         count = np.bincount(leaves.start, minlength=positions)
@@ -793,22 +828,35 @@ class Chart:
             inside[((width - 1) * positions + done.start) * kinds + done.node - g.root] = done.logp
             owner, node, logp = nodes.waits.follow(new.node, new.logp)
             start = new.start.take(owner)
-            cell = np.concatenate([cell, (new.end.take(owner) - (width - 1) * positions) * kinds + nodes.right[node] - g.root])
+            cell = np.concatenate(
+                [cell, (new.end.take(owner) - (width - 1) * positions) * kinds + nodes.right[node] - g.root]
+            )
             target = np.concatenate([target, start * nodes.size + node])
             reach, weight = np.concatenate([reach, room.take(start)]), np.concatenate([weight, logp])
             if width % 4 == 0:  # those whose string has run out only find empty cells
                 alive = np.flatnonzero(reach >= width)
-                cell, target, reach, weight = cell.take(alive), target.take(alive), reach.take(alive), weight.take(alive)
+                cell, target, reach, weight = (
+                    cell.take(alive),
+                    target.take(alive),
+                    reach.take(alive),
+                    weight.take(alive),
+                )
             logp = weight + inside.take(cell + width * positions * kinds)
             hit = np.flatnonzero(logp > -np.inf)
             keys, logp = merge(target.take(hit), logp.take(hit), self.best)
             start, node = np.divmod(keys, nodes.size)
-            found.append(self.lifted(concat([Items(start, start + width, node, logp), self.extend(new, leaves, count)])))
+            found.append(
+                self.lifted(concat([Items(start, start + width, node, logp), self.extend(new, leaves, count)]))
+            )
         return found
 
 
 def over_charts(
-    g: Grammar, strings: Sequence[Array], read: Callable[[Chart], Iterable[Any]], mode: Mode = "sum", budget: float = math.inf
+    g: Grammar,
+    strings: Sequence[Array],
+    read: Callable[[Chart], Iterable[Any]],
+    mode: Mode = "sum",
+    budget: float = math.inf,
 ) -> list[Any]:
     """One result a string, from `read` on the charts of batches of like length, on several threads."""
 
@@ -828,8 +876,10 @@ def over_charts(
         if load > 1:
             batches, load = [*batches, []], 0
         batches[-1].append(k)
-        cells = (len(strings[k]) + 1) * (len(g.symbols) + (0 if g.layered else len(strings[k]) * min(len(g.rhs), 500) // 4))
-        load += max((len(strings[k]) + 1) / 50_000, cells / 2_000_000)
+        cells = (len(strings[k]) + 1) * (
+            len(g.symbols) + (0 if g.layered else len(strings[k]) * min(len(g.rhs), 500) // 4)
+        )
+        load += max((len(strings[k]) + 1) / 50_000, cells / 1_000_000)
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         results = dict(zip(order, (result for part in pool.map(work, batches) for result in part), strict=True))
     return [results[k] for k in range(len(strings))]
@@ -862,7 +912,11 @@ def show_command(s: Settings) -> None:
     print(f"# sizes by level: {' '.join(map(str, np.bincount(g.level)[1:]))}" if g.layered else "# not layered", end="")
     print(f", without the unreachable {' '.join(g.unreachable)}" if g.unreachable else "")
     print(f"# length: min {low:.0f}, mean {g.mean_length if finite else math.inf:.2f}, max {high:.0f}")
-    print(f"# derivation entropy: {g.entropy:.2f} bits" if finite else f"# cannot be sampled: growth is {g.growth:.3g}, not below 1")
+    print(
+        f"# derivation entropy: {g.entropy:.2f} bits"
+        if finite
+        else f"# cannot be sampled: growth is {g.growth:.3g}, not below 1"
+    )
 
 
 def sample_command(s: Settings) -> None:
@@ -932,7 +986,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         dealt = families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, read_lines)
         print(to_text(Grammar(g.rules, g.start, dealt, g.name)), end="")
 
-    jobs = {"show": show_command, "sample": sample_command, "check": check_command, "random": random, "induce": induce, "bags": bags}
+    jobs = {
+        "show": show_command,
+        "sample": sample_command,
+        "check": check_command,
+        "random": random,
+        "induce": induce,
+        "bags": bags,
+    }
     configurator.run(Settings, {name: checked(job) for name, job in jobs.items()}, argv)
 
 

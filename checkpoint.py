@@ -2,7 +2,7 @@
 
 import io
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,8 @@ class Run:
     log: list[dict[str, Any]]
     optimizer: list[dict[str, Any]] | None = None  # the states that resuming needs; snapshots have none
     folder: Path = Path()
+    seconds: float = 0.0  # spent on steps so far
+    losses: list[float] = field(default_factory=list)  # of the steps since the last evaluation
 
     @property
     def variant(self) -> str:
@@ -45,9 +47,21 @@ def pick_device(name: str = "auto") -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     name = next(kind for kind in present if present[kind]) if name == "auto" else name
     kind, _, number = name.partition(":")
-    if not present.get(kind) or (number and (kind != "cuda" or number not in map(str, range(torch.cuda.device_count())))):
-        raise ValueError(f"no device {name!r} here: use auto or {' or '.join(kind for kind in present if present[kind])}")
+    if not present.get(kind) or (
+        number and (kind != "cuda" or number not in map(str, range(torch.cuda.device_count())))
+    ):
+        raise ValueError(
+            f"no device {name!r} here: use auto or {' or '.join(kind for kind in present if present[kind])}"
+        )
     return torch.device(name)
+
+
+@torch.no_grad()
+def require_finite(run: Run) -> None:
+    """Weights can be finite and still so large that the outputs are not."""
+    logits = run.gpt(torch.tensor([[run.vocabulary.bos, run.vocabulary.ids[-1]]], device=run.gpt.device))
+    if not all(x.isfinite().all() for x in (logits, *run.gpt.parameters())):
+        raise ValueError(f"step {run.step} diverged; the last good checkpoint is kept: lower the learning rate")
 
 
 def save(run: Run, path: Path) -> None:
@@ -63,9 +77,10 @@ def save(run: Run, path: Path) -> None:
         "settings": run.settings,
         "step": run.step,
         "log": run.log,
+        "seconds": run.seconds,
+        "losses": run.losses,
     }
-    if not all(weight.isfinite().all() for weight in run.gpt.parameters()):
-        raise ValueError(f"the weights are not finite at step {run.step}; {path} is unchanged: lower the learning rate")
+    require_finite(run)
     buffer = io.BytesIO()  # so that a full disk is a plain OSError from our own write
     torch.save(contents, buffer)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +93,9 @@ def save(run: Run, path: Path) -> None:
         partial.replace(path)
     except OSError as error:
         partial.unlink(missing_ok=True)
-        raise OSError(f"cannot write {path}: {error.strerror}. The last checkpoint is intact: run again to resume") from None
+        raise OSError(
+            f"cannot write {path}: {error.strerror}. The last checkpoint is intact: run again to resume"
+        ) from None
 
 
 def load(path: str | Path, device: str = "cpu", causal: bool = False) -> Run:
@@ -96,8 +113,11 @@ def load(path: str | Path, device: str = "cpu", causal: bool = False) -> Run:
     with torch.random.fork_rng(devices=[]):
         gpt = model.GPT(model.GPTConfig(**saved["config"]))
     if causal and not gpt.config.causal:
-        raise ValueError(f"{path} is a masked encoder, which does not predict the next token: only probe.py and implicit.py read it")
+        raise ValueError(
+            f"{path} is a masked encoder, which does not predict the next token: only probe.py and implicit.py read it"
+        )
     gpt.load_state_dict(saved["model"])
     g, vocabulary = cfg.parse(saved["grammar"], saved["grammar_name"]), data.Vocabulary(**saved["vocabulary"])
     gpt.to(pick_device(device)).eval()
-    return Run(g, vocabulary, gpt, saved["settings"], saved["step"], saved["log"], saved["optimizer"], path.parent)
+    progress = {key: saved[key] for key in ("settings", "step", "log", "optimizer", "seconds", "losses")}
+    return Run(g, vocabulary, gpt, folder=path.parent, **progress)

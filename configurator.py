@@ -15,7 +15,7 @@ import sys
 import types
 import typing
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -83,7 +83,7 @@ def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[tuple[str, s
 
 def describe(cls: type) -> str:
     """The text of --help: the stage's docstring, then each setting with its default and comment."""
-    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(cls), re.M))
+    comments = dict(re.findall(r"^    (\w+): .*?  # ([^\n]*)", inspect.getsource(cls), re.M | re.S))
     kinds = typing.get_type_hints(cls)
     lines = [inspect.getdoc(sys.modules[cls.__module__]) or "", "", "Settings, with their defaults:"]
     for field in dataclasses.fields(cls):
@@ -142,7 +142,9 @@ def require(settings: object, keys: str, low: float, high: float = math.inf) -> 
                 raise ValueError(f"--{key} must be {bounds}, got {number}")
 
 
-def run(cls: type[S], job: Callable[[S], object] | dict[str, Callable[[S], object]], argv: Sequence[str] | None) -> None:
+def run(
+    cls: type[S], job: Callable[[S], object] | Mapping[str, Callable[[S], object]], argv: Sequence[str] | None
+) -> None:
     """Run a stage, or the command that its first word names. A user's mistake ends in one line.
 
     Mistakes are ValueError and OSError throughout the project. NANOCFG_DEBUG=1 shows their tracebacks.
@@ -150,7 +152,7 @@ def run(cls: type[S], job: Callable[[S], object] | dict[str, Callable[[S], objec
     words = list(sys.argv[1:] if argv is None else argv)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        if isinstance(job, dict):
+        if isinstance(job, Mapping):
             if "--help" in words or "-h" in words:
                 parse(cls, words)
             if not words or words[0] not in job:

@@ -121,12 +121,17 @@ class Stream:
     perturb: str = "terminal"
     gamma: float = 0.0  # the fraction of strings that are perturbed
     seed: int = 0
+    purpose: str = "train"  # streams for different purposes share no random numbers
 
     def __post_init__(self) -> None:
         if self.exact_targets and self.gamma:
-            raise ValueError("exact targets are the clean grammar's, and undefined after an error: with --gamma, set --exact_targets false")
+            raise ValueError(
+                "exact targets are the clean grammar's, and undefined after an error: with --gamma, set --exact_targets false"
+            )
         if self.exact_targets and self.vocabulary.mask is not None:
-            raise ValueError("exact targets are next-token rows, which an encoder does not predict: set --exact_targets false")
+            raise ValueError(
+                "exact targets are next-token rows, which an encoder does not predict: set --exact_targets false"
+            )
         self.draw(1, random_stream(self.seed, "check"))  # refuse now what cannot be sampled
 
     @property
@@ -154,11 +159,11 @@ class Stream:
 
     def make(self, index: int, rank: int = 0, world: int = 1) -> list[Batch]:
         """One process's share of the batches of steps index * pool up to (index + 1) * pool."""
-        rng, v, size = random_stream(self.seed, "train", index), self.vocabulary, self.block_size
+        rng, v, size = random_stream(self.seed, self.purpose, index), self.vocabulary, self.block_size
         masked, n = v.mask is not None, self.pool * self.batch_size
         joint = v.bos == v.ids[0] and self.packed  # GPT-2 has one token between two texts
         if self.packed:  # skip a random stretch, so that the first window too starts anywhere in a string
-            skip = int(rng.integers(8 * (self.g.mean_length + 2)))
+            skip = int(rng.integers(8 * int(self.g.mean_length + 2)))
             strings: list[Array] = []
             while (missing := skip + n * size + 1 - sum(len(s) + 1 for s in strings)) > 0:
                 strings += self.draw(int(missing / (self.g.mean_length + 1)) + 2, rng)
@@ -186,19 +191,30 @@ class Stream:
 
         rows = np.zeros((len(x), len(v.ids)), np.float32) if self.exact_targets else None
         if rows is not None:
-            touched = zip(firsts.searchsorted(starts.ravel(), side="right") - 1, firsts.searchsorted(ends.ravel()), strict=True)
+            touched = zip(
+                firsts.searchsorted(starts.ravel(), side="right") - 1, firsts.searchsorted(ends.ravel()), strict=True
+            )
             needed = sorted({k for a, b in touched for k in range(a, b)})
             for k, found in zip(needed, exact.next_rows(self.g, [strings[k] for k in needed]), strict=True):
                 rows[firsts[k] : firsts[k] + len(found)] = found
 
         batches = []
         for step in zip(starts, ends, strict=True):  # a string longer than the block goes on in further rows
-            start, length = np.array([(at, min(size, b - at)) for a, b in zip(*step, strict=True) for at in range(a, b, size)]).T
+            start, length = np.array(
+                [(at, min(size, b - at)) for a, b in zip(*step, strict=True) for at in range(a, b, size)]
+            ).T
             places = np.arange(min(size, -(-length.max() // 8) * 8))  # few shapes, for kernels that are cached by shape
             real = places < length[:, None]
             at = np.where(real, start[:, None] + places, 0)
             targets = None if rows is None else torch.from_numpy(rows[at] * real[..., None])
-            batches.append(Batch(torch.from_numpy(x[at]), torch.from_numpy(np.where(real, y[at], IGNORE)), targets, torch.tensor(length)))
+            batches.append(
+                Batch(
+                    torch.from_numpy(x[at]),
+                    torch.from_numpy(np.where(real, y[at], IGNORE)),
+                    targets,
+                    torch.tensor(length),
+                )
+            )
         return batches
 
     def batches(self, step: int = 0, rank: int = 0, world: int = 1, workers: int = 1) -> Generator[Batch, None, None]:

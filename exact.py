@@ -1,8 +1,8 @@
 """What else the chart gives: next-token rows, the best parse, posteriors and the fewest substitutions.
 
-    python exact.py next  --grammar cfg3f --input prefixes.txt
-    python exact.py parse --grammar cfg3f --input strings.txt
-    python exact.py edits --grammar cfg3f --input strings.txt
+python exact.py next  --grammar cfg3f --input prefixes.txt
+python exact.py parse --grammar cfg3f --input strings.txt
+python exact.py edits --grammar cfg3f --input strings.txt
 """
 
 import math
@@ -322,7 +322,9 @@ def substitutions(g: cfg.Grammar, strings: Sequence[Array]) -> Array:
     cost, budget = np.where(cfg.valid(g, strings), 0, np.inf), 1
     todo = np.flatnonzero((cost > 0) & (lengths >= g.length_range[0]) & (lengths <= g.length_range[1]))
     while len(todo):  # a small budget keeps the chart sparse, and most strings need little
-        cost[todo] = np.abs(cfg.over_charts(g, [strings[k] for k in todo], lambda chart: chart.logp, "edits", budget))
+        cost[todo] = np.abs(
+            cfg.over_charts(g, [strings[k] for k in todo.tolist()], lambda chart: chart.logp, "edits", budget)
+        )
         todo, budget = todo[np.isinf(cost[todo]) & (lengths[todo] > budget)], budget * 2
     return cost
 

@@ -8,11 +8,18 @@ import numpy as np
 
 
 def layered(
-    sizes: Sequence[int], degrees: Sequence[int], lengths: Sequence[int], distinct_rules: bool = True, distinct_symbols: bool = False, seed: int = 0
+    sizes: Sequence[int],
+    degrees: Sequence[int],
+    lengths: Sequence[int],
+    distinct_rules: bool = True,
+    distinct_symbols: bool = False,
+    seed: int = 0,
 ) -> dict[str, dict[tuple[str, ...], float]]:
     """Rules for `cfg.Grammar`, in which every symbol is used. Names count up from the terminals, as the authors' do."""
     if len(sizes) < 2 or sizes[0] != 1 or min([*sizes, *degrees, *lengths]) < 1 or not degrees or not lengths:
-        raise ValueError("sizes must start with 1 and have two levels or more; sizes, degrees and rule lengths must be at least 1")
+        raise ValueError(
+            "sizes must start with 1 and have two levels or more; sizes, degrees and rule lengths must be at least 1"
+        )
     if sum(sizes) * max(degrees) * max(lengths) > 1_000_000:
         raise ValueError("these sizes, degrees and rule lengths pass the limit of a million symbols in all rules")
     rng, rules = np.random.default_rng(seed), {}
@@ -22,7 +29,9 @@ def layered(
         room = {n: math.perm(len(below), n) if distinct_symbols else len(below) ** n for n in lengths}
         fits = [d for d in degrees if d * (len(above) if distinct_rules else 1) <= sum(room.values())]
         if not fits:
-            raise ValueError(f"level {level} has only {sum(room.values())} distinct right sides: lower the degrees, or allow longer rules or repeats")
+            raise ValueError(
+                f"level {level} has only {sum(room.values())} distinct right sides: lower the degrees, or allow longer rules or repeats"
+            )
         for _ in range(100):
             drawn: dict[str, dict[tuple[str, ...], float]] = {a: {} for a in above}
             unused, taken = dict.fromkeys(rng.permutation(below).tolist()), dict[tuple[str, ...], float]()
@@ -40,13 +49,20 @@ def layered(
             if not unused:
                 break
         else:
-            raise ValueError(f"level {level}'s rules cannot use all {len(below)} symbols below: raise the degrees or lower that size")
+            raise ValueError(
+                f"level {level}'s rules cannot use all {len(below)} symbols below: raise the degrees or lower that size"
+            )
         rules.update(drawn)
     return rules
 
 
 def bags(
-    terminals: Sequence[str], source: str, tokens: int, weights: str, seed: int, read_lines: Callable[[str], Iterable[str]]
+    terminals: Sequence[str],
+    source: str,
+    tokens: int,
+    weights: str,
+    seed: int,
+    read_lines: Callable[[str], Iterable[str]],
 ) -> dict[str, dict[str, float]]:
     """Bags for `cfg.Grammar`, from a file with lines such as `1: cat dog`, or dealt out from the tokens w1, w2, ...
 
@@ -71,8 +87,13 @@ def bags(
                 continue
             words = [part for word in rest.split() for part in word.split(",") if part]
             if not colon or terminal not in terminals or not words:
-                raise ValueError(f"{source}:{number}: expected a terminal of the grammar, a colon and words, as in `{terminals[0]}: cat dog`")
+                raise ValueError(
+                    f"{source}:{number}: expected a terminal of the grammar, a colon and words, as in `{terminals[0]}: cat dog`"
+                )
             found.setdefault(terminal, []).extend(words)
         if not found:
             raise ValueError(f"{source}: no bags found")
-    return {t: {o: 1 / k if weights == "rank" else 1 for k, o in enumerate(dict.fromkeys(bag), 1)} for t, bag in found.items()}
+    return {
+        t: {o: 1 / k if weights == "rank" else 1 for k, o in enumerate(dict.fromkeys(bag), 1)}
+        for t, bag in found.items()
+    }

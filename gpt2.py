@@ -43,9 +43,13 @@ def extra(name: str) -> Any:
 
 def encoding() -> tiktoken.Encoding:
     """GPT-2's tokenizer, built from the two files of openai-community/gpt2."""
-    merges, vocab = (extra("huggingface_hub").hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json"))
+    merges, vocab = (
+        extra("huggingface_hub").hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json")
+    )
     ranks = data_gym_to_mergeable_bpe_ranks(merges, vocab)
-    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={"<|endoftext|>": END_OF_TEXT})
+    return tiktoken.Encoding(
+        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={"<|endoftext|>": END_OF_TEXT}
+    )
 
 
 def vocabulary(g: cfg.Grammar) -> data.Vocabulary:
@@ -63,9 +67,13 @@ def transposed(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def pretrained(name: str) -> model.GPT:
     """Our GPT with the weights of one of NAMES, or of a GPT-2 folder."""
-    theirs = extra("transformers").GPT2LMHeadModel.from_pretrained(f"openai-community/{name}" if name in NAMES else name)
+    theirs = extra("transformers").GPT2LMHeadModel.from_pretrained(
+        f"openai-community/{name}" if name in NAMES else name
+    )
     c = theirs.config
-    gpt = model.GPT(model.GPTConfig(c.vocab_size, c.n_positions, c.n_layer, c.n_head, c.n_embd, activation=c.activation_function))
+    gpt = model.GPT(
+        model.GPTConfig(c.vocab_size, c.n_positions, c.n_layer, c.n_head, c.n_embd, activation=c.activation_function)
+    )
     gpt.load_state_dict(transposed(theirs.state_dict()))
     return gpt.eval()
 
@@ -73,22 +81,42 @@ def pretrained(name: str) -> model.GPT:
 def convert(gpt: model.GPT, v: data.Vocabulary) -> Any:
     """The `transformers` model with the same logits."""
     c, transformers = gpt.config, extra("transformers")
-    lacks = "Canon layers" if c.canon else "encoder" if not c.causal else c.attention not in ("abs", "rot") and f"{c.attention} attention"
+    lacks = (
+        "Canon layers"
+        if c.canon
+        else "encoder"
+        if not c.causal
+        else c.attention not in ("abs", "rot") and f"{c.attention} attention"
+    )
     if lacks:
-        raise ValueError(f"GPT-2 and GPT-NeoX have no {lacks}: only causal abs and rot runs with --canon '' can be exported")
+        raise ValueError(
+            f"GPT-2 and GPT-NeoX have no {lacks}: only causal abs and rot runs with --canon '' can be exported"
+        )
     weights = dict(gpt.state_dict())
     for name, module in gpt.transformer.named_modules(prefix="transformer"):
         if isinstance(module, torch.nn.Linear | torch.nn.LayerNorm):
             weights.setdefault(f"{name}.bias", torch.zeros(len(module.weight)))
     shape = {"vocab_size": c.vocab_size, "max_position_embeddings": c.block_size, "hidden_size": c.n_embd}
-    shape |= {"num_hidden_layers": c.n_layer, "num_attention_heads": c.n_head, "bos_token_id": v.bos, "eos_token_id": v.ids[0]}
+    shape |= {
+        "num_hidden_layers": c.n_layer,
+        "num_attention_heads": c.n_head,
+        "bos_token_id": v.bos,
+        "eos_token_id": v.ids[0],
+    }
     if c.attention == "abs":
         dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), c.dropout)
-        theirs = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, **dropouts, activation_function=c.activation))
+        theirs = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(**shape, **dropouts, activation_function=c.activation)
+        )
         theirs.load_state_dict(transposed(weights))
         return theirs.eval()
     fraction = min(1.0, (c.rotary_size + 0.5) / (c.n_embd // c.n_head))  # NeoX rounds down
-    options = {"intermediate_size": 4 * c.n_embd, "hidden_act": c.activation, "use_parallel_residual": False, "tie_word_embeddings": False}
+    options = {
+        "intermediate_size": 4 * c.n_embd,
+        "hidden_act": c.activation,
+        "use_parallel_residual": False,
+        "tie_word_embeddings": False,
+    }
     theirs = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**shape, **options, rotary_pct=fraction))
     renames = {
         "transformer.h": "gpt_neox.layers", "transformer.wte": "gpt_neox.embed_in", "transformer.ln_f": "gpt_neox.final_layer_norm",

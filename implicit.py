@@ -1,7 +1,7 @@
 """Figure 7: do the token embeddings of a model trained on an implicit grammar show which bags a token is in?
 
-    python train.py config/implicit_cpu.py
-    python implicit.py --ckpt out/implicit_cpu
+python train.py config/implicit_cpu.py
+python implicit.py --ckpt out/implicit_cpu
 """
 
 import math

@@ -1,16 +1,18 @@
 """Section 3's basic measures: draw from a model, read its next-token rows, and hold both against the grammar."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, data, model
+    import cfg, checkpoint, data, exact, model
 else:
-    from . import cfg, checkpoint, data, model
+    from . import cfg, checkpoint, data, exact, model
 
 Array = np.ndarray
 
@@ -87,7 +89,9 @@ class Samples(NamedTuple):
         return good
 
 
-def complete(run: checkpoint.Run, prefixes: Sequence[Array], limit: int, temperature: float, rng: np.random.Generator) -> Samples:
+def complete(
+    run: checkpoint.Run, prefixes: Sequence[Array], limit: int, temperature: float, rng: np.random.Generator
+) -> Samples:
     """Let the model finish each prefix, with up to `limit` tokens in all."""
     c, v = run.gpt.config, run.vocabulary
     generator = torch.Generator(run.gpt.device).manual_seed(int(rng.integers(1 << 62)))
@@ -103,3 +107,38 @@ def complete(run: checkpoint.Run, prefixes: Sequence[Array], limit: int, tempera
     strings = [v.to_grammar[row[1:]] for row in rows]
     ended = np.array([len(row) > 1 and row[-1] == v.ids[0] for row in rows], bool)
     return Samples([string[string > 0] for string in strings], ended, -np.array(logp) / math.log(2))
+
+
+def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]]:
+    """A function that scores a run as it trains: on the same n clean strings each time, which training never sees."""
+    g, gpt = run.g, run.gpt
+
+    @torch.inference_mode()
+    def fill_in() -> dict[str, float]:
+        stream = data.Stream(g, run.vocabulary, 4, gpt.config.block_size, packed=False, seed=seed, purpose="evaluate")
+        losses, hits = [], []
+        with closing(stream.batches()) as batches:
+            for batch in islice(batches, -(-n // 4)):
+                x, y, _, lengths = batch.share(0, 1, gpt.device)
+                logits, y = gpt(x, lengths)[y != data.IGNORE], y[y != data.IGNORE]
+                losses += torch.nn.functional.cross_entropy(logits, y, reduction="none").tolist()
+                hits += (logits.argmax(-1) == y).tolist()
+        return {"loss": sum(losses) / max(1, len(hits)), "masked_accuracy": sum(hits) / max(1, len(hits))}
+
+    if not gpt.config.causal:
+        return fill_in
+    strings = cfg.sample(g, n, data.random_stream(seed, "evaluate"))
+    rows, limit = exact.next_rows(g, strings), length_limit(g)
+    floor = -float(divergence(np.concatenate(rows), np.zeros(1)).mean())  # the rows' entropy
+
+    def predict() -> dict[str, float]:
+        kl = [divergence(*pair) for pair in zip(rows, log_rows(run, strings), strict=True)]
+        samples = complete(run, [x[:0] for x in strings], limit, 1.0, data.random_stream(seed, "evaluate", 1))
+        return {
+            "loss": floor + float(np.concatenate(kl).mean()),
+            "floor": floor,
+            "kl": float(np.mean([positions.mean() for positions in kl])),
+            "accuracy": float(samples.correct(g).mean()),
+        }
+
+    return predict

@@ -1,9 +1,9 @@
 """Section 3's report on a model, ours or anyone's, summed a chunk of strings at a time.
 
-    card = measures.Scorecard(g)
-    card.add_samples(strings)                  # what the model generated
-    card.add_rows(true_strings, log_probs)     # what it predicts on strings drawn from the grammar
-    card.results()
+card = measures.Scorecard(g)
+card.add_samples(strings)                  # what the model generated
+card.add_rows(true_strings, log_probs)     # what it predicts on strings drawn from the grammar
+card.results()
 """
 
 import math
@@ -46,7 +46,9 @@ class Census:
     def __init__(self, g: cfg.Grammar) -> None:
         self.g, self.strings = g, 0
         self.expansions: dict[tuple[int, int], list[int]] = defaultdict(list)  # (symbol, deeper level) -> hashes
-        self.places: dict[tuple[int, int], Array] = defaultdict(lambda: np.zeros(0))  # (level, symbol) -> count by position
+        self.places: dict[tuple[int, int], Array] = defaultdict(
+            lambda: np.zeros(0)
+        )  # (level, symbol) -> count by position
 
     def add(self, strings: Sequence[Array], parsed: Sequence[cfg.Labels]) -> None:
         g, lengths = self.g, np.array([len(string) for string in strings], int)
@@ -74,11 +76,20 @@ def birthday(ours: Census, truth: Census) -> list[dict[str, Any]]:
     rows = []
     for a, level in sorted(truth.expansions):
         n = min(len(census.expansions[a, level]) for census in (ours, truth))
-        row: dict[str, Any] = {"symbol": truth.g.symbols[a], "level": int(truth.g.level[a]), "to_level": level or "tokens", "samples": n}
+        row: dict[str, Any] = {
+            "symbol": truth.g.symbols[a],
+            "level": int(truth.g.level[a]),
+            "to_level": level or "tokens",
+            "samples": n,
+        }
         for side, census in (("model", ours), ("truth", truth)):
             seen = Counter(census.expansions[a, level][:n])
             once = sum(times == 1 for times in seen.values())
-            row[side] = {"distinct": len(seen), "collisions": n - len(seen), "error": math.sqrt(once * (1 - once / max(1, n)))}
+            row[side] = {
+                "distinct": len(seen),
+                "collisions": n - len(seen),
+                "error": math.sqrt(once * (1 - once / max(1, n))),
+            }
         rows.append(row)
     return rows
 
@@ -87,7 +98,10 @@ def marginals(ours: Census, truth: Census) -> dict[str, Any]:
     """p(a, i) for both, and by level their mean absolute gap beside the gap that sampling alone would give."""
     keys = sorted(ours.places.keys() | truth.places.keys())
     blank = np.zeros(max((len(counts) for census in (ours, truth) for counts in census.places.values()), default=0))
-    p, q = (np.array([added(blank, c.places[key]) for key in keys]).reshape(len(keys), len(blank)) / max(1, c.strings) for c in (ours, truth))
+    p, q = (
+        np.array([added(blank, c.places[key]) for key in keys]).reshape(len(keys), len(blank)) / max(1, c.strings)
+        for c in (ours, truth)
+    )
     m, n, gaps = ours.strings, truth.strings, {}
     for level in sorted({level for level, _ in keys}) if m else []:
         rows = [k for k, key in enumerate(keys) if key[0] == level]
@@ -126,14 +140,19 @@ class Scorecard:
         self.hits[cut][0] += int(correct.sum())
         self.hits[cut][1] += len(correct)
 
-    def add_samples(self, strings: Sequence[Array], ended: Array | None = None, bits: Array | None = None) -> list[dict[str, Any]]:
+    def add_samples(
+        self, strings: Sequence[Array], ended: Array | None = None, bits: Array | None = None
+    ) -> list[dict[str, Any]]:
         """Strings generated from no prefix, with the bits that the model spent on each. Returns what is wrong with each invalid one."""
         g, values, ended = self.g, self.values, np.ones(len(strings), bool) if ended is None else ended
         log2p = cfg.log2p(g, strings)
         correct = ended & np.isfinite(log2p)
         self.add_verdicts(0, correct)
         true = cfg.sample(g, len(strings), self.rng)
-        for side, found, good in (("model", strings, [strings[k] for k in np.flatnonzero(correct)]), ("truth", true, true)):
+        for side, found, good in (
+            ("model", strings, [strings[k] for k in np.flatnonzero(correct).tolist()]),
+            ("truth", true, true),
+        ):
             self.census[side].add(good, [labels for labels in exact.parse_labels(g, good) if labels])
             values[f"{side} length"] += map(len, found)
         values["model bits"] += [] if bits is None else bits.tolist()
@@ -143,23 +162,37 @@ class Scorecard:
         wrong = np.flatnonzero(~correct).tolist()
         errors: list[dict[str, Any]] = []
         for k, rows in zip(wrong, exact.next_rows(g, [strings[k] for k in wrong]), strict=True):
-            cause = "impossible token" if len(rows) <= len(strings[k]) else "ended too soon" if ended[k] else "special token or no end"
+            cause = (
+                "impossible token"
+                if len(rows) <= len(strings[k])
+                else "ended too soon"
+                if ended[k]
+                else "special token or no end"
+            )
             errors.append({"index": k, "position": len(rows), "cause": cause})  # positions count from 1
             self.causes[cause] += 1
             values["error position"].append(len(rows))
         if self.edits:
             finished = [error for error in errors if ended[error["index"]]]
-            for error, cost in zip(finished, exact.substitutions(g, [strings[e["index"]] for e in finished]), strict=True):
+            for error, cost in zip(
+                finished, exact.substitutions(g, [strings[e["index"]] for e in finished]), strict=True
+            ):
                 error["edits"] = int(cost) if cost < math.inf else None
                 values["edits"].append(cost)
         return errors
 
-    def add_rows(self, strings: Sequence[Array], logp: Sequence[Array], labels: Sequence[cfg.Labels | None] | None = None) -> None:
+    def add_rows(
+        self, strings: Sequence[Array], logp: Sequence[Array], labels: Sequence[cfg.Labels | None] | None = None
+    ) -> None:
         """The model's natural-log rows, (length + 1, columns), on true strings. Without labels, the best parse gives them."""
         g = self.g
-        for true, rows, tree in zip(exact.next_rows(g, strings), logp, labels or exact.parse_labels(g, strings), strict=True):
+        for true, rows, tree in zip(
+            exact.next_rows(g, strings), logp, labels or exact.parse_labels(g, strings), strict=True
+        ):
             if tree is None or true.shape != rows.shape:
-                raise ValueError("KL needs strings of the grammar, each with one row more than it has tokens and the grammar's columns")
+                raise ValueError(
+                    "KL needs strings of the grammar, each with one row more than it has tokens and the grammar's columns"
+                )
             kl, level = judge.divergence(true, rows), passed(tree)
             self.values["kl"].append(kl.mean())
             self.by_position = added(self.by_position, np.stack([kl, np.ones(len(kl))]))
@@ -169,7 +202,10 @@ class Scorecard:
         values, ours, truth = self.values, self.census["model"], self.census["truth"]
 
         def estimates(**keys: str) -> dict[str, dict[str, float]]:
-            return {name: dict(zip(("mean", "error"), judge.mean_error(values[key]), strict=True)) for name, key in keys.items()}
+            return {
+                name: dict(zip(("mean", "error"), judge.mean_error(values[key]), strict=True))
+                for name, key in keys.items()
+            }
 
         kl, kl_error = judge.mean_error(values["kl"])
         by_level = zip(level_names(self.g), *ratio(*np.stack(self.by_level, 1)), strict=True) if self.by_level else []
@@ -188,7 +224,9 @@ class Scorecard:
             "length_counts": {side: np.bincount(np.array(values[f"{side} length"], int)) for side in self.census},
             "first_error_counts": np.bincount(np.array(values["error position"], int)),
             "error_causes": dict(self.causes),
-            "edits": {("none" if n == math.inf else int(n)): times for n, times in sorted(Counter(values["edits"]).items())},
+            "edits": {
+                ("none" if n == math.inf else int(n)): times for n, times in sorted(Counter(values["edits"]).items())
+            },
             "birthday": birthday(ours, truth),
             "marginals": marginals(ours, truth),
         }

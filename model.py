@@ -28,7 +28,7 @@ class GPTConfig:
     n_embd: int = 768
     attention: str = "abs"
     rotary_fraction: float = 0.25  # the part of each head that `rot` rotates
-    canon: str = ""  # Canon layers: A after the attention norm, B on Q/K/V, C after the MLP norm, D before the activation
+    canon: str = ""  # Canon layers: A after the attention norm, B on Q/K/V, C after the MLP norm, D inside the MLP
     activation: str = "gelu"
     dropout: float = 0.0
     bias: bool = True  # in linear layers and norms
@@ -42,7 +42,9 @@ class GPTConfig:
         if set(self.canon) - set("ABCD"):
             raise ValueError(f"canon must be letters from ABCD, or empty for none, got {self.canon!r}")
         if self.attention == "rot" and not 2 <= self.rotary_size <= self.n_embd // self.n_head:
-            raise ValueError("rot must rotate between 2 and all of a head's dimensions: change rotary_fraction or widen the heads")
+            raise ValueError(
+                "rot must rotate between 2 and all of a head's dimensions: change rotary_fraction or widen the heads"
+            )
         if self.attention in ("pos", "uni") and not self.causal:
             raise ValueError(f"{self.attention} attention looks only backwards: an encoder needs abs, rel or rot")
 
@@ -87,7 +89,9 @@ class Canon(nn.Module):
         self.weight = nn.Parameter(torch.empty(4, width).uniform_(-0.5, 0.5))  # the last row meets the token itself
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        past = torch.cat([cache.store[self], x], 1) if cache and cache.length else F.pad(x, (0, 0, 3, 0))  # (B, T + 3, C)
+        past = (
+            torch.cat([cache.store[self], x], 1) if cache and cache.length else F.pad(x, (0, 0, 3, 0))
+        )  # (B, T + 3, C)
         if cache:
             cache.store[self] = past[:, -3:]
         if x.size(1) == 1:
@@ -120,23 +124,31 @@ class Attention(nn.Module):
             self.c_rel = nn.Linear(C, 2 * C, bias=config.bias)  # a distance's query and key
         if config.attention == "pos":  # heads start out fading with distance, at rates from 1 down to 1/256
             rates = torch.logspace(0, -8, config.n_head, base=2)
-            self.by_distance = nn.Parameter(-rates[:, None] * torch.arange(config.block_size).clamp(max=8 / rates[:, None]))
+            self.by_distance = nn.Parameter(
+                -rates[:, None] * torch.arange(config.block_size).clamp(max=8 / rates[:, None])
+            )
         if config.attention == "rot":  # x cos + (x @ swap) sin turns dimension d with d + half, and leaves the rest
             size, half = C // config.n_head, config.rotary_size // 2
             angle = torch.outer(torch.arange(config.block_size).float(), 10000 ** (-torch.arange(half) / half))
-            angle = F.pad(angle.repeat(1, 2), (0, size - 2 * half))[:, None, None] * torch.tensor([1, 1, 0])[:, None, None]
+            angle = (
+                F.pad(angle.repeat(1, 2), (0, size - 2 * half))[:, None, None] * torch.tensor([1, 1, 0])[:, None, None]
+            )
             angle = angle.expand(-1, -1, config.n_head, -1)  # (block_size, 3, heads, size): values are not turned
             swap = F.pad(torch.kron(torch.tensor([[0.0, 1], [-1, 0]]), torch.eye(half)), (0, size - 2 * half) * 2)
             for name, value in (("cos", angle.cos()), ("sin", angle.sin()), ("swap", swap)):
                 self.register_buffer(name, value, persistent=False)
 
-    def forward(self, x: Tensor, relative: Tensor | None, mask: Tensor | None, cache: Cache | None, hook: Hook | None) -> Tensor:
+    def forward(
+        self, x: Tensor, relative: Tensor | None, mask: Tensor | None, cache: Cache | None, hook: Hook | None
+    ) -> Tensor:
         c, (B, T, C) = self.config, x.shape
         past = cache.length if cache else 0
         x = self.c_attn(x)
         x = (self.canon_b(x, cache) if self.canon_b else x).view(B, T, -1, c.n_head, C // c.n_head)
         if c.attention == "rot":
-            x = torch.addcmul(x * self.cos[past : past + T].to(x.dtype), x @ self.swap, self.sin[past : past + T].to(x.dtype))
+            x = torch.addcmul(
+                x * self.cos[past : past + T].to(x.dtype), x @ self.swap, self.sin[past : past + T].to(x.dtype)
+            )
         parts = [part.transpose(1, 2) for part in x.unbind(2)]  # q, k and v, or v alone: (B, heads, T, size)
         q, k, v = parts if len(parts) == 3 else parts * 3
         dropout = c.dropout if self.training else 0.0
@@ -146,9 +158,13 @@ class Attention(nn.Module):
         else:
             if cache:
                 k, v = cache.append((self, "k"), k) if len(parts) == 3 else k, cache.append((self, "v"), v)
-            slow = x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad  # there the fused backward pass is 3x slower
+            slow = (
+                x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad
+            )  # there the fused backward pass is 3x slower
             if c.attention in ("abs", "rot") and not hook and not slow:
-                y = F.scaled_dot_product_attention(q, k, v, None if c.causal else mask, dropout, is_causal=c.causal and T > 1)
+                y = F.scaled_dot_product_attention(
+                    q, k, v, None if c.causal else mask, dropout, is_causal=c.causal and T > 1
+                )
             else:
                 weights = self.scores(q, k, relative, past)
                 weights = (weights if mask is None else weights.add_(mask)).softmax(-1)
@@ -189,7 +205,9 @@ class Attention(nn.Module):
         seen, means = torch.arange(past + 1, past + T + 1, device=v.device)[:, None], []
         for h, head in enumerate(sums.unbind(1)):
             before = head[:, max(0, past - self.window(h)) : max(0, past + T - self.window(h))]
-            means.append((head[:, past:] - F.pad(before, (0, 0, T - before.size(1), 0))) / seen.clamp(max=self.window(h)))
+            means.append(
+                (head[:, past:] - F.pad(before, (0, 0, T - before.size(1), 0))) / seen.clamp(max=self.window(h))
+            )
         return torch.stack(means, 2).transpose(1, 2).to(v.dtype)
 
 
@@ -215,7 +233,9 @@ class Block(nn.Module):
         self.canon_a = Canon(config.n_embd) if "A" in config.canon else None
         self.canon_c = Canon(config.n_embd) if "C" in config.canon else None
 
-    def forward(self, x: Tensor, relative: Tensor | None, mask: Tensor | None, cache: Cache | None, hook: Hook | None) -> Tensor:
+    def forward(
+        self, x: Tensor, relative: Tensor | None, mask: Tensor | None, cache: Cache | None, hook: Hook | None
+    ) -> Tensor:
         h = self.ln_1(x)
         x = x + self.attn(self.canon_a(h, cache) if self.canon_a else h, relative, mask, cache, hook)
         h = self.ln_2(x)
@@ -223,10 +243,12 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    transformer: Any
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.transformer: Any = nn.ModuleDict({"wte": nn.Embedding(config.vocab_size, config.n_embd)})
+        self.transformer = nn.ModuleDict({"wte": nn.Embedding(config.vocab_size, config.n_embd)})
         if config.attention == "abs":
             self.transformer["wpe"] = nn.Embedding(config.block_size, config.n_embd)
         if config.attention == "rel":  # row block_size + d embeds the distance d, for all layers
@@ -234,10 +256,13 @@ class GPT(nn.Module):
         self.transformer["h"] = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
         self.transformer["ln_f"] = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
-        self.lm_head.weight = self.transformer.wte.weight
-        for name, module in self.named_modules():  # GPT-2's scheme: what writes to the residual stream starts smaller
+        self.lm_head.weight = self.get_parameter("transformer.wte.weight")
+        std = 0.02 * math.sqrt(768 / min(768, config.n_embd))  # GPT-2's, kept in proportion for narrower models
+        for name, module in self.named_modules():  # what writes to the residual stream starts smaller
             if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=0.02 / math.sqrt(2 * config.n_layer if name.endswith("c_proj") else 1))
+                nn.init.normal_(
+                    module.weight, std=std / math.sqrt(2 * config.n_layer if name.endswith("c_proj") else 1)
+                )
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
 
@@ -245,7 +270,9 @@ class GPT(nn.Module):
     def device(self) -> torch.device:
         return self.lm_head.weight.device
 
-    def states(self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None) -> Iterator[Tensor]:
+    def states(
+        self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None
+    ) -> Iterator[Tensor]:
         """The hidden states (B, T, C) of layers 0 ... n_layer: the embeddings first, and the last after the final norm.
 
         Rows are padded on the right. Only an encoder needs their `lengths`.
@@ -253,7 +280,9 @@ class GPT(nn.Module):
         c, T = self.config, idx.size(1)
         past = cache.length if cache else 0
         if past + T > c.block_size or (past and T > 1):
-            raise ValueError(f"cannot take {T} tokens after {past}: block_size is {c.block_size}, and a cache grows by one")
+            raise ValueError(
+                f"cannot take {T} tokens after {past}: block_size is {c.block_size}, and a cache grows by one"
+            )
         x, relative, mask = self.transformer.wte(idx), None, None
         if c.attention == "abs":
             x = x + self.transformer.wpe.weight[past : past + T]
@@ -275,7 +304,9 @@ class GPT(nn.Module):
             cache.length += T
         yield self.transformer.ln_f(x)
 
-    def forward(self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None) -> Tensor:
+    def forward(
+        self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None
+    ) -> Tensor:
         """Logits (B, T, vocab_size) for idx (B, T)."""
         for x in self.states(idx, lengths, hook, cache):  # noqa: B007 (the last is the one we want)
             pass

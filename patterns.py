@@ -49,7 +49,9 @@ class Cells:
     """
 
     def __init__(self, labels: Sequence[cfg.Labels], max_r: int, by_query: bool, device: torch.device) -> None:
-        indices, ends, deepest = (pad_sequence([torch.tensor(x[k].T) for x in labels], True).to(device).long() for k in (1, 2, 3))
+        indices, ends, deepest = (
+            pad_sequence([torch.tensor(x[k].T) for x in labels], True).to(device).long() for k in (1, 2, 3)
+        )
         n, T, levels = len(labels), deepest.size(1), ends.size(2) - 2
         real = torch.arange(T, device=device) < torch.tensor([len(x.deepest) for x in labels], device=device)[:, None]
         self.real = real.float()
@@ -69,8 +71,12 @@ class Cells:
         (n, levels, *_), heads = self.shape, centred.size(1)
         by_key = torch.cat([self.real[..., None], self.both], 2).mT[:, None] @ centred  # (n, heads, 1 + 3 levels, i)
         a = (by_key[:, :, 0] @ self.near).view(n, heads, levels, 5)
-        b = torch.einsum("nhlqi,nilk->nhlkq", by_key[:, :, 1:].unflatten(2, (levels, 3)), self.both.unflatten(2, (levels, 3)))
-        c = centred.new_zeros(int(np.prod(self.shape)), heads).index_add_(0, self.cell, centred[self.string, :, self.j, self.i])
+        b = torch.einsum(
+            "nhlqi,nilk->nhlkq", by_key[:, :, 1:].unflatten(2, (levels, 3)), self.both.unflatten(2, (levels, 3))
+        )
+        c = centred.new_zeros(int(np.prod(self.shape)), heads).index_add_(
+            0, self.cell, centred[self.string, :, self.j, self.i]
+        )
         sums = {"a": a, "b": b, "c": c.view(*self.shape, heads).permute(0, 4, 1, 2, 3)}
         return {name: x.cpu().double().numpy() for name, x in sums.items()}
 

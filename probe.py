@@ -1,9 +1,9 @@
 """Section 4: is the parse tree in the hidden states? Linear probes for ancestors and boundaries (Figures 4 and 5).
 
-    python probe.py --ckpt out/demo
-    python probe.py --ckpt out/demo --layers all --snapshots true
-    python probe.py --ckpt out/a out/b                    the comparison table
-    python probe.py config/probe_paper.py --ckpt out/cfg3f
+python probe.py --ckpt out/demo
+python probe.py --ckpt out/demo --layers all --snapshots true
+python probe.py --ckpt out/a out/b                    the comparison table
+python probe.py config/probe_paper.py --ckpt out/cfg3f
 """
 
 import math
@@ -27,11 +27,14 @@ else:
     from . import cfg, checkpoint, configurator, data, exact, judge, measures, readout, report
 
 
+Mask = Literal["full", "tridiagonal", "diagonal"]
+
+
 @dataclass(frozen=True)
 class Settings:
     ckpt: tuple[str, ...] = ("out/demo",)  # runs to probe
     layers: tuple[str, ...] = ("last",)  # last, all, or numbers: 0 is the embeddings; the tables show the highest
-    masks: tuple[Literal["full", "tridiagonal", "diagonal"], ...] = ("full", "tridiagonal", "diagonal")  # any of these three
+    masks: tuple[Mask, ...] = ("full", "tridiagonal", "diagonal")  # any of these three
     snapshots: bool = False  # also probe each of the run's snapshots, with the first mask
     num_samples: int = 1000  # test strings, which no probe trains on
     save: str | None = None  # also write the test strings' hidden states and labels to this .npz
@@ -40,7 +43,7 @@ class Settings:
     batch_size: int | None = None  # strings in a step; by default about 1300 tokens on a CPU, and 60 strings on a GPU
     max_iters: int = 3000  # the most steps
     settle: bool = True  # stop early: once accuracy has settled, let the rate fall over half as many steps again
-    whiten: bool = True  # decorrelate the states first, which makes probes converge sooner
+    whiten: bool = False  # decorrelate the states first: probes then find fainter traces, in the untrained model too
     learning_rate: float = 0.01  # AdamW's, falling linearly to 0 over the last third
     weight_decay: float = 0.001  # AdamW's
     out_dir: str | None = None  # for the results; by default the run's folder
@@ -94,7 +97,9 @@ def scores(tallies: Sequence[Array]) -> Results:
     """measure -> level -> fraction, and the same for the standard errors over strings."""
     mean, error = measures.ratio(*np.stack(tallies, 1))
     return {
-        name + suffix: dict(enumerate(values[m].tolist(), 2)) for m, name in enumerate(MEASURES) for suffix, values in (("", mean), ("_error", error))
+        name + suffix: dict(enumerate(values[m].tolist(), 2))
+        for m, name in enumerate(MEASURES)
+        for suffix, values in (("", mean), ("_error", error))
     }
 
 
@@ -102,8 +107,17 @@ def baselines(s: Settings, g: cfg.Grammar, test: Examples) -> Results:
     """The majority class and, from the exact posteriors, the predictions that no probe can beat."""
     seen = draw(g, 500, data.random_stream(s.seed, "majority")).labels
     symbols, ends = (np.concatenate([labels[k][1:-1] for labels in seen], 1) for k in (0, 2))
-    usual = np.array([[np.bincount(x, minlength=1).argmax() for x in (row, row[end])] for row, end in zip(symbols, ends, strict=True)])
-    tallies = {"majority": [tally(labels, usual[:, :1], ends.mean(1, keepdims=True) > 0.5, usual[:, 1:]) for labels in test.labels]}
+    usual = np.array(
+        [
+            [np.bincount(x, minlength=1).argmax() for x in (row, row[end])]
+            for row, end in zip(symbols, ends, strict=True)
+        ]
+    )
+    tallies = {
+        "majority": [
+            tally(labels, usual[:, :1], ends.mean(1, keepdims=True) > 0.5, usual[:, 1:]) for labels in test.labels
+        ]
+    }
     for name, prefix in (("ceiling", False), ("prefix_ceiling", True)) if g.layered else ():
         tallies[name], levels = [], classes(g)
         for first in range(0, len(test.strings), 200):
@@ -131,32 +145,54 @@ class Probes(torch.nn.Module):
         width, positions = run.gpt.config.n_embd, judge.length_limit(run.g)
         heads = s.heads or (16 if width >= 512 else 8)
         self.ancestor, self.boundary = (
-            torch.nn.ModuleList(readout.Probe(width, outputs, positions, heads, s.position_size or 4 * heads, mask) for _, mask in self.keys)
+            torch.nn.ModuleList(
+                readout.Probe(width, outputs, positions, heads, s.position_size or 4 * heads, mask)
+                for _, mask in self.keys
+            )
             for outputs in (sum(map(len, self.classes)), len(self.classes))
         )
         self.white = {}
         if s.whiten:
-            strings = draw(run.g, math.ceil(max(4000, 10 * width) / run.g.mean_length), data.random_stream(s.seed, "whiten")).strings
-            passes = (states(run, [strings[k] for k in batch], layers) for batch in judge.by_length(strings, judge.pass_size(run.gpt)))
-            found = torch.cat([x[:, torch.arange(x.size(2), device=x.device) < lengths[:, None]] for x, lengths in passes], 1)
+            strings = draw(
+                run.g, math.ceil(max(4000, 10 * width) / run.g.mean_length), data.random_stream(s.seed, "whiten")
+            ).strings
+            passes = (
+                states(run, [strings[k] for k in batch], layers)
+                for batch in judge.by_length(strings, judge.pass_size(run.gpt))
+            )
+            found = torch.cat(
+                [x[:, torch.arange(x.size(2), device=x.device) < lengths[:, None]] for x, lengths in passes], 1
+            )
             self.white = {layer: readout.whitener(x) for layer, x in zip(layers, found, strict=True)}
 
-    def forward(self, examples: Examples) -> Iterator[tuple[tuple[int, str], list[int], Tensor, Tensor, Tensor, Tensor]]:
+    def forward(
+        self, examples: Examples
+    ) -> Iterator[tuple[tuple[int, str], list[int], Tensor, Tensor, Tensor, Tensor]]:
         """Yields (layer and mask, which strings, their summed loss, ancestors, boundaries, ancestors right). One pass serves all."""
         gpt, base = self.run.gpt, np.array([level[:1] for level in self.classes])
         for batch in judge.by_length(examples.strings, judge.pass_size(gpt)):
             hidden, lengths = states(self.run, [examples.strings[k] for k in batch], self.layers)
             if not hidden.size(2):
                 continue
-            by_layer = {layer: (x - self.white[layer][0]) @ self.white[layer][1] if self.white else x for layer, x in zip(self.layers, hidden, strict=True)}
+            by_layer = {
+                layer: (x - self.white[layer][0]) @ self.white[layer][1] if self.white else x
+                for layer, x in zip(self.layers, hidden, strict=True)
+            }
             labels = [examples.labels[k] for k in batch]
-            symbols = pad_sequence([torch.tensor((x.symbols[1:-1] - base).T) for x in labels], True, data.IGNORE).to(gpt.device)  # (B, T, levels)
+            symbols = pad_sequence([torch.tensor((x.symbols[1:-1] - base).T) for x in labels], True, data.IGNORE).to(
+                gpt.device
+            )  # (B, T, levels)
             ends = pad_sequence([torch.tensor(x.boundaries[1:-1].T) for x in labels], True).to(gpt.device).float()
             for key, ancestor, boundary in zip(self.keys, self.ancestor, self.boundary, strict=True):
-                logits = ancestor(by_layer[key[0]], lengths).mT.contiguous().split([len(level) for level in self.classes], 1)
+                logits = (
+                    ancestor(by_layer[key[0]], lengths).mT.contiguous().split([len(level) for level in self.classes], 1)
+                )
                 odds = boundary(by_layer[key[0]], lengths)
                 loss = F.binary_cross_entropy_with_logits(odds, ends, (symbols >= 0).float(), reduction="sum")
-                loss = loss + sum(F.cross_entropy(x, y, ignore_index=data.IGNORE, reduction="sum") for x, y in zip(logits, symbols.unbind(-1), strict=True))
+                loss = loss + sum(
+                    F.cross_entropy(x, y, ignore_index=data.IGNORE, reduction="sum")
+                    for x, y in zip(logits, symbols.unbind(-1), strict=True)
+                )
                 guess = torch.stack([x.max(1).indices for x in logits], -1)
                 yield key, batch, loss, guess, odds > 0, ((guess == symbols).sum() / len(self.classes))
 
@@ -165,7 +201,9 @@ def train_probes(s: Settings, probes: Probes, name: str) -> tuple[int, bool]:
     """Every batch is fresh, so accuracy on it is already held out. Returns the steps taken, and whether it settled."""
     g, end, settled = probes.run.g, s.max_iters, False
     size = s.batch_size or (max(4, round(1300 / g.mean_length)) if probes.run.gpt.device.type == "cpu" else 60)
-    optimizer = torch.optim.AdamW(probes.parameters(), s.learning_rate, (0.9, 0.98), weight_decay=s.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(
+        probes.parameters(), s.learning_rate, (0.9, 0.98), weight_decay=s.weight_decay, fused=True
+    )
     hits, tokens, history = 0.0, 0, [0.0]
     window = WINDOW * math.ceil(math.sqrt(max(1, 24 / size)))  # fewer strings a step need more steps for a steady mean
     for step in tqdm(range(s.max_iters), name, leave=False, disable=None):
@@ -200,7 +238,11 @@ def measure(s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequ
             for k, ancestor, boundary in zip(batch, ancestors.cpu().numpy(), boundaries.cpu().numpy(), strict=True):
                 n = len(test.strings[k])
                 tallies[key].append(tally(test.labels[k], ancestor[:n].T + base, boundary[:n].T))
-    return {"probe_steps": steps, "settled": settled, "layers": {layer: {mask: scores(tallies[layer, mask]) for mask in masks} for layer in layers}}
+    return {
+        "probe_steps": steps,
+        "settled": settled,
+        "layers": {layer: {mask: scores(tallies[layer, mask]) for mask in masks} for layer in layers},
+    }
 
 
 def save_states(path: Path, run: checkpoint.Run, layers: Sequence[int], test: Examples) -> None:
@@ -228,8 +270,16 @@ def save_states(path: Path, run: checkpoint.Run, layers: Sequence[int], test: Ex
 
 def lines(r: Results) -> dict[str, Results]:
     """The rows of a run's tables, at the highest layer probed."""
-    rows = {f"{mask}{suffix}": found for who, suffix in (("model", ""), ("untrained", ", untrained")) for mask, found in r[who]["layers"][r["layer"]].items()}
-    names = {"majority": "majority class", "ceiling": "ceiling given the string", "prefix_ceiling": "ceiling given the prefix"}
+    rows = {
+        f"{mask}{suffix}": found
+        for who, suffix in (("model", ""), ("untrained", ", untrained"))
+        for mask, found in r[who]["layers"][r["layer"]].items()
+    }
+    names = {
+        "majority": "majority class",
+        "ceiling": "ceiling given the string",
+        "prefix_ceiling": "ceiling given the prefix",
+    }
     return rows | {label: r[key] for key, label in names.items() if key in r}
 
 
@@ -237,20 +287,34 @@ def show(path: Path, title: str, panels: dict[str, dict[str, dict[int, float]]])
     """Each panel (row -> level -> fraction) as a table and as a heat map, with levels from the leaves up as in the paper."""
     print(title)
     columns, height = min(3, len(panels)), 1 + 0.24 * max(map(len, panels.values()))
-    with report.figure(path, f"{title}\nIn %. NT2 is the level next to the root.", -(-len(panels) // columns), columns, (4.8, height)) as axes:
+    with report.figure(
+        path, f"{title}\nIn %. NT2 is the level next to the root.", -(-len(panels) // columns), columns, (4.8, height)
+    ) as axes:
         for ax in axes.flat[len(panels) :]:
             ax.axis("off")
         for ax, (name, rows) in zip(axes.flat, panels.items(), strict=False):
             levels = sorted({level for row in rows.values() for level in row}, reverse=True)
-            grid, heading = np.array([[row.get(level, np.nan) for level in levels] for row in rows.values()]), [f"NT{level}" for level in levels]
-            print(report.table([[f"{name}, %", *heading], *([label, *map(report.percent, values)] for label, values in zip(rows, grid, strict=True))]))
+            grid, heading = (
+                np.array([[row.get(level, np.nan) for level in levels] for row in rows.values()]),
+                [f"NT{level}" for level in levels],
+            )
+            print(
+                report.table(
+                    [
+                        [f"{name}, %", *heading],
+                        *([label, *map(report.percent, values)] for label, values in zip(rows, grid, strict=True)),
+                    ]
+                )
+            )
             report.heat_map(ax, 100 * grid, list(rows), heading, vmin=0, vmax=100)
             ax.set_title(name)
 
 
 def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
     g, depth, first = run.g, run.gpt.config.n_layer, s.masks[0]
-    choices = {"all": range(depth + 1), "last": [depth], "-1": [depth]} | {str(layer): [layer] for layer in range(depth + 1)}
+    choices = {"all": range(depth + 1), "last": [depth], "-1": [depth]} | {
+        str(layer): [layer] for layer in range(depth + 1)
+    }
     words = " ".join(s.layers).replace(",", " ").split()
     if not words or set(words) - choices.keys():
         raise ValueError(f"--layers takes last, all, or numbers from 0 to {depth}")
@@ -258,33 +322,56 @@ def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
         raise ValueError(f"{g.name} has no level between the root and the terminals, so there is nothing to probe")
     if s.snapshots and not run.snapshots():
         raise ValueError(f"{run.folder} has no snapshots: train with --snapshot_interval")
-    layers, test = sorted({layer for word in words for layer in choices[word]}), draw(g, s.num_samples, data.random_stream(s.seed, "test"))
+    layers, test = (
+        sorted({layer for word in words for layer in choices[word]}),
+        draw(g, s.num_samples, data.random_stream(s.seed, "test")),
+    )
     if s.save:
         save_states(Path(s.save), run, layers, test)
     r = {"grammar": g.name, "variant": run.variant, "step": run.step, "layer": layers[-1], **baselines(s, g, test)}
-    r |= {who: measure(s, subject, layers, s.masks, test) for who, subject in (("model", run), ("untrained", run.untrained()))}
+    r |= {
+        who: measure(s, subject, layers, s.masks, test)
+        for who, subject in (("model", run), ("untrained", run.untrained()))
+    }
     if s.snapshots:
         earlier = (checkpoint.load(path, s.device) for path in run.snapshots())
-        r["snapshots"] = {old.step: measure(s, old, layers[-1:], [first], test)["layers"][layers[-1]][first] for old in earlier}
+        r["snapshots"] = {
+            old.step: measure(s, old, layers[-1:], [first], test)["layers"][layers[-1]][first] for old in earlier
+        }
     report.write_json(folder / "probe.json", s, r)
 
     title, rows = f"Probes of {run.variant} on {g.name}", lines(r)
     error = np.nanmax([list(row["ancestor_error"].values()) for row in rows.values()], initial=0)
     panels = {label: {name: row[key] for name, row in rows.items()} for key, label in MEASURES.items()}
-    show(folder / "probe.png", f"{title}, layer {layers[-1]}, step {run.step}; standard errors in Figure 4 are at most {100 * error:.1f}", panels)
+    show(
+        folder / "probe.png",
+        f"{title}, layer {layers[-1]}, step {run.step}; standard errors in Figure 4 are at most {100 * error:.1f}",
+        panels,
+    )
     if len(layers) > 1:
-        panels = {f"{who}, {mask}": {f"layer {k}": x[mask]["ancestor"] for k, x in r[who]["layers"].items()} for who in ("model", "untrained") for mask in s.masks}
+        panels = {
+            f"{who}, {mask}": {f"layer {k}": x[mask]["ancestor"] for k, x in r[who]["layers"].items()}
+            for who in ("model", "untrained")
+            for mask in s.masks
+        }
         show(folder / "probe_layers.png", f"{title}: ancestors by layer", panels)
     if s.snapshots:
-        times = {"untrained": rows[f"{first}, untrained"]} | {f"step {step}": found for step, found in r["snapshots"].items()}
-        panels = {MEASURES[key]: {name: row[key] for name, row in times.items()} for key in ("ancestor", "ancestor_at_boundary")}
+        times = {"untrained": rows[f"{first}, untrained"]} | {
+            f"step {step}": found for step, found in r["snapshots"].items()
+        }
+        panels = {
+            MEASURES[key]: {name: row[key] for name, row in times.items()}
+            for key in ("ancestor", "ancestor_at_boundary")
+        }
         show(folder / "probe_snapshots.png", f"{title} during training, with the {first} probe", panels)
     return r
 
 
 def probe(s: Settings) -> None:
     folders, top = report.folders([checkpoint.load(path).folder for path in s.ckpt], s.out_dir)
-    results = [probe_run(s, checkpoint.load(path, s.device), folder) for path, folder in zip(s.ckpt, folders, strict=True)]
+    results = [
+        probe_run(s, checkpoint.load(path, s.device), folder) for path, folder in zip(s.ckpt, folders, strict=True)
+    ]
     if len(results) > 1:
         panels: dict[str, Results] = defaultdict(dict)
         for key, mask in (("ancestor", s.masks[0]), ("ancestor_at_boundary", s.masks[-1])):

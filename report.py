@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,7 +49,9 @@ def plain(value: Any) -> Any:
 
 def write_json(path: Path, settings: Any, results: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(plain({"settings": asdict(settings), **results}), ensure_ascii=False) + "\n", encoding="utf-8")
+    path.write_text(
+        json.dumps(plain({"settings": asdict(settings), **results}), ensure_ascii=False) + "\n", encoding="utf-8"
+    )
     say(f"wrote {path}")
 
 
@@ -57,7 +60,8 @@ def write_csv(path: Path, rows: Sequence[Sequence[object]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(
-            ["'" + cell if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row] for row in rows
+            ["'" + cell if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
+            for row in rows
         )
     say(f"wrote {path}")
 
@@ -71,15 +75,22 @@ def folders(runs: Sequence[Path], out_dir: str | None) -> tuple[list[Path], Path
 
 
 @contextmanager
-def figure(path: Path, title: str, rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.2, 3.2), **options: Any) -> Iterator[Any]:
+def figure(
+    path: Path, title: str, rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.2, 3.2), **options: Any
+) -> Iterator[Any]:
     """A grid of axes, each of `size` inches, saved on leaving. Text is drawn as typed: $ starts no formula."""
     import matplotlib  # late: it takes half a second
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "axes.titlesize": 9}), warnings.catch_warnings():
+    with (
+        matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "axes.titlesize": 9}),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        page = Figure(figsize=(max(6, size[0] * columns), size[1] * rows + 0.3 * (1 + title.count("\n"))), layout="constrained")
-        page.suptitle(title, fontsize=10)
+        width = max(6, size[0] * columns)
+        lines = [part for line in title.splitlines() for part in textwrap.wrap(line, int(12.5 * width))]
+        page = Figure(figsize=(width, size[1] * rows + 0.25 * len(lines)), layout="constrained")
+        page.suptitle("\n".join(lines), fontsize=10)
         yield page.subplots(rows, columns, squeeze=False, **options)
         path.parent.mkdir(parents=True, exist_ok=True)
         page.savefig(path, dpi=100)
@@ -92,7 +103,16 @@ def log_scale(ax: Any, axis: str = "y") -> None:
     getattr(ax, f"{axis}axis").set_minor_formatter("")
 
 
-def heat_map(ax: Any, values: Array, rows: Sequence[object], columns: Sequence[object], form: str | None = "{:.1f}", centred: bool = False, notes: Array | None = None, **options: Any) -> Any:
+def heat_map(
+    ax: Any,
+    values: Array,
+    rows: Sequence[object],
+    columns: Sequence[object],
+    form: str | None = "{:.1f}",
+    centred: bool = False,
+    notes: Array | None = None,
+    **options: Any,
+) -> Any:
     """A labelled grid with empty cells crossed. `centred` gives a diverging scale that is white at 0."""
     if centred:
         reach = options.pop("reach", None) or float(np.abs(values[np.isfinite(values)]).max(initial=1e-12))
@@ -106,13 +126,21 @@ def heat_map(ax: Any, values: Array, rows: Sequence[object], columns: Sequence[o
             ax.text(j, i, "×", ha="center", va="center", color="grey")
         elif form:
             dark = np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.5
-            ax.text(j, i, form.format(value) + ("" if notes is None else notes[i, j]), ha="center", va="center", fontsize=7, color="white" if dark else "black")
+            ax.text(
+                j,
+                i,
+                form.format(value) + ("" if notes is None else notes[i, j]),
+                ha="center",
+                va="center",
+                fontsize=7,
+                color="white" if dark else "black",
+            )
     return image
 
 
 def draw_tree(ax: Any, tree: list[Any], tokens: Sequence[str]) -> None:
     """A nested tree from `exact.parse`, over its tokens at x = 0, 1, ... and y = 0."""
-    nodes, parents, stack = [], [], [(tree, -1)]
+    nodes, parents, stack = list[Any](), [], [(tree, -1)]
     while stack:
         node, parent = stack.pop()
         stack += [(child, len(nodes)) for child in node[:0:-1]] if isinstance(node, list) else []
@@ -126,13 +154,23 @@ def draw_tree(ax: Any, tree: list[Any], tokens: Sequence[str]) -> None:
             up = parents[k]
             low[up], high[up], height[up] = min(low[up], low[k]), max(high[up], high[k]), max(height[up], height[k] + 1)
     size = 8 if len(tokens) <= 120 else 5
-    for k in np.flatnonzero(low <= high):
+    for k in np.flatnonzero(low <= high).tolist():
         x, up, colour = (low[k] + high[k]) / 2, parents[k], f"C{int(height[k] - 1) % 10}"
         if up >= 0:
             ax.plot([x, (low[up] + high[up]) / 2], [height[k], height[up]], color="0.7", linewidth=0.6, zorder=1)
         box = {"facecolor": "white", "edgecolor": "none" if leaf[k] else colour, "pad": 1, "linewidth": 0.6}
         text = tokens[int(x)] if leaf[k] else nodes[k][0]
-        ax.text(x, height[k], text, ha="center", va="center", fontsize=size, color="black" if leaf[k] else colour, bbox=box, rotation=90 * (leaf[k] and len(text) > 2))
+        ax.text(
+            x,
+            height[k],
+            text,
+            ha="center",
+            va="center",
+            fontsize=size,
+            color="black" if leaf[k] else colour,
+            bbox=box,
+            rotation=90 * (leaf[k] and len(text) > 2),
+        )
     ax.set(xlim=(-0.5, len(tokens) + 0.5), ylim=(-0.5, height[0] + 0.5))
     ax.axis("off")
 

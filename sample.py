@@ -1,9 +1,9 @@
 """Section 3: has this model learned this grammar? Accuracy, diversity, KL, and where it goes wrong.
 
-    python sample.py --ckpt out/demo
-    python sample.py --ckpt out/demo --prompt "1 2 3"
-    python sample.py --ckpt out/a out/b out/c                          Figure 3
-    python sample.py --grammar cfg3f --input strings.txt [--probs rows.npz]   any other model
+python sample.py --ckpt out/demo
+python sample.py --ckpt out/demo --prompt "1 2 3"
+python sample.py --ckpt out/a out/b out/c                          Figure 3
+python sample.py --grammar cfg3f --input strings.txt [--probs rows.npz]   any other model
 """
 
 import json
@@ -32,7 +32,7 @@ class Settings:
     prompt: str | None = None  # only print completions of this prefix
     show: int = 3  # samples to print above the report
     edits: bool = False  # also find the fewest substitutions that mend each invalid sample (slow)
-    max_length: int | None = None  # a longer sample is wrong; by default the longest valid string, or twice the longest of 10000
+    max_length: int | None = None  # a longer sample is wrong; by default see judge.length_limit
     grammar: str | None = None  # with --input: the grammar to hold it against
     input: str | None = None  # a file of another model's samples; - is standard input
     probs: str | None = None  # with --input: an .npz of that model's next-token rows on those strings
@@ -45,9 +45,13 @@ class Settings:
         configurator.require(self, "num_samples", 1)
         configurator.require(self, "max_length", 1, cfg.MAX_LENGTH - 1)
         if bool(self.input) != bool(self.grammar) or (self.probs and not self.input) or (self.input and self.ckpt):
-            raise ValueError("give either --ckpt, which knows its grammar, or both --grammar and --input (and perhaps --probs)")
+            raise ValueError(
+                "give either --ckpt, which knows its grammar, or both --grammar and --input (and perhaps --probs)"
+            )
         if self.input and (self.prompt is not None or any(self.cuts) or self.num_samples or self.temperature != 1):
-            raise ValueError("--prompt, --cuts, --num_samples and --temperature need a --ckpt: every line of --input is scored as it is")
+            raise ValueError(
+                "--prompt, --cuts, --num_samples and --temperature need a --ckpt: every line of --input is scored as it is"
+            )
 
 
 Array = np.ndarray
@@ -75,19 +79,25 @@ def score_run(s: Settings, run: checkpoint.Run, card: measures.Scorecard, exampl
     limit, cuts = s.max_length or judge.length_limit(g), set(s.cuts or [judge.default_cut(g)]) - {0}
     with tqdm(total=total, desc=str(run.folder), unit="string", disable=None) as bar:
         for done in range(0, total, chunk_size(g)):
-            strings, trees = cfg.sample_trees(g, min(chunk_size(g), total - done), data.random_stream(s.seed, "test", done))
+            strings, trees = cfg.sample_trees(
+                g, min(chunk_size(g), total - done), data.random_stream(s.seed, "test", done)
+            )
             logp = judge.log_rows(run, strings)
             card.add_rows(strings, logp, trees.labels(g).split(trees.lengths))
             examples[:] = examples or zip(strings[:50], logp, strict=False)
             for cut in sorted(cuts):
-                card.add_verdicts(cut, judge.complete(run, [x[:cut] for x in strings], limit, s.temperature, rng).correct(g))
+                card.add_verdicts(
+                    cut, judge.complete(run, [x[:cut] for x in strings], limit, s.temperature, rng).correct(g)
+                )
             samples = judge.complete(run, [x[:0] for x in strings], limit, s.temperature, rng)
             errors = card.add_samples(*samples)
             for k, string in enumerate(samples.strings[: max(0, s.show - done)]):
                 print("invalid" if any(error["index"] == k for error in errors) else "valid  ", g.decode(string))
             for error in errors:
                 k = error.pop("index")
-                yield json.dumps({"sample": done + k + 1, **error, "string": g.decode(samples.strings[k])}, ensure_ascii=False)
+                yield json.dumps(
+                    {"sample": done + k + 1, **error, "string": g.decode(samples.strings[k])}, ensure_ascii=False
+                )
             bar.update(len(strings))
 
 
@@ -98,19 +108,30 @@ def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
             (kind,) = {"probs", "logits"} & set(file)
             names, table = file["columns"].astype(str).tolist(), file[kind].astype(np.float64)
     except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
-        raise ValueError(f"{path}: expected an .npz with `columns` (an array of text) and either `probs` or `logits` (one array of numbers)") from None
+        raise ValueError(
+            f"{path}: expected an .npz with `columns` (an array of text) and either `probs` or `logits` (one array of numbers)"
+        ) from None
     if odd := [column for column in g.columns if names.count(column) != 1]:
         raise ValueError(f"{path}: `columns` must name {odd[0]!r} exactly once")
     counts = np.array(lengths) + 1
     if table.ndim == 3 and len(table) == len(counts) and table.shape[1] >= counts.max():
         table = table[np.arange(table.shape[1]) < counts[:, None]]
     if table.shape != (counts.sum(), len(names)):
-        raise ValueError(f"{path}: `{kind}` has shape {table.shape}, but a row before each token and one after the last make {(int(counts.sum()), len(names))}")
+        raise ValueError(
+            f"{path}: `{kind}` has shape {table.shape}, but a row before each token and one after the last make {(int(counts.sum()), len(names))}"
+        )
     with np.errstate(divide="ignore", invalid="ignore"):
         logp = np.log(table) if kind == "probs" else table
         total = np.logaddexp.reduce(logp, axis=1, keepdims=True)
     if not np.isfinite(total).all() or (kind == "probs" and np.abs(total).max() > 0.01):
-        raise ValueError(f"{path}: a row of `{kind}` " + ("does not sum to 1: save logits as `logits`, and keep every column" if kind == "probs" else "is not finite"))
+        raise ValueError(
+            f"{path}: a row of `{kind}` "
+            + (
+                "does not sum to 1: save logits as `logits`, and keep every column"
+                if kind == "probs"
+                else "is not finite"
+            )
+        )
     return cfg.pieces((logp - total)[:, [names.index(column) for column in g.columns]], counts)
 
 
@@ -120,11 +141,17 @@ def score_file(s: Settings, card: measures.Scorecard, examples: list[Example]) -
     chunks: Any = cfg.read_strings(g, str(s.input), chunk_size(g))
     if s.probs and (chunks := list(chunks)):
         rows = iter(read_rows(s.probs, g, [len(string) for chunk in chunks for _, _, string in chunk]))
-        report.say("note: the entropy is the model's only if it generated these strings, and KL is the paper's only if the grammar did")
+        report.say(
+            "note: the entropy is the model's only if it generated these strings, and KL is the paper's only if the grammar did"
+        )
     for chunk in tqdm(chunks, desc=s.input, unit="chunk", disable=None):
         strings = [string for _, _, string in chunk]
         logp: list[Any] = [next(rows) if rows else None for _ in strings]
-        spent = [-p[np.arange(len(p)), np.append(x, 0)].sum() if x.all() else math.nan for x, p in zip(strings, logp, strict=True) if rows]
+        spent = [
+            -p[np.arange(len(p)), np.append(x, 0)].sum() if x.all() else math.nan
+            for x, p in zip(strings, logp, strict=True)
+            if rows
+        ]
         errors = card.add_samples(strings, bits=np.array(spent) / math.log(2))
         good = sorted(set(range(len(strings))) - {error["index"] for error in errors})
         examples[:] = examples or [(strings[k], logp[k]) for k in good[:50]]
@@ -140,10 +167,18 @@ def score_file(s: Settings, card: measures.Scorecard, examples: list[Example]) -
 def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
     g, prefix = run.g, run.g.encode(s.prompt or "")
     if not prefix.all():
-        raise ValueError(f"the prompt holds {g.split(s.prompt or '')[prefix.argmin()]!r}, which is not a token of {g.name}")
+        raise ValueError(
+            f"the prompt holds {g.split(s.prompt or '')[prefix.argmin()]!r}, which is not a token of {g.name}"
+        )
     if (possible := len(exact.next_rows(g, [prefix])[0])) <= len(prefix):
         report.say(f"note: no valid string begins with the prompt's first {possible} tokens")
-    samples = judge.complete(run, [prefix] * (s.num_samples or 10), s.max_length or judge.length_limit(g), s.temperature, data.random_stream(s.seed, "sample"))
+    samples = judge.complete(
+        run,
+        [prefix] * (s.num_samples or 10),
+        s.max_length or judge.length_limit(g),
+        s.temperature,
+        data.random_stream(s.seed, "sample"),
+    )
     print("\n".join(map(g.decode, samples.strings)))
     report.say(f"{samples.correct(g).sum()} of {len(samples.strings)} completions are valid")
 
@@ -157,15 +192,42 @@ def summary(r: Results) -> str:
 
     rows = [["measure (± one standard error)", "model", "grammar"]]
     for cut, (low, high) in r["accuracy_interval"].items():
-        rows.append([f"accuracy at cut {cut}, % (95% interval)", f"{100 * r['accuracy'][cut]:.2f} ({100 * low:.2f} to {100 * high:.2f})", "100"])
-    rows.append([f"KL on {r['kl_strings']} valid strings, nats a token", pm({"mean": r["kl"], "error": r["kl_error"]}, ".5f"), "0"])
+        rows.append(
+            [
+                f"accuracy at cut {cut}, % (95% interval)",
+                f"{100 * r['accuracy'][cut]:.2f} ({100 * low:.2f} to {100 * high:.2f})",
+                "100",
+            ]
+        )
+    rows.append(
+        [
+            f"KL on {r['kl_strings']} valid strings, nats a token",
+            pm({"mean": r["kl"], "error": r["kl_error"]}, ".5f"),
+            "0",
+        ]
+    )
     for name, kl in r["kl_by_level"].items():
-        rows.append(["  " + {"none": "after no boundary", "start": "at the start"}.get(name, f"after a level-{name} boundary"), pm(kl, ".5f"), "0"])
+        rows.append(
+            [
+                "  "
+                + {"none": "after no boundary", "start": "at the start"}.get(name, f"after a level-{name} boundary"),
+                pm(kl, ".5f"),
+                "0",
+            ]
+        )
     rows.append(["entropy, bits", pm(r["entropy"]["model"], ".1f"), pm(r["entropy"]["truth"], ".1f")])
-    rows.append(["bits of the valid samples under the grammar", pm(r["entropy"]["valid_under_grammar"], ".1f"), pm(r["entropy"]["truth"], ".1f")])
+    rows.append(
+        [
+            "bits of the valid samples under the grammar",
+            pm(r["entropy"]["valid_under_grammar"], ".1f"),
+            pm(r["entropy"]["truth"], ".1f"),
+        ]
+    )
     rows.append(["length", pm(r["length"]["model"], ".1f"), pm(r["length"]["truth"], ".1f")])
     for level, gap in r["marginals"]["by_level"].items():
-        rows.append([f"relative gap in p(a, i) at level {level}", f"{gap['gap']:.3f}", f"{gap['chance']:.3f} by chance"])
+        rows.append(
+            [f"relative gap in p(a, i) at level {level}", f"{gap['gap']:.3f}", f"{gap['chance']:.3f} by chance"]
+        )
     for row in (row for row in r["birthday"] if row["level"] == 1 and row["samples"]):
         counts = [f"{row[side]['distinct']} ± {row[side]['error']:.0f}" for side in ("model", "truth")]
         rows.append([f"distinct among {row['samples']} expansions, root to level {row['to_level']}", *counts])
@@ -173,9 +235,17 @@ def summary(r: Results) -> str:
     if r["error_causes"]:
         positions = np.repeat(np.arange(len(r["first_error_counts"])), r["first_error_counts"])
         text += "invalid samples: " + ", ".join(f"{n} {cause}" for cause, n in r["error_causes"].items())
-        text += "; quartiles of the first error's position: " + ", ".join(f"{q:.0f}" for q in np.quantile(positions, (0.25, 0.5, 0.75))) + "\n"
+        text += (
+            "; quartiles of the first error's position: "
+            + ", ".join(f"{q:.0f}" for q in np.quantile(positions, (0.25, 0.5, 0.75)))
+            + "\n"
+        )
     if r["edits"]:
-        text += "substitutions that mend them: " + ", ".join(f"{cost}: {n} samples" for cost, n in r["edits"].items()) + "\n"
+        text += (
+            "substitutions that mend them: "
+            + ", ".join(f"{cost}: {n} samples" for cost, n in r["edits"].items())
+            + "\n"
+        )
     return text
 
 
@@ -186,21 +256,48 @@ def draw_summary(folder: Path, title: str, r: Results) -> None:
             lengths.hist(np.arange(len(counts)), edges, weights=counts, histtype="step", label=side)
         lengths.set(title="Lengths", xlabel="tokens", ylabel="strings")
         lengths.legend()
-        errors.hist(np.arange(len(r["first_error_counts"])), np.append(edges, edges[-1] + 1), weights=r["first_error_counts"], color="C3")
-        errors.set(title=f"Where the {r['first_error_counts'].sum()} invalid samples became impossible", xlabel="position", ylabel="samples")
+        errors.hist(
+            np.arange(len(r["first_error_counts"])),
+            np.append(edges, edges[-1] + 1),
+            weights=r["first_error_counts"],
+            color="C3",
+        )
+        errors.set(
+            title=f"Where the {r['first_error_counts'].sum()} invalid samples became impossible",
+            xlabel="position",
+            ylabel="samples",
+        )
         positions.plot(1 + np.arange(len(r["kl_by_position"])), r["kl_by_position"])
-        positions.set(title="KL by position", xlabel="position of the predicted token", ylabel="nats", visible=bool(r["kl_strings"]))
+        positions.set(
+            title="KL by position",
+            xlabel="position of the predicted token",
+            ylabel="nats",
+            visible=bool(r["kl_strings"]),
+        )
         kl = {name: x for name, x in r["kl_by_level"].items() if math.isfinite(x["mean"])}
         levels.bar(list(kl), [x["mean"] for x in kl.values()], yerr=[x["error"] for x in kl.values()] or None)
-        levels.set(title="KL by the boundary just passed", xlabel="its level (2 is next to the root)", ylabel="nats", visible=bool(kl))
+        levels.set(
+            title="KL by the boundary just passed",
+            xlabel="its level (2 is next to the root)",
+            ylabel="nats",
+            visible=bool(kl),
+        )
     m = r["marginals"]
     if m["by_level"]:
         shown = np.sort(np.argsort(-m["truth"].sum(1), kind="stable")[:32])
         width = max(1, int((m["truth"].sum(0) >= 0.02 * m["truth"].sum(0).max()).sum()))
-        p, q, names = m["model"][shown, :width], m["truth"][shown, :width], [f"level {m['rows'][k][0]}: {m['rows'][k][1]}" for k in shown]
+        p, q, names = (
+            m["model"][shown, :width],
+            m["truth"][shown, :width],
+            [f"level {m['rows'][k][0]}: {m['rows'][k][1]}" for k in shown],
+        )
         heading = f"{title}\np(a, i): how often token i lies under symbol a, in the best parses of valid samples"
-        with report.figure(folder / "sample_marginals.png", heading, 1, 3, (4, 1.2 + 0.16 * len(shown)), sharey=True) as axes:
-            for ax, (name, values) in zip(axes[0], {"model": p, "truth": q, "model - truth": p - q}.items(), strict=True):
+        with report.figure(
+            folder / "sample_marginals.png", heading, 1, 3, (4, 1.2 + 0.16 * len(shown)), sharey=True
+        ) as axes:
+            for ax, (name, values) in zip(
+                axes[0], {"model": p, "truth": q, "model - truth": p - q}.items(), strict=True
+            ):
                 options: Any = {"centred": True} if "-" in name else {"vmin": 0, "vmax": max(p.max(), q.max())}
                 ax.figure.colorbar(report.heat_map(ax, values, names, range(1, width + 1), None, **options))
                 ax.set(title=name, xlabel="position i")
@@ -210,13 +307,23 @@ def draw_string(folder: Path, g: cfg.Grammar, string: Array, logp: Array | None)
     """Figure 1, with the next-token rows under the tokens that they predict."""
     tree, true, tokens = exact.parse(g, [string])[0], exact.next_rows(g, [string])[0], [g.columns[t] for t in string]
     shown = np.sort(np.argsort(-true.sum(0), kind="stable")[:12])
-    panels = {"exact": true} if logp is None else {"exact": true, "model": np.exp(logp), "model - exact": np.exp(logp) - true}
+    panels = (
+        {"exact": true}
+        if logp is None
+        else {"exact": true, "model": np.exp(logp), "model - exact": np.exp(logp) - true}
+    )
     size, ratios = (min(30, 3 + 0.16 * len(string)), 1.6), [2.5] + [1] * len(panels)
-    heading = f"A string of {g.name} under its most probable tree, and the probability of each token given those before it"
-    with report.figure(folder / "sample_string.png", heading, 1 + len(panels), 1, size, sharex=True, height_ratios=ratios) as axes:
+    heading = (
+        f"A string of {g.name} under its most probable tree, and the probability of each token given those before it"
+    )
+    with report.figure(
+        folder / "sample_string.png", heading, 1 + len(panels), 1, size, sharex=True, height_ratios=ratios
+    ) as axes:
         for ax, (name, rows) in zip(axes[1:, 0], panels.items(), strict=True):
             options: Any = {"centred": True} if "-" in name else {"vmin": 0, "vmax": 1, "cmap": "Greys"}
-            image = report.heat_map(ax, rows[:, shown].T, [g.columns[t] for t in shown], range(1, len(rows) + 1), None, **options)
+            image = report.heat_map(
+                ax, rows[:, shown].T, [g.columns[t] for t in shown], range(1, len(rows) + 1), None, **options
+            )
             ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
         report.draw_tree(axes[0, 0], tree or [], tokens)
         axes[-1, 0].set_xlabel("position")
@@ -229,29 +336,62 @@ def compare(folder: Path, runs: list[tuple[str, str, cfg.Grammar, Results]]) -> 
         accuracy, kl = next((PAPER[known] for known in PAPER if cfg.load(known) == g), ((), ()))
         k, cut = VARIANTS.index(variant), max(r["accuracy"])
         low, high = (100 * x for x in r["accuracy_interval"][0])
-        ours = [100 * r["accuracy"][0], low, high, cut, 100 * r["accuracy"][cut], r["entropy"]["model"]["mean"], r["entropy"]["truth"]["mean"], r["kl"], r["kl_error"]]
+        ours = [
+            100 * r["accuracy"][0],
+            low,
+            high,
+            cut,
+            100 * r["accuracy"][cut],
+            r["entropy"]["model"]["mean"],
+            r["entropy"]["truth"]["mean"],
+            r["kl"],
+            r["kl_error"],
+        ]
         lines.append([name, g.name, variant, *ours, *(paper[k] if k < len(paper) else "" for paper in (accuracy, kl))])
     heading = "run grammar variant accuracy low high cut accuracy_at_cut entropy true_entropy kl kl_error paper_accuracy paper_kl".split()
     print(report.table([heading, *([f"{x:.4g}" if isinstance(x, float) else x for x in line] for line in lines)]))
     report.write_csv(folder / "sample_compare.csv", [heading, *lines])
     grammars = [g for k, (_, _, g, _) in enumerate(runs) if all(g != other for _, _, other, _ in runs[:k])]
     title = "Figure 3. A cell is the mean of its runs; the paper's figure is in brackets"
-    panels = (("accuracy", "accuracy at cut 0, %", ".1f"), ("entropy", "entropy, bits (truth in brackets)", ".1f"), ("kl", "KL, nats a token", ".5f"))
+    panels = (
+        ("accuracy", "accuracy at cut 0, %", ".1f"),
+        ("entropy", "entropy, bits (truth in brackets)", ".1f"),
+        ("kl", "KL, nats a token", ".5f"),
+    )
     with report.figure(folder / "sample_compare.png", title, 1, 3, (4.2, 1 + 0.55 * len(grammars))) as axes:
         for ax, (key, label, form) in zip(axes[0], panels, strict=True):
-            grid, notes = np.full((len(grammars), len(VARIANTS)), np.nan), np.full((len(grammars), len(VARIANTS)), "", object)
+            grid, notes = (
+                np.full((len(grammars), len(VARIANTS)), np.nan),
+                np.full((len(grammars), len(VARIANTS)), "", object),
+            )
             for i, j in np.ndindex(grid.shape):
-                if cell := [line for line, run in zip(lines, runs, strict=True) if run[2] == grammars[i] and run[1] == VARIANTS[j]]:
+                if cell := [
+                    line
+                    for line, run in zip(lines, runs, strict=True)
+                    if run[2] == grammars[i] and run[1] == VARIANTS[j]
+                ]:
                     grid[i, j] = np.mean([line[heading.index(key)] for line in cell])
                     beside = cell[0][heading.index("true_entropy" if key == "entropy" else f"paper_{key}")]
                     notes[i, j] = f"\n({beside:{form}})" if beside != "" else ""
-            report.heat_map(ax, grid, [g.name for g in grammars], VARIANTS, f"{{:{form}}}", notes=notes, cmap="viridis_r" if key == "kl" else "viridis")
+            report.heat_map(
+                ax,
+                grid,
+                [g.name for g in grammars],
+                VARIANTS,
+                f"{{:{form}}}",
+                notes=notes,
+                cmap="viridis_r" if key == "kl" else "viridis",
+            )
             ax.set_title(label)
 
 
 def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: Path) -> Results:
     card, examples = measures.Scorecard(g, s.seed, s.edits), list[Example]()
-    title = f"{run.variant} on {g.name}, step {run.step}, temperature {s.temperature:g}" if run else f"{s.input} against {g.name}"
+    title = (
+        f"{run.variant} on {g.name}, step {run.step}, temperature {s.temperature:g}"
+        if run
+        else f"{s.input} against {g.name}"
+    )
     print(title)
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "sample_errors.partial", "w", encoding="utf-8") as file:
@@ -269,7 +409,12 @@ def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: P
 
 def sample(s: Settings) -> None:
     if s.input and s.grammar:
-        judge_one(s, cfg.load(s.grammar), None, Path(s.out_dir or Path("out") / f"{Path(s.input).stem.strip('-') or 'stdin'}_scores"))
+        judge_one(
+            s,
+            cfg.load(s.grammar),
+            None,
+            Path(s.out_dir or Path("out") / f"{Path(s.input).stem.strip('-') or 'stdin'}_scores"),
+        )
         return
     paths, done = s.ckpt or ("out/demo",), []
     folders, top = report.folders([checkpoint.load(path, causal=True).folder for path in paths], s.out_dir)

@@ -10,8 +10,9 @@ import json
 import math
 import os
 import signal
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
@@ -24,9 +25,9 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, exact, families, gpt2, judge, model, muon, report
+    import cfg, checkpoint, configurator, data, families, gpt2, judge, model, muon, report
 else:
-    from . import cfg, checkpoint, configurator, data, exact, families, gpt2, judge, model, muon, report
+    from . import cfg, checkpoint, configurator, data, families, gpt2, judge, model, muon, report
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Settings:
     exact_targets: bool = True  # learn the grammar's exact next-token row, not the one sampled token
     # model
     attention: Literal["abs", "rel", "rot", "pos", "uni"] = "rot"  # see model.py
-    size: Literal["tiny", "paper"] = "tiny"  # layers, heads, width: 4, 4, 64 or 12, 12, 768; uni has 8 heads, of width 64 or 1024
+    size: Literal["tiny", "paper"] = (
+        "tiny"  # layers, heads, width: 4, 4, 64 or 12, 12, 768; uni has 8 heads, of width 64 or 1024
+    )
     n_layer: int | None = None  # overrides size
     n_head: int | None = None  # overrides size
     n_embd: int | None = None  # overrides size
@@ -81,15 +84,22 @@ class Settings:
     compile: bool = False  # use torch.compile
 
     def __post_init__(self) -> None:
-        configurator.require(self, "batch_size n_layer n_head n_embd max_iters eval_interval gradient_accumulation_steps data_workers", 1)
-        configurator.require(self, "seed learning_rate muon_rate weight_decay grad_clip warmup_iters eval_samples snapshot_interval", 0)
+        configurator.require(
+            self, "batch_size n_layer n_head n_embd max_iters eval_interval gradient_accumulation_steps data_workers", 1
+        )
+        configurator.require(
+            self, "seed learning_rate muon_rate weight_decay grad_clip warmup_iters eval_samples snapshot_interval", 0
+        )
         configurator.require(self, "gamma rotary_fraction dropout muon_momentum beta1 beta2 decay_fraction", 0, 1)
         configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
 
 
 SHAPES = {"tiny": (4, 4, 64), "paper": (12, 12, 768), "tiny uni": (4, 8, 64), "paper uni": (12, 8, 1024)}
-FREE = "out_dir overwrite grammar bags eval_interval eval_samples snapshot_interval gradient_accumulation_steps data_workers device dtype compile"
-RESULTS = ("log.*", "snapshots/step*.pt", *(f"{stage}{end}" for stage in ("sample", "probe", "attention", "implicit", "robust") for end in (".json", ".csv", ".png", "_*.png")))
+FREE = """out_dir overwrite grammar bags eval_interval eval_samples snapshot_interval gradient_accumulation_steps
+data_workers device dtype compile""".split()  # what may differ on resuming; the grammar is compared by its rules
+STAGES = ("sample", "probe", "attention", "implicit", "robust")
+RESULTS = ["log.jsonl", "log.png", "with_bags.cfg", "sample_errors.jsonl", "sample_compare.csv", "snapshots/step*.pt"]
+RESULTS += [stage + ending for stage in STAGES for ending in (".json", ".png", "_*.png")]
 
 # ---------------------------------------------------------------------------------- starting a run
 
@@ -117,7 +127,11 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
         weights = source.state_dict()
         if old and not (wide and old.vocabulary.size == v.size):  # a token that both grammars have keeps its embedding
             known = dict(zip([*old.g.columns, None], [*old.vocabulary.ids, old.vocabulary.bos], strict=True))
-            pairs = [(i, known[token]) for token, i in zip([*g.columns, None], [*v.ids, v.bos], strict=True) if token in known]
+            pairs = [
+                (i, known[token])
+                for token, i in zip([*g.columns, None], [*v.ids, v.bos], strict=True)
+                if token in known
+            ]
             embedding = gpt.lm_head.weight.detach().clone()
             for i, j in pairs + ([(-1, -1)] if masked else []):
                 embedding[i] = weights["lm_head.weight"][j]
@@ -133,7 +147,9 @@ def inherited(s: Settings, asked: model.GPTConfig, source: model.GPTConfig) -> m
     for key in ("attention", "n_layer", "n_head", "n_embd", "rotary_fraction", "canon", "activation", "bias"):
         unused = key == "rotary_fraction" and source.attention != "rot"
         if getattr(s, key) not in (getattr(Settings, key), getattr(source, key)) and not unused:
-            raise ValueError(f"{s.init_from} has {key} {getattr(source, key)!r}, and init_from keeps the architecture: set --{key} to that")
+            raise ValueError(
+                f"{s.init_from} has {key} {getattr(source, key)!r}, and init_from keeps the architecture: set --{key} to that"
+            )
     if source.causal != asked.causal:
         raise ValueError(f"{s.init_from} was trained with the other --objective")
     if source.attention in ("rot", "uni"):  # no weight depends on the context's length
@@ -148,17 +164,24 @@ def open_run(s: Settings, folder: Path) -> checkpoint.Run:
     """The run in the folder if these settings made it, or a new one."""
     g = cfg.load(s.grammar)
     if s.bags:
-        g = cfg.Grammar(g.rules, g.start, families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, cfg.read_lines), g.name)
+        g = cfg.Grammar(
+            g.rules,
+            g.start,
+            families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, cfg.read_lines),
+            g.name,
+        )
     if s.init_from != "resume" and (s.overwrite or not (folder / "ckpt.pt").exists()):
         return new_run(s, g)
     run = checkpoint.load(folder)
     before = asdict(Settings()) | run.settings
     changes = ["another grammar"] if run.g != g else []
     for key, value in asdict(s).items():
-        if key not in FREE.split() and value != before[key] and (key, value) != ("init_from", "resume"):
+        if key not in FREE and value != before[key] and (key, value) != ("init_from", "resume"):
             changes.append(f"{key} {before[key]!r}, not {value!r}")
     if changes or (run.optimizer is None and run.step < s.max_iters):
-        raise ValueError(f"{folder} holds a different run ({'; '.join(changes) or 'weights only'}): give another --out_dir, or --overwrite true")
+        raise ValueError(
+            f"{folder} holds a different run ({'; '.join(changes) or 'weights only'}): give another --out_dir, or --overwrite true"
+        )
     return run
 
 
@@ -184,8 +207,11 @@ class Learner:
 
     def __init__(self, s: Settings, run: checkpoint.Run, scale: float) -> None:
         self.s, self.gpt, self.scale, self.device = s, run.gpt, scale, run.gpt.device
-        self.dtype, self.columns = pick_dtype(s.dtype, self.device), torch.tensor(run.vocabulary.ids, device=self.device)
-        hidden, decayed, rest = [], [], []
+        self.dtype, self.columns = (
+            pick_dtype(s.dtype, self.device),
+            torch.tensor(run.vocabulary.ids, device=self.device),
+        )
+        hidden, decayed, rest = (list[torch.Tensor]() for _ in range(3))
         for name, p in run.gpt.named_parameters():
             if p.dim() < 2 or "canon" in name or "by_distance" in name:
                 rest.append(p)
@@ -194,12 +220,24 @@ class Learner:
         groups = [{"params": decayed, "weight_decay": s.weight_decay}, {"params": rest, "weight_decay": 0.0}]
         self.optimizers: list[Any] = [torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), fused=True)]
         if hidden:
-            self.optimizers.append(muon.Muon(hidden, s.muon_rate, s.weight_decay, s.muon_momentum, torch.float32 if self.dtype == torch.float16 else self.dtype))
+            self.optimizers.append(
+                muon.Muon(
+                    hidden,
+                    s.muon_rate,
+                    s.weight_decay,
+                    s.muon_momentum,
+                    torch.float32 if self.dtype == torch.float16 else self.dtype,
+                )
+            )
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         for part, state in zip([*self.optimizers, self.scaler], run.optimizer or [], strict=False):
             if state:  # a scaler that was off has none
                 part.load_state_dict(state)
-        self.ddp = torch.nn.parallel.DistributedDataParallel(run.gpt, broadcast_buffers=False) if dist.is_initialized() else None
+        self.ddp = (
+            torch.nn.parallel.DistributedDataParallel(run.gpt, broadcast_buffers=False)
+            if dist.is_initialized()
+            else None
+        )
         self.forward: Any = torch.compile(self.ddp or run.gpt) if s.compile else self.ddp or run.gpt
 
     def state(self) -> list[dict[str, Any]]:
@@ -223,7 +261,9 @@ class Learner:
             self.scaler.unscale_(optimizer)
             for group in optimizer.param_groups:
                 group["lr"] = rate * schedule(s, step)
-        norm = torch.nn.utils.clip_grad_norm_(self.gpt.parameters(), s.grad_clip or math.inf, foreach=self.device.type != "mps")
+        norm = torch.nn.utils.clip_grad_norm_(
+            self.gpt.parameters(), s.grad_clip or math.inf, foreach=self.device.type != "mps"
+        )
         if not self.scaler.is_enabled() or norm.isfinite():  # an overflow in float16 must stop both optimizers
             for optimizer in self.optimizers:
                 optimizer.step()
@@ -233,39 +273,6 @@ class Learner:
 
 
 # --------------------------------------------------------------------------------------- the loop
-
-
-class Evaluator:
-    """Scores a run on the same clean strings each time, from a stream that training never sees."""
-
-    def __init__(self, s: Settings, run: checkpoint.Run) -> None:
-        self.s, self.run = s, run
-        if run.gpt.config.causal:
-            self.strings = cfg.sample(run.g, s.eval_samples, data.random_stream(s.seed, "evaluate"))
-            self.rows, self.limit = exact.next_rows(run.g, self.strings), judge.length_limit(run.g)
-
-    @torch.inference_mode()
-    def __call__(self) -> dict[str, float]:
-        run, rng = self.run, data.random_stream(self.s.seed, "evaluate", 1)
-        if not run.gpt.config.causal:
-            stream = data.Stream(run.g, run.vocabulary, 4, run.gpt.config.block_size, packed=False, seed=int(rng.integers(1 << 62)))
-            losses, hits = [], []
-            with closing(stream.batches()) as batches:
-                for _ in range(-(-self.s.eval_samples // 4)):
-                    x, y, _, lengths = next(batches).share(0, 1, run.gpt.device)
-                    logits, y = run.gpt(x, lengths)[y != data.IGNORE], y[y != data.IGNORE]
-                    losses += torch.nn.functional.cross_entropy(logits, y, reduction="none").tolist()
-                    hits += (logits.argmax(-1) == y).tolist()
-            return {"loss": sum(losses) / max(1, len(hits)), "masked_accuracy": sum(hits) / max(1, len(hits))}
-        kl = [judge.divergence(*pair) for pair in zip(self.rows, judge.log_rows(run, self.strings), strict=True)]
-        floor = -float(judge.divergence(np.concatenate(self.rows), np.zeros(1)).mean())  # the rows' entropy
-        samples = judge.complete(run, [string[:0] for string in self.strings], self.limit, 1.0, rng)
-        return {
-            "loss": floor + float(np.concatenate(kl).mean()),
-            "floor": floor,
-            "kl": float(np.mean([positions.mean() for positions in kl])),
-            "accuracy": float(samples.correct(run.g).mean()),
-        }
 
 
 @contextmanager
@@ -279,7 +286,8 @@ def processes(name: str) -> Iterator[tuple[torch.device, int, int]]:
         device = checkpoint.pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
         torch.cuda.set_device(device)
     device = device if device.type == "cuda" else torch.device("cpu")  # MPS cannot take part
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))  # rank 0 evaluates alone
+    patience = timedelta(hours=1)  # the others wait while rank 0 evaluates
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
     try:
         yield device, dist.get_rank(), world
     finally:
@@ -290,7 +298,9 @@ def processes(name: str) -> Iterator[tuple[torch.device, int, int]]:
 def deferred_signals() -> Iterator[list[int]]:
     """Note Ctrl-C and SIGTERM in a list, so that the step can end and the run be saved."""
     received: list[int] = []
-    before = {kind: signal.signal(kind, lambda number, _: received.append(number)) for kind in (signal.SIGINT, signal.SIGTERM)}
+    before = {
+        kind: signal.signal(kind, lambda number, _: received.append(number)) for kind in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield received
     finally:
@@ -306,59 +316,78 @@ def write(run: checkpoint.Run, learner: Learner) -> None:
         report.draw_curves(run.folder / "log.png", f"{run.variant} on {run.g.name}", run.log)
 
 
+def record(s: Settings, run: checkpoint.Run, tokens: float, evaluate: Callable[[], dict[str, float]]) -> str:
+    """Add an evaluation to the run's log, and return it as a line to show."""
+    checkpoint.require_finite(run)
+    run.gpt.eval()
+    scores = {"train_loss": float(np.mean(run.losses)), **evaluate()}
+    run.gpt.train()
+    run.log.append({"step": run.step, "tokens": round(run.step * tokens), "seconds": round(run.seconds, 2), **scores})
+    run.losses = []
+    left = timedelta(seconds=round(run.seconds / run.step * (s.max_iters - run.step)))
+    return f"step {run.step}/{s.max_iters}, {left} left: " + ", ".join(f"{key} {x:.4g}" for key, x in scores.items())
+
+
+def loop(s: Settings, run: checkpoint.Run, learner: Learner, stream: data.Stream, rank: int, world: int) -> None:
+    evaluate = judge.evaluator(run, s.eval_samples, s.seed) if rank == 0 and s.eval_samples else dict
+    bar = tqdm(total=s.max_iters, initial=run.step, disable=True if rank else None, unit="step", smoothing=0.05)
+    with bar, deferred_signals() as received, closing(stream.batches(run.step, rank, world, s.data_workers)) as batches:
+        while run.step < s.max_iters:
+            began = time.perf_counter()
+            loss = learner.step(next(batches), run.step)
+            shared = torch.stack([loss, loss.new_tensor(len(received))])  # all must stop at the same step
+            if world > 1:
+                dist.all_reduce(shared)
+            value, stop = shared.tolist()
+            if not math.isfinite(value):
+                raise ValueError(f"the loss is {value}; the last good checkpoint is kept: lower the learning rate")
+            run.step, run.seconds = run.step + 1, run.seconds + time.perf_counter() - began
+            run.losses.append(value)
+            bar.update()
+            if rank == 0:
+                due, snap = (
+                    k and (run.step % k == 0 or run.step == s.max_iters) for k in (s.eval_interval, s.snapshot_interval)
+                )
+                if due:
+                    bar.write(record(s, run, stream.tokens, evaluate), file=sys.stderr)
+                if snap:
+                    checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
+                if due or stop:
+                    write(run, learner)
+            if stop:
+                raise SystemExit(1 if rank else f"stopped and saved at step {run.step}: the same command resumes")
+
+
 def train(s: Settings) -> checkpoint.Run:
     folder = Path(s.out_dir or Path("out") / Path(s.grammar).stem.lower())
     with processes(s.device) as (device, rank, world):
-        if s.batch_size < world * s.gradient_accumulation_steps:
-            raise ValueError(f"batch_size {s.batch_size} cannot be shared by {world} processes times {s.gradient_accumulation_steps} accumulation steps")
-        run = open_run(s, folder)
-        c, run.folder, first = run.gpt.config, folder, run.step
-        stream = data.Stream(run.g, run.vocabulary, s.batch_size, c.block_size, s.packed, s.exact_targets, s.perturb, s.gamma, s.seed)
+        if s.batch_size < (shares := world * s.gradient_accumulation_steps):
+            raise ValueError(f"batch_size must be at least {shares}: the processes times gradient_accumulation_steps")
+        run = replace(open_run(s, folder), folder=folder)
+        shape = (s.batch_size, run.gpt.config.block_size, s.packed)
+        stream = data.Stream(run.g, run.vocabulary, *shape, s.exact_targets, s.perturb, s.gamma, s.seed)
         if world > 1:
             steps: list[Any] = [None] * world
-            dist.all_gather_object(steps, first)
+            dist.all_gather_object(steps, run.step)
             if len(set(steps)) > 1:
-                raise ValueError(f"the nodes see different checkpoints in {folder}: put it on a shared disk, or copy it to each")
+                raise ValueError(f"the nodes see different checkpoints in {folder}: put it on a shared disk")
         run.gpt.to(device).train()
         learner = Learner(s, run, stream.scale)
-        evaluate = Evaluator(s, run) if rank == 0 and s.eval_samples and first < s.max_iters else None
         if rank == 0:
-            size, start = sum(p.numel() for p in run.gpt.parameters()), f"from step {first}" if first < s.max_iters else "already finished"
-            report.say(f"{folder}: {run.variant} on {run.g.name}, {size:,} parameters, {world} x {device.type}, {str(learner.dtype)[6:]}, {start}")
-            for stale in (path for pattern in RESULTS for path in folder.glob(pattern) if s.overwrite and first == 0):
-                stale.unlink()
+            size, dtype = sum(p.numel() for p in run.gpt.parameters()), str(learner.dtype).removeprefix("torch.")
+            report.say(
+                f"{folder}: {run.variant} on {run.g.name}, {size:,} parameters, {dtype} on {world} x {device.type}"
+            )
+            if run.step:
+                report.say(f"resuming at step {run.step}" if run.step < s.max_iters else "this run is already finished")
+            elif s.overwrite:  # the old run's results must not pass for the new one's
+                for stale in [path for pattern in RESULTS for path in folder.glob(pattern)]:
+                    stale.unlink()
             write(run, learner)
-            (folder / "grammar.cfg").exists() and not s.overwrite or (folder / "grammar.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
-
-        losses, seconds = [], run.log[-1]["seconds"] if run.log else 0.0
-        bar = tqdm(total=s.max_iters, initial=first, disable=rank > 0, unit="step", mininterval=0.2 if os.isatty(2) else 60, smoothing=0.05)
-        with bar, deferred_signals() as received, closing(stream.batches(first, rank, world, s.data_workers)) as batches:
-            while run.step < s.max_iters:
-                began = time.perf_counter()
-                loss = learner.step(next(batches), run.step)
-                shared = torch.stack([loss, loss.new_tensor(len(received))])  # all must stop at the same step
-                if world > 1:
-                    dist.all_reduce(shared)
-                value, stop = shared.tolist()
-                if not math.isfinite(value):
-                    raise ValueError(f"the loss is {value} at step {run.step}; the last good checkpoint is kept: lower the learning rate")
-                losses.append(value)
-                run.step, seconds = run.step + 1, seconds + time.perf_counter() - began
-                bar.update()
-                due = run.step % s.eval_interval == 0 or run.step == s.max_iters
-                if rank == 0 and due:
-                    run.gpt.eval()
-                    scores = {"train_loss": float(np.mean(losses)), **(evaluate() if evaluate else {})}
-                    run.gpt.train()
-                    run.log.append({"step": run.step, "tokens": round(run.step * stream.tokens), "seconds": round(seconds, 2), **scores})
-                    bar.write(f"step {run.step}: " + ", ".join(f"{key} {x:.4g}" for key, x in scores.items()), file=bar.fp)
-                    losses = []
-                if rank == 0 and s.snapshot_interval and (run.step % s.snapshot_interval == 0 or run.step == s.max_iters):
-                    checkpoint.save(replace(run, optimizer=None), folder / "snapshots" / f"step{run.step}.pt")
-                if rank == 0 and (due or stop):
-                    write(run, learner)
-                if stop:
-                    raise SystemExit(f"stopped and saved at step {run.step}: the same command resumes" if rank == 0 else 1)
+            if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
+                (folder / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
+        if run.step < s.max_iters:
+            loop(s, run, learner, stream, rank, world)
     run.gpt.eval()
     return run
 

@@ -32,7 +32,9 @@ def count_rules(files: Mapping[str, Iterable[str]], words: bool = False) -> Rule
                 else:
                     opened, texts, children = stack.pop()
                     if len(texts) > (1 if children else 2) or (stack and not texts):
-                        raise ValueError(f"{name}:{opened}: expected (LABEL subtrees) or (TAG word): is a bracket missing?")
+                        raise ValueError(
+                            f"{name}:{opened}: expected (LABEL subtrees) or (TAG word): is a bracket missing?"
+                        )
                     label = texts[0] if texts else "ROOT"
                     if label == "-NONE-" or (len(texts) < 2 and not children):
                         continue

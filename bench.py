@@ -1,0 +1,232 @@
+"""Speed and peak memory, at the usual size and at ten times it, beside the authors' code and nanoGPT if given.
+
+    python bench.py [--authors path/to/PhysicsLM4] [--nanogpt path/to/nanoGPT] [--only check rows]
+
+Every measurement has a process of its own. Run it on a quiet machine, under Linux or macOS.
+"""
+
+import importlib.util
+import multiprocessing
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+if TYPE_CHECKING or not __package__:
+    import cfg, configurator, exact, report
+else:
+    from . import cfg, configurator, exact, report
+
+Work = Literal["sample", "labels", "check", "rows", "step", "generate", "data"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    only: tuple[Work, ...] = ("sample", "labels", "check", "rows", "step", "generate", "data")  # what to time
+    authors: str | None = None  # a checkout of facebookresearch/PhysicsLM4; it needs xlsxwriter
+    nanogpt: str | None = None  # a checkout of karpathy/nanoGPT
+    grammar: str = "cfg3f"  # one of the authors' nine, if they are timed too
+    num_samples: int = 4000  # strings at the usual size; generation takes 1 in 125 of them
+    n_layer: int = 4  # of the models that are timed
+    n_head: int = 8  # of the models that are timed
+    n_embd: int = 128  # of the models that are timed
+    block_size: int = 256  # tokens in a row of a training step
+    batch_size: int = 8  # rows in a training step
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the training steps
+    device: str = "auto"  # cpu, cuda or mps
+
+    def __post_init__(self) -> None:
+        configurator.require(self, "num_samples n_layer n_head n_embd block_size batch_size", 1)
+
+
+Timing = tuple[float, float]  # (seconds, units of work done)
+
+
+def timed(work: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def peer(checkout: str, file: str) -> Any:
+    path = min(Path(checkout).rglob(file), key=lambda found: len(found.parts), default=None)
+    spec = importlib.util.spec_from_file_location("peer", path) if path else None
+    if spec is None or spec.loader is None:
+        raise ValueError(f"no {file} under {checkout}")
+    module = sys.modules["peer"] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise ValueError(f"{path} needs {error.name}: install it") from None
+    return module
+
+
+# ---------------------------------------------------------------------------------------- grammars
+
+
+def grammar_work(s: Settings, work: str, n: int) -> Timing:
+    """Sampling counts tokens. The DP counts strings, and `check` is the whole command, from its start."""
+    g, rng = cfg.load(s.grammar), np.random.default_rng(0)
+    if work in ("sample", "labels"):
+        draw = {
+            "sample": lambda: cfg.sample(g, 100, rng),
+            "labels": lambda: cfg.sample_trees(g, 100, rng)[1].labels(g),
+        }[work]
+        return sum(timed(draw) for _ in range(0, n, 100)), -(-n // 100) * 100 * g.mean_length
+    chunks = (cfg.sample(g, min(2000, n - done), rng) for done in range(0, n, 2000))
+    if work == "rows":
+        return sum(timed(lambda: exact.next_rows(g, strings)) for strings in chunks), n  # noqa: B023 (called at once)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.writelines(g.decode(string) + "\n" for strings in chunks for string in strings)
+        file.flush()
+        command = [
+            sys.executable,
+            *(["-m", f"{__package__}.cfg"] if __package__ else [cfg.__file__]),
+            "check",
+            "--grammar",
+            s.grammar,
+            "--input",
+            file.name,
+        ]
+        return timed(
+            lambda: subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+        ), n
+
+
+def authors_work(s: Settings, work: str) -> Timing:
+    """Their sampler, and their DPs on the three of 200 samples that are nearest the mean length."""
+    module, rng, mean = peer(str(s.authors), "data_cfg.py"), random.Random(0), cfg.load(s.grammar).mean_length
+    theirs = module.CFG_Config.from_graph(Path(module.__file__).parent / "configs" / f"{s.grammar}.json")
+    if work in ("sample", "labels"):
+        draw = theirs.generate_onedata_pure if work == "sample" else theirs.generate_onedata
+        return sum(timed(lambda: draw(rng)) for _ in range(s.num_samples)), s.num_samples * mean
+    strings = sorted((theirs.generate_onedata_pure(rng) for _ in range(200)), key=lambda x: abs(len(x) - mean))[:3]
+    if work == "check":
+        return timed(lambda: [theirs.solve_dp_noneq_fast(x, no_debug=True) for x in strings]), 3
+    return timed(lambda: [theirs.solve_dp_prob_highprecision(x, debug=False) for x in strings]), 3
+
+
+# ------------------------------------------------------------------------------------------ models
+
+
+def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
+    """n AdamW steps, or n strings of 250 tokens generated in one batch. Both count tokens."""
+    import torch  # here, so that the grammars' memory is measured without it
+
+    if TYPE_CHECKING or not __package__:
+        import checkpoint, data, train
+    else:
+        from . import checkpoint, data, train
+
+    device, g = checkpoint.pick_device(s.device), cfg.load(s.grammar)
+    shape: dict[str, Any] = {key: getattr(s, key) for key in ("n_layer", "n_head", "n_embd", "block_size")}
+    kind: Any = "abs" if variant == "nanoGPT" else variant
+    recipe = train.Settings(attention=kind, canon="", muon_rate=0, rotary_fraction=0.25, dtype=s.dtype, **shape)
+    run = train.new_run(recipe, g)
+    run.gpt.to(device)
+    stream = data.Stream(g, run.vocabulary, s.batch_size, s.block_size, exact_targets=work == "data")
+    learner, batch = train.Learner(recipe, run, stream.scale), stream.make(0)[0].share(0, 1, device)
+    step: Callable[[], Any] = lambda: learner.step(batch, 0).item()  # noqa: E731
+    generate: Callable[[], Any] = lambda: run.gpt.eval().generate([[run.vocabulary.bos]] * n, 251)  # noqa: E731
+    if variant == "nanoGPT":
+        module = peer(str(s.nanogpt), "model.py")
+        theirs = module.GPT(module.GPTConfig(vocab_size=run.vocabulary.size, bias=False, **shape)).to(device)
+        optimizer = theirs.configure_optimizers(0.0, 3e-3, (0.9, 0.98), device.type)
+
+        def step() -> float:
+            with torch.autocast(device.type, learner.dtype, enabled=learner.dtype != torch.float32):
+                _, loss = theirs(batch.x, batch.y)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.item()
+
+        def generate() -> Any:
+            return theirs.eval().generate(torch.full((n, 1), run.vocabulary.bos, device=device), 250).tolist()
+
+    if work == "generate":
+        return timed(generate), n * 250
+    for _ in range(3):
+        step()
+    if work == "step":
+        return float(np.median([timed(step) for _ in range(n)])) * n, n * stream.tokens
+    with closing(stream.batches()) as batches:  # (seconds waited, seconds stepped)
+        waited, stepped = np.sum([(timed(lambda: next(batches)), timed(step)) for _ in range(n)], 0)
+    return waited, stepped
+
+
+def with_memory(job: Callable[..., Timing], *arguments: Any) -> tuple[float, float, float]:
+    sys.stdout = sys.stderr  # peers print as they please
+    seconds, units = job(*arguments)
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return seconds, units, peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def apart(job: Callable[..., Timing], *arguments: Any) -> tuple[float, float, float]:
+    """(seconds, units, peak MB) from a fresh process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(with_memory, job, *arguments).result()
+
+
+def bench(s: Settings) -> None:
+    rows: list[list[str]] = []
+    for work in s.only:
+        unit, n = (
+            "strings" if work in ("check", "rows") else "tokens",
+            {"step": 3, "generate": max(1, s.num_samples // 125)}.get(work, s.num_samples),
+        )
+        if work == "data":
+            waited, stepped, peak = apart(model_work, s, work, "rot", 100)
+            rows.append(["waiting for exact targets", f"{waited / stepped:.1%} of a step", "", f"{peak:.0f}", "", ""])
+            continue
+        on_model, theirs = work in ("step", "generate"), None
+        if on_model and s.nanogpt:
+            theirs = apart(model_work, s, work, "nanoGPT", 10 * n if work == "step" else n)
+        elif not on_model and s.authors:
+            theirs = apart(authors_work, s, work)
+        for variant in {"step": ("abs", "rel", "rot", "pos", "uni"), "generate": ("abs",)}.get(work, ("",)):
+            small, large = (
+                apart(model_work, s, work, variant, k) if on_model else apart(grammar_work, s, work, k)
+                for k in (n, 10 * n)
+            )
+            seconds, units, _ = (
+                small if work == "generate" else large
+            )  # the size that the peer is given, where it matters
+            beside = (
+                [
+                    f"{theirs[1] / theirs[0]:,.{2 if unit == 'strings' else 0}f}",
+                    f"{units / seconds * theirs[0] / theirs[1]:,.2f}",
+                ]
+                if theirs
+                else ["", ""]
+            )
+            rows.append(
+                [
+                    f"{work} {variant}",
+                    f"{units / seconds:,.0f} {unit}/s",
+                    f"{small[0]:.2f}, {large[0]:.2f}",
+                    f"{small[2]:.0f}, {large[2]:.0f}",
+                    *beside,
+                ]
+            )
+            report.say("  ".join(rows[-1]))
+    print(report.table([["work", "rate", "seconds at 1x, 10x", "peak MB at 1x, 10x", "peer's rate", "ratio"], *rows]))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    configurator.run(Settings, bench, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+extends = "paper.py"
+grammar = "cfg3e2"

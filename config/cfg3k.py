@@ -1,0 +1,3 @@
+extends = "paper.py"
+grammar = "cfg3k"
+block_size = 1536  # the context that Part 4.1 gives this grammar; the rest is Part 1's recipe

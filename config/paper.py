@@ -1,0 +1,23 @@
+# The paper's recipe: GPT-2 small on 4.9B tokens. docs/choices.md says how sure each value is.
+size = "paper"  # --attention uni gets its own shape: 8 heads, width 1024
+attention = "rot"
+rotary_fraction = 0.25
+activation = "gelu_new"
+bias = True
+canon = ""
+
+packed = True
+exact_targets = False
+batch_size = 96
+block_size = 512
+max_iters = 100_000
+
+muon_rate = 0
+learning_rate = 3e-4
+beta1 = 0.9
+beta2 = 0.98
+weight_decay = 0.1
+warmup_iters = 0
+decay_fraction = 1.0
+
+eval_interval = 2000

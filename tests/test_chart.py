@@ -1,0 +1,191 @@
+"""The DP against reference values, enumeration and NLTK."""
+
+import itertools
+import json
+import math
+from collections import defaultdict
+
+import nltk
+import numpy as np
+import pytest
+
+import cfg
+import exact
+
+import helpers
+
+REFERENCE = [
+    json.loads(line)
+    for name in ("cfg3", "general")
+    for line in (helpers.DATA / f"{name}.jsonl").read_text("utf-8").splitlines()
+]
+
+
+def words(longest):
+    return [x for n in range(longest + 1) for x in itertools.product((1, 2), repeat=n)]
+
+
+@pytest.mark.parametrize("row", REFERENCE, ids=lambda row: row["grammar"])
+def test_reference(row):
+    g = cfg.load(helpers.DATA / row["grammar"] if "." in row["grammar"] else row["grammar"])
+    string = g.encode(row["string"])
+    (log2p,) = cfg.log2p(g, [string])
+    assert math.isfinite(log2p) == row["valid"]
+    if row.get("log2p") is not None:
+        assert log2p == pytest.approx(row["log2p"], abs=1e-9)
+    if "probs" in row:
+        assert g.columns == row["columns"]
+        np.testing.assert_allclose(exact.next_rows(g, [string])[0], row["probs"], atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_layered_against_enumeration(seed):
+    g = helpers.small_layered(seed)
+    table = helpers.language(g)
+    strings = words(5) + list(table)[:: 1 + len(table) // 20]
+    np.testing.assert_allclose(
+        2 ** cfg.log2p(g, helpers.arrays(strings)), [table.get(x, 0) for x in strings], rtol=1e-10
+    )
+    for x, rows in zip(strings, exact.next_rows(g, helpers.arrays(strings)), strict=True):
+        np.testing.assert_allclose(rows, helpers.rows_from(table, x, 3), atol=1e-12)
+    fewest = [min((sum(np.not_equal(x, y)) for y in table if len(y) == len(x)), default=math.inf) for x in strings]
+    assert exact.substitutions(g, helpers.arrays(strings)).tolist() == fewest
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_general_against_enumeration(seed):
+    g = helpers.random_general(seed)
+    table, strings = helpers.bounded_language(g, 5), words(5)
+    np.testing.assert_allclose(
+        2 ** cfg.log2p(g, helpers.arrays(strings)), [table.get(x, 0) for x in strings], rtol=1e-9
+    )
+    fewest = [min((sum(np.not_equal(x, y)) for y in table if len(y) == len(x)), default=math.inf) for x in strings]
+    assert exact.substitutions(g, helpers.arrays(strings)).tolist() == fewest
+    starts = helpers.bounded_language(g, 3, prefixes=True)
+    for x, rows in zip(words(3), exact.next_rows(g, helpers.arrays(words(3))), strict=True):
+        np.testing.assert_allclose(rows, helpers.rows_from(starts, x, 3), atol=1e-9)
+
+
+def tree_value(g, tree):
+    """(probability, tokens) of a nested tree; a KeyError if it uses a rule that the grammar lacks."""
+    if isinstance(tree, str):
+        return 1.0, [g.ids[tree]]
+    below = [tree_value(g, child) for child in tree[1:]]
+    p = g.rules[tree[0]][tuple("'" + child if isinstance(child, str) else child[0] for child in tree[1:])]
+    return p * math.prod(q for q, _ in below), [t for _, tokens in below for t in tokens]
+
+
+@pytest.mark.filterwarnings("ignore:BottomUpChartParser")
+@pytest.mark.parametrize("seed", range(40))
+def test_best_parse_of_general_grammars(seed):
+    g = helpers.random_general(seed)
+    strings = helpers.arrays(words(4))
+    best = cfg.over_charts(g, strings, lambda chart: chart.logp, "best")
+    theirs = nltk.PCFG.fromstring(
+        "\n".join(
+            f"{a} -> {' '.join(b + b[0] if b[0] == chr(39) else b for b in rhs)} [{p:.15f}]"
+            for a in g.nonterminals
+            for rhs, p in g.rules[a].items()
+        )
+    )
+    for x, tree, logp, valid in zip(strings, exact.parse(g, strings), best, cfg.valid(g, strings), strict=True):
+        tokens = [g.columns[t] for t in x]
+        chart = nltk.BottomUpChartParser(theirs).chart_parse(tokens)
+        assert (
+            valid == (tree is not None) == any(chart.select(start=0, end=len(x), lhs=theirs.start(), is_complete=True))
+        )
+        if tree:
+            assert tree_value(g, tree) == (pytest.approx(math.exp(logp)), x.tolist())
+        if tree and g.arity.all():  # NLTK's Viterbi parser takes no empty rules
+            assert next(nltk.ViterbiParser(theirs).parse(tokens)).prob() == pytest.approx(math.exp(logp))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_best_parse_and_posteriors_against_enumeration(seed):
+    g = helpers.small_layered(seed)
+    derivations = [(p, tuple(g.ids[path[-1][0]] for path in paths), paths) for p, paths in helpers.trees(g)]
+    strings = sorted({x for _, x, _ in derivations})
+    strings = strings[:: 1 + len(strings) // 8]
+    for x, tree in zip(strings, exact.parse(g, helpers.arrays(strings)), strict=True):
+        assert tree_value(g, tree) == (pytest.approx(max(p for p, y, _ in derivations if y == x)), list(x))
+    for prefix in (False, True):
+        for x, found in zip(strings, exact.posteriors(g, helpers.arrays(strings), prefix), strict=True):
+            expected, total = np.zeros((2, len(x), len(g.symbols))), np.zeros((len(x), 1))
+            for (p, y, paths), i in itertools.product(derivations, range(len(x))):
+                if y[: i + 1] == x[: i + 1] if prefix else y == x:
+                    total[i] += p
+                    for symbol, last in paths[i]:
+                        expected[:, i, g.symbols.index(symbol)] += p, p * last
+            np.testing.assert_allclose(found, expected / total, atol=1e-10)
+
+
+@pytest.mark.parametrize("make", [helpers.small_layered, helpers.random_general])
+@pytest.mark.parametrize("seed", range(3))
+def test_overlapping_bags_against_enumeration(make, seed):
+    plain = make(seed)
+    g = cfg.Grammar(plain.rules, bags=dict(zip(plain.terminals, [{"x": 1, "y": 3}, {"y": 1, "z": 1}], strict=True)))
+    table = defaultdict(float)
+    for terminals, p in helpers.bounded_language(plain, 4, prefixes=True).items():
+        for draws in itertools.product(*(g.bags[plain.columns[t]].items() for t in terminals)):
+            table[tuple(g.ids[o] for o, _ in draws)] += p * math.prod(q for _, q in draws)
+    strings = [x for n in (2, 4) for x in itertools.product((1, 2, 3), repeat=n)]
+    np.testing.assert_allclose(
+        2 ** cfg.log2p(g, helpers.arrays(strings)), [table.get(x, 0) for x in strings], rtol=1e-9
+    )
+    for x, rows in zip(strings, exact.next_rows(g, helpers.arrays(strings)), strict=True):
+        np.testing.assert_allclose(rows, helpers.rows_from(table, x, 4), atol=1e-9)
+
+
+def test_bags_far_below_the_range_of_float64():
+    plain = cfg.load("cfg3b")
+    g = cfg.Grammar(plain.rules, bags={t: {f"{t}_{k}": 1 for k in range(100)} for t in plain.terminals})
+    strings = cfg.sample(g, 5)
+    terminals = [(x - 1) // 100 + 1 for x in strings]
+    expected = cfg.log2p(plain, terminals) - np.array([len(x) for x in strings]) * math.log2(100)
+    assert expected.max() < -1100
+    np.testing.assert_allclose(cfg.log2p(g, strings), expected, atol=1e-9)
+    assert np.log2(
+        exact.next_rows(g, strings)[0][np.arange(len(strings[0]) + 1), np.append(strings[0], 0)]
+    ).sum() == pytest.approx(expected[0])
+
+
+def test_a_reading_that_was_negligible_survives():
+    g = cfg.parse("S -> A 'x' | B 'y'\nA -> 'a' A | 'a'\nB -> 'a' B [1e-20] | 'a' [1]")
+    string = g.encode("a" * 40 + "y")
+    assert cfg.log2p(g, [string])[0] == pytest.approx(-1 + 39 * math.log2(1e-20))
+    assert exact.next_rows(g, [string])[0][-1].tolist() == [1, 0, 0, 0]
+
+
+def test_full_chart_matches_catalan_numbers():
+    n = 200
+    expected = math.log2(math.comb(2 * n - 2, n - 1) // n) - (2 * n - 1)
+    assert cfg.log2p(cfg.parse("S -> S S | 'a'"), [np.ones(n, int)])[0] == pytest.approx(expected, abs=1e-9)
+
+
+def test_limits(monkeypatch):
+    g = cfg.load("cfg3f")
+    with pytest.raises(cfg.GrammarError, match="limit is 10,000"):
+        cfg.log2p(g, [np.ones(10_001, int)])
+    with pytest.raises(cfg.ChartTooLarge):
+        cfg.log2p(cfg.parse("S -> S S | 'a'"), [np.ones(9000, int)])
+    strings = cfg.sample(g, 20)
+    expected = cfg.log2p(g, strings)
+    monkeypatch.setattr(cfg, "MAX_CHART", 30_000)  # a batch that is too large is split, not refused
+    np.testing.assert_allclose(cfg.log2p(g, strings), expected)
+
+
+def test_commands(tmp_path, capsys):
+    (tmp_path / "x").write_text("( )\n\n) (\n( q\n(\n")
+    results = {}
+    for name, main in {"check": cfg.main, "next": exact.main, "parse": exact.main, "edits": exact.main}.items():
+        main([name, "--grammar", "parentheses", "--input", str(tmp_path / "x")])
+        results[name] = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(r["line"], r["valid"], r.get("unknown")) for r in results["check"]] == [
+        (1, True, None),
+        (3, False, None),
+        (4, False, ["q"]),
+        (5, False, None),
+    ]
+    assert [len(r["probs"]) for r in results["next"]] == [3, 1, 2, 2]
+    assert [r["tree"] for r in results["parse"]] == ["(S -LRB- (S) -RRB-)", None, None, None]
+    assert [r["edits"] for r in results["edits"]] == [0, 2, 1, None]
