@@ -89,17 +89,18 @@ class Canon(nn.Module):
         self.weight = nn.Parameter(torch.empty(4, width).uniform_(-0.5, 0.5))  # the last row meets the token itself
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        past = (
-            torch.cat([cache.store[self], x], 1) if cache and cache.length else F.pad(x, (0, 0, 3, 0))
-        )  # (B, T + 3, C)
-        if cache:
-            cache.store[self] = past[:, -3:]
-        if x.size(1) == 1:
-            return x + (past * self.weight.to(x.dtype)).sum(1, keepdim=True)
-        if torch.compiler.is_compiling():  # these fuse, and a convolution would be compiled anew for each length
-            return x + sum(past[:, k : k + x.size(1)] * self.weight[k] for k in range(4))
-        image = past.unsqueeze(1).permute(0, 3, 1, 2)  # (B, C, 1, T + 3) with channels last, which needs no copy
-        return x + F.conv2d(image, self.weight.T[:, None, None], groups=x.size(2)).squeeze(2).mT
+        T = x.size(1)
+        if cache or torch.compiler.is_compiling():  # compiled sums fuse, and need no new code for each length
+            past = torch.cat([cache.store[self], x], 1) if cache and cache.length else F.pad(x, (0, 0, 3, 0))
+            if cache:
+                cache.store[self] = past[:, -3:]
+            for k in range(4):
+                x = x.addcmul(past[:, k : k + T], self.weight[k].to(x.dtype))
+            return x
+        with torch.autocast(x.device.type, enabled=False):  # on a CPU its backward pass is faster in float32
+            image = x.float().unsqueeze(1).permute(0, 3, 1, 2)  # (B, C, 1, T) with channels last, which needs no copy
+            kernel = F.pad(self.weight, (0, 0, 0, 3)).T[:, None, None]  # zeros for the 3 tokens ahead
+            return x + F.conv2d(image, kernel, padding=(0, 3), groups=x.size(2)).squeeze(2).mT.to(x.dtype)
 
 
 def skew(x: Tensor, first: int) -> Tensor:
@@ -112,6 +113,7 @@ class Attention(nn.Module):
     cos: Tensor
     sin: Tensor
     swap: Tensor
+    window: Tensor
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
@@ -122,6 +124,9 @@ class Attention(nn.Module):
         self.canon_b = Canon(width) if "B" in config.canon else None
         if config.attention == "rel":
             self.c_rel = nn.Linear(C, 2 * C, bias=config.bias)  # a distance's query and key
+        if config.attention == "uni":
+            windows = [min(2 ** (h + 1) - 1, config.block_size) for h in range(config.n_head)]
+            self.register_buffer("window", torch.tensor(windows), persistent=False)
         if config.attention == "pos":  # heads start out fading with distance, at rates from 1 down to 1/256
             rates = torch.logspace(0, -8, config.n_head, base=2)
             self.by_distance = nn.Parameter(
@@ -130,10 +135,8 @@ class Attention(nn.Module):
         if config.attention == "rot":  # x cos + (x @ swap) sin turns dimension d with d + half, and leaves the rest
             size, half = C // config.n_head, config.rotary_size // 2
             angle = torch.outer(torch.arange(config.block_size).float(), 10000 ** (-torch.arange(half) / half))
-            angle = (
-                F.pad(angle.repeat(1, 2), (0, size - 2 * half))[:, None, None] * torch.tensor([1, 1, 0])[:, None, None]
-            )
-            angle = angle.expand(-1, -1, config.n_head, -1)  # (block_size, 3, heads, size): values are not turned
+            angle = F.pad(angle.repeat(1, 2), (0, size - 2 * half))  # (block_size, size)
+            angle = torch.stack([angle, angle, 0 * angle], 1)[:, :, None]  # queries and keys turn, and values do not
             swap = F.pad(torch.kron(torch.tensor([[0.0, 1], [-1, 0]]), torch.eye(half)), (0, size - 2 * half) * 2)
             for name, value in (("cos", angle.cos()), ("sin", angle.sin()), ("swap", swap)):
                 self.register_buffer(name, value, persistent=False)
@@ -158,9 +161,8 @@ class Attention(nn.Module):
         else:
             if cache:
                 k, v = cache.append((self, "k"), k) if len(parts) == 3 else k, cache.append((self, "v"), v)
-            slow = (
-                x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad
-            )  # there the fused backward pass is 3x slower
+            # In bfloat16 on a CPU, the fused backward pass is 3 times slower than plain products.
+            slow = x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad
             if c.attention in ("abs", "rot") and not hook and not slow:
                 y = F.scaled_dot_product_attention(
                     q, k, v, None if c.causal else mask, dropout, is_causal=c.causal and T > 1
@@ -182,7 +184,7 @@ class Attention(nn.Module):
             distance = (places[past:, None] - places).clamp(min=0)
             if c.attention == "pos":
                 return self.by_distance[:, distance]
-            return torch.stack([torch.where(distance < self.window(h), 0.0, -math.inf) for h in range(heads)])
+            return torch.where(distance < self.window[:, None, None], 0.0, -math.inf)
         if relative is None:
             return q / math.sqrt(size) @ k.mT
         # rel: (q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size). `relative` lists distances upwards to past + T - 1.
@@ -193,22 +195,20 @@ class Attention(nn.Module):
             return q @ k.mT + torch.einsum("bhjd,hid->bhji", q, k_rel) + (k * q_rel).sum(-1)[:, :, None]
         return q @ k.mT + skew(q @ k_rel.flip(1).mT, T - 1) + skew(k @ q_rel.mT, len(relative) - T).mT
 
-    def window(self, head: int) -> int:
-        return min(2 ** (head + 1) - 1, self.config.block_size)
-
     def running_mean(self, v: Tensor, cache: Cache | None) -> Tensor:
         """`uni` in linear time: a window's sum is the difference of two running sums, kept in float32."""
-        past, T = cache.length if cache else 0, v.size(2)
-        sums = v.float().cumsum(2)
-        if cache:
-            sums = cache.append(self, sums + cache.store[self][:, :, past - 1 : past] if past else sums)
-        seen, means = torch.arange(past + 1, past + T + 1, device=v.device)[:, None], []
-        for h, head in enumerate(sums.unbind(1)):
-            before = head[:, max(0, past - self.window(h)) : max(0, past + T - self.window(h))]
-            means.append(
-                (head[:, past:] - F.pad(before, (0, 0, T - before.size(1), 0))) / seen.clamp(max=self.window(h))
-            )
-        return torch.stack(means, 2).transpose(1, 2).to(v.dtype)
+        past, (B, heads, T, size) = cache.length if cache else 0, v.shape
+        sums = v.transpose(1, 2).reshape(B, 1, T, -1).float().cumsum(2)  # (B, 1, T, C)
+        if cache and past:
+            sums = sums + cache.store[self][:, :, past - 1 : past]
+        earlier = cache.append(self, sums) if cache else sums
+        seen, window = (
+            torch.arange(past + 1, past + T + 1, device=v.device)[:, None],
+            self.window.repeat_interleave(size),
+        )
+        before = earlier.gather(2, (seen - window - 1).clamp(min=0).expand(B, 1, -1, -1))  # the sum up to the window
+        means = sums.addcmul(before, (seen > window).float(), value=-1) / seen.minimum(window)
+        return means.to(v.dtype).view(B, T, heads, size).transpose(1, 2)
 
 
 class MLP(nn.Module):

@@ -63,7 +63,7 @@ class Settings:
     bias: bool = False  # in linear layers and norms
     dropout: float = 0.0  # on embeddings, attention weights and each block's outputs
     # optimizer
-    max_iters: int = 1200  # steps
+    max_iters: int = 1500  # steps
     learning_rate: float = 3e-3  # AdamW's peak rate
     muon_rate: float = 0.01  # Muon's peak rate, for the hidden matrices; 0 leaves them to AdamW
     muon_momentum: float = 0.95  # Muon's
@@ -74,7 +74,7 @@ class Settings:
     warmup_iters: int = 0  # steps over which the rates rise from 0
     decay_fraction: float = 0.7  # the last part of the run, over which they fall linearly to 0
     # these may change when a run is resumed
-    eval_interval: int = 200  # steps between evaluations, each of which also saves the run
+    eval_interval: int = 250  # steps between evaluations, each of which also saves the run
     eval_samples: int = 200  # strings for an evaluation; 0 only saves
     snapshot_interval: int = 0  # steps between copies of the weights in out_dir/snapshots; 0 for none
     gradient_accumulation_steps: int = 1  # pieces in which a process takes its share of a batch, to save memory
