@@ -45,6 +45,7 @@ Results = dict[str, Any]
 CLAIMS = {
     "a": "(a) keys at NT-ends draw more than their neighbours",
     "b": "(b) pairs of NT-ends draw more than neighbouring pairs",
+    "b_query": "    and also if only the query moves (stricter, ours)",
     "c": "(c) the nearest NT-end draws more than farther ones",
 }
 
@@ -91,7 +92,7 @@ def statistics(s: Settings, run: checkpoint.Run, strings: Sequence[Array], label
     pairs = np.bincount(lengths)[::-1].cumsum().cumsum()[::-1][1:]  # at distance p, the sum of max(0, length - p)
     mean, panels = (
         torch.tensor(total / pairs, dtype=torch.float32, device=gpt.device),
-        {name: patterns.Statistic() for name in CLAIMS},
+        {name: patterns.Statistic() for name in "abc"},
     )
 
     def by_cell(cells: patterns.Cells, layer: int, weights: Tensor) -> dict[str, Array]:
@@ -105,10 +106,16 @@ def statistics(s: Settings, run: checkpoint.Run, strings: Sequence[Array], label
     r: Results = {"by_distance": total / pairs, "bos_share": bos / lengths.sum()}
     for name, panel in panels.items():
         counts = np.sum(panel.counts, 0)
-        values = (*panel.averaged(), *panel.by_head(), *panel.effect(patterns.peaks(name, counts)), counts)
-        r[name] = dict(
-            zip(("mean", "error", "by_head", "by_head_error", "effect", "effect_error", "pairs"), values, strict=True)
+        peak, keys = (
+            patterns.peak(name, counts),
+            ("effect", "effect_error", "mean", "error", "by_head", "by_head_error"),
         )
+        values = (*panel.effect(peak, ~peak), *panel.averaged(), *panel.by_head())
+        r[name] = dict(zip(keys, values, strict=True), pairs=counts)
+        if (
+            name == "b"
+        ):  # (a) alone gives (b) an effect, but not if the key stays at its NT-end and only the query moves
+            r["b_query"] = dict(zip(keys, panel.effect(peak, np.isin(np.arange(9), (3, 5))), strict=False))
     return r
 
 
@@ -266,7 +273,7 @@ def draw_interventions(folder: Path, title: str, r: Results) -> None:
     ) as ((left, right),):
         for shift, name, label in (
             (-0.2, "ends", "NT-ends of that level"),
-            (0.2, "control", "as many tokens beside them"),
+            (0.2, "control", "other tokens at the same distances"),
         ):
             mean, error = np.array([found[name] for found in r["blocking"].values()]).T
             left.bar(np.array(list(r["blocking"])) + shift, mean, 0.4, yerr=error, label=label)

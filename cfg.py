@@ -53,7 +53,8 @@ class Settings:
 MAX_RULES = 200_000
 MAX_NONTERMINALS = 2_000
 MAX_LENGTH = 10_000  # tokens in a string
-MAX_CHART = 30_000_000  # entries in the chart of one string
+MAX_CHART = 100_000_000  # entries in the chart of one string
+MAX_CELLS = 40_000_000  # for a grammar without levels: a string's length squared, times the nonterminals
 EOS = "<eos>"
 
 Array = np.ndarray
@@ -135,6 +136,7 @@ class Grammar:
             and (self.level[1 : self.root] == self.level.max()).all()
         )
         self.levels = int(self.level.max()) if self.layered else 5  # L; see Trees.labels
+        self.max_length = MAX_LENGTH if self.layered else math.isqrt(MAX_CELLS // len(self.nonterminals))  # for the DP
 
         if bags and (odd := sorted(bags.keys() ^ set(self.terminals))):
             problem = "has a bag but is not a terminal" if odd[0] in bags else "has no bag"
@@ -235,6 +237,9 @@ class Grammar:
         words = line.split()
         if "," not in self.ids:
             words = [part for word in words for part in ([word] if word in self.ids else word.split(",")) if part]
+        words = [
+            w[1:-1] if w not in self.ids and w[0] + w[-1] in ("''", '""') and w[1:-1] in self.ids else w for w in words
+        ]
         if all(len(token) == 1 for token in self.tokens):  # 123 and (x + 1) are run together; 1 23 is a slip
             loose = [len(words) == 1 or (not word.isalnum() and self.ids.keys() >= set(word)) for word in words]
             words = [part for word, apart in zip(words, loose, strict=True) for part in (word if apart else [word])]
@@ -267,11 +272,12 @@ def read_strings(g: Grammar, path: str | Path, chunk: int = 4096) -> Iterator[li
     """A file's strings as (line number, text, ids), a chunk at a time. Blank lines are skipped."""
 
     def read(number: int, line: str) -> tuple[int, str, Array]:
-        if len(string := g.encode(line)) > MAX_LENGTH:
-            raise GrammarError(f"{path}:{number}: the string has {len(string):,} tokens; the limit is {MAX_LENGTH:,}")
+        if len(string := g.encode(line)) > g.max_length:
+            raise GrammarError(f"{path}:{number}: the string has {len(string):,} tokens; the limit is {g.max_length:,}")
         return number, line, string
 
-    rows = (read(number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    blank = re.compile(r"\s*" if "," in g.ids else r"[\s,]*")  # a spreadsheet saves an empty row as commas
+    rows = (read(number, line) for number, line in enumerate(read_lines(path), 1) if not blank.fullmatch(line))
     while part := list(islice(rows, chunk)):
         yield part
 
@@ -311,7 +317,7 @@ def alternatives(tokens: list[tuple[str, str]], where: str) -> Iterator[tuple[tu
 def parse(text: str, name: str = "grammar") -> Grammar:
     """Read a grammar in NLTK's notation or one of its common variants; see docs/grammars.md."""
     found: dict[tuple[bool, str], list[tuple[tuple[str, ...], float | None, str]]] = {}  # (a bag?, left side)
-    start = head = None
+    start, head, hanging = None, None, False
     for number, line in enumerate(re.split(r"\r\n?|\n", unicodedata.normalize("NFC", text).lstrip("\ufeff")), 1):
         where = f"{name}:{number}"
         tokens = [(str(m.lastgroup), m[str(m.lastgroup)]) for m in TOKEN.finditer(line) if m.lastgroup != "comment"]
@@ -326,11 +332,16 @@ def parse(text: str, name: str = "grammar") -> Grammar:
         if kinds == ["quoted" if is_bag else "bare", "arrow"] and tokens[0][1] not in ("ε", "ϵ"):
             head, tokens = (is_bag, "".join(next(alternatives(tokens[:1], where))[0])), tokens[2:]
         elif head and kinds[:1] == ["bar"]:
+            if hanging:
+                warnings.warn(
+                    f"{where}: nothing after the arrow above is an empty rule; write ε if you mean one", stacklevel=2
+                )
             tokens = tokens[1:]
         else:
             raise GrammarError(
                 f"{where}: expected a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S"
             )
+        hanging = not tokens
         found.setdefault(head, []).extend((rhs, weight, where) for rhs, weight in alternatives(tokens, where))
     defined = {a: rows[0][2] for (is_bag, a), rows in found.items() if not is_bag}
     if not defined or (start and start[0] not in defined):
@@ -685,7 +696,7 @@ class Binarised:
 
         # step[row[node] + column[symbol]] is the prefix that they make together, or 0
         rows, columns = np.unique(left), np.unique(right)
-        if len(rows) * len(columns) > 10 * MAX_CHART:
+        if len(rows) * len(columns) > 3 * MAX_CHART:
             raise GrammarError(
                 f"{g.name}: too many distinct long rules: {len(rows):,} prefixes by {len(columns):,} symbols"
             )
@@ -727,8 +738,10 @@ class Chart:
             g.binarised[mode] = Binarised(g, mode)
         self.g, self.nodes, self.best, self.budget = g, g.binarised[mode], mode != "sum", budget
         self.lengths = np.array([len(s) for s in strings])
-        if self.lengths.max() > MAX_LENGTH:
-            raise GrammarError(f"a string has {self.lengths.max():,} tokens; the limit is {MAX_LENGTH:,}")
+        if self.lengths.max() > g.max_length:
+            raise GrammarError(
+                f"a string has {self.lengths.max():,} tokens; for {g.name} the limit is {g.max_length:,}"
+            )
         self.last = (self.lengths + 1).cumsum() - 1  # (strings,) the spare position after each
         self.first = self.last - self.lengths
         self.string = np.repeat(np.arange(len(strings)), self.lengths + 1)  # (positions,)
@@ -762,7 +775,7 @@ class Chart:
 
     def reserve(self, entries: int) -> None:
         self.entries += entries
-        if self.entries > (MAX_CHART if len(self.lengths) == 1 else MAX_CHART // 8):  # `over_charts` halves a batch
+        if self.entries > (MAX_CHART if len(self.lengths) == 1 else MAX_CHART // 25):  # `over_charts` halves a batch
             raise ChartTooLarge(
                 f"{self.g.name}: the chart of a string of {self.lengths.max():,} tokens passes the limit of {MAX_CHART:,} entries"
             )
@@ -815,7 +828,7 @@ class Chart:
         """Any other grammar takes spans from short to long. Prefixes wait for the nonterminal they need next."""
         g, nodes, longest = self.g, self.nodes, int(self.lengths.max())
         positions, kinds = len(self.tokens), len(g.nonterminals)
-        self.reserve(longest * positions * kinds)
+        self.reserve(longest * positions * kinds // 4)  # a cell takes a quarter of an item's bytes
         inside = np.full((longest + 1) * positions * kinds, -np.inf)  # [width, start, nonterminal], flat
         room = self.last[self.string] - np.arange(positions)
         count = np.bincount(leaves.start, minlength=positions)

@@ -8,6 +8,7 @@ A config file is Python that assigns settings. `extends = "other.py"` reads a fi
 import dataclasses
 import difflib
 import inspect
+import io
 import math
 import os
 import re
@@ -151,6 +152,8 @@ def run(
     """
     words = list(sys.argv[1:] if argv is None else argv)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results are often sent to a file that we must read back
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         if isinstance(job, Mapping):
             if "--help" in words or "-h" in words:

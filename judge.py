@@ -38,10 +38,10 @@ def default_cut(g: cfg.Grammar) -> int:
 
 def length_limit(g: cfg.Grammar) -> int:
     """Where to give up on a sample: past the longest valid string, or at twice the longest of 10,000."""
-    if g.length_range[1] <= cfg.MAX_LENGTH:
+    if g.length_range[1] < g.max_length:
         return int(g.length_range[1])
     rng = data.random_stream(0, "limit")
-    return min(cfg.MAX_LENGTH, 2 * max(len(string) for _ in range(20) for string in cfg.sample(g, 500, rng)))
+    return min(g.max_length - 1, 2 * max(len(string) for _ in range(20) for string in cfg.sample(g, 500, rng)))
 
 
 def by_length(strings: Sequence[Array], tokens: int) -> Iterator[list[int]]:

@@ -162,13 +162,10 @@ class Scorecard:
         wrong = np.flatnonzero(~correct).tolist()
         errors: list[dict[str, Any]] = []
         for k, rows in zip(wrong, exact.next_rows(g, [strings[k] for k in wrong]), strict=True):
-            cause = (
-                "impossible token"
-                if len(rows) <= len(strings[k])
-                else "ended too soon"
-                if ended[k]
-                else "special token or no end"
-            )
+            if len(rows) > len(strings[k]):
+                cause = "ended too soon" if ended[k] else "special token or no end"
+            else:
+                cause = "impossible token" if strings[k][len(rows) - 1] else "unknown symbol"
             errors.append({"index": k, "position": len(rows), "cause": cause})  # positions count from 1
             self.causes[cause] += 1
             values["error position"].append(len(rows))

@@ -4,6 +4,7 @@ Positions are a string's own tokens. BOS is neither key nor query, and the weigh
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -104,10 +105,12 @@ class Statistic:
     def averaged(self) -> tuple[Array, Array]:
         return measures.ratio(np.array(self.sums), np.array(self.counts))
 
-    def effect(self, peak: Array) -> tuple[float, float]:
-        """The mean of the cell that `peak` marks minus that of the other cells on its last axis, averaged over the rest."""
-        sums, counts = (np.reshape(x, (len(x), *peak.shape)) for x in (self.sums, self.counts))
-        s, c = (np.stack([(x * peak).sum(-1), (x * ~peak).sum(-1)], -1).reshape(len(x), -1, 2) for x in (sums, counts))
+    def effect(self, peak: Array, rest: Array) -> tuple[float, float]:
+        """The mean over `peak` minus that over `rest`, taken along the last axis and then averaged; and its error."""
+        s, c = (
+            np.stack([(x * peak).sum(-1), (x * rest).sum(-1)], -1).reshape(len(x), -1, 2)
+            for x in (np.reshape(found, (len(found), *peak.shape)) for found in (self.sums, self.counts))
+        )
         usable = (c.sum(0) > 0).all(-1)
         s, c, n = s[:, usable], c[:, usable], len(s)
         if not usable.any() or n < 2:
@@ -117,30 +120,29 @@ class Statistic:
         return float((mean @ [1, -1]).mean()), float(np.sqrt((influence**2).sum() * n / (n - 1)))
 
 
-def peaks(name: str, counts: Array) -> Array:
-    """Where the paper finds each panel's peak: at the NT-end, at both NT-ends, and at the least r that occurs."""
+def peak(name: str, counts: Array) -> Array:
+    """Marks where the paper finds a panel's peak: at offset 0, or in (c) at the least r that occurs."""
     if name == "c":
         return (counts > 0) & ((counts > 0).cumsum(-1) == 1)
-    cells = counts[0].size
-    return np.tile(np.arange(cells) == cells // 2, (len(counts), 1))
+    return np.broadcast_to(np.arange(counts[0].size) == counts[0].size // 2, (len(counts), counts[0].size))
 
 
 def blocked_pairs(labels: Sequence[cfg.Labels], level: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Two masks (B, j, i) over i < j: the keys with b# = level, and for each query as many other keys.
+    """Two masks (B, j, i) over i < j: the pairs whose key has b# = level, and as many others at the same distances.
 
-    Each blocked key is matched with the nearest free position that is no NT-end of that level, looking first
-    to a side that is drawn for each query. One with no such position within 4 tokens goes unmatched.
+    Each pair is matched by moving its query and its key together, to the nearest free pair whose key is no NT-end
+    of that level. The side to try first is drawn for each string. A pair with no match within 8 steps has none.
     """
     target = pad_sequence([torch.tensor(x.deepest == level) for x in labels], True)
     real = pad_sequence([torch.ones(len(x.deepest), dtype=torch.bool) for x in labels], True)
     other = pad_sequence([torch.tensor(~x.boundaries[level - 1]) for x in labels], True)
     blocked, free = ((real[:, :, None] & keys[:, None]).tril(-1) for keys in (target, other))
-    unmatched, control = blocked.clone(), torch.zeros_like(blocked)
-    right_first = torch.tensor(rng.random((*real.shape, 1)) < 0.5)
-    for step in (1, 2, 3, 4):
-        for rightward in (right_first, ~right_first):
-            for rows, shift in ((rightward, step), (~rightward, -step)):
-                found = F.pad(unmatched & rows, (4, 4)).roll(shift, -1)[..., 4:-4] & free & ~control
-                control |= found
-                unmatched &= ~F.pad(found, (4, 4)).roll(-shift, -1)[..., 4:-4]
-    return blocked, control
+    unmatched, free = F.pad(blocked, (0, 8, 0, 8)), F.pad(free, (0, 8, 0, 8))  # so that a roll never wraps round
+    control, right_first = torch.zeros_like(free), torch.tensor(rng.random((len(labels), 1, 1)) < 0.5)
+    for step in range(1, 9):
+        for strings, shift in product((right_first, ~right_first), (step, -step)):
+            moving = unmatched & (strings if shift > 0 else ~strings)
+            found = moving.roll((shift, shift), (1, 2)) & free & ~control
+            control |= found
+            unmatched &= ~found.roll((-shift, -shift), (1, 2))
+    return blocked, control[:, :-8, :-8]

@@ -125,7 +125,10 @@ def baselines(s: Settings, g: cfg.Grammar, test: Examples) -> Results:
                 ancestor, at_boundary = (np.array([level[x[:, level].argmax(1)] for level in levels]) for x in p)
                 boundary = np.array([p.boundary[:, level].sum(1) > 0.5 for level in levels])
                 tallies[name].append(tally(test.labels[k], ancestor, boundary, at_boundary))
-    return {name: scores(found) for name, found in tallies.items()}
+    results = {name: scores(found) for name, found in tallies.items()}
+    for name in results.keys() - {"majority"}:  # precision and recall trade against each other: neither has a ceiling
+        results[name] = {key: x for key, x in results[name].items() if not key.startswith(("precision", "recall"))}
+    return results
 
 
 @torch.no_grad()
@@ -342,12 +345,14 @@ def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
 
     title, rows = f"Probes of {run.variant} on {g.name}", lines(r)
     error = np.nanmax([list(row["ancestor_error"].values()) for row in rows.values()], initial=0)
-    panels = {label: {name: row[key] for name, row in rows.items()} for key, label in MEASURES.items()}
+    panels = {label: {name: row[key] for name, row in rows.items() if key in row} for key, label in MEASURES.items()}
     show(
         folder / "probe.png",
         f"{title}, layer {layers[-1]}, step {run.step}; standard errors in Figure 4 are at most {100 * error:.1f}",
         panels,
     )
+    if not s.whiten:
+        report.say("note: a probe may leave faint traces unread, most of all in the untrained model: try --whiten true")
     if len(layers) > 1:
         panels = {
             f"{who}, {mask}": {f"layer {k}": x[mask]["ancestor"] for k, x in r[who]["layers"].items()}

@@ -66,10 +66,9 @@ def measure(s: Settings, run: checkpoint.Run) -> Results:
             for x, prompt, y in zip(clean, prompts[kind], samples.strings, strict=True)
         ]
         hits = int(samples._replace(strings=restored).correct(g).sum())
-        r["accuracy"][kind][temperature], r["accuracy_interval"][kind][temperature] = (
-            hits / len(clean),
-            judge.interval(hits, len(clean)),
-        )
+        r["accuracy"][kind][temperature] = hits / len(clean)
+        r["accuracy_interval"][kind][temperature] = judge.interval(hits, len(clean))
+    r["unchanged_prefixes"] = np.mean([np.array_equal(*pair) for pair in zip(clean, prompts["corrupted"], strict=True)])
     if (
         gamma
     ):  # an error can leave a string valid, so a perfect copy of the training data is invalid less often than gamma
@@ -98,6 +97,7 @@ def show(folder: Path, s: Settings, results: list[Results]) -> None:
                 ["accuracy, % (95% interval)", *s.ckpt],
                 ["trained on", *names],
                 ["prefix length", *(r["cut"] for r in results)],
+                ["corrupted but unchanged, %", *(report.percent(r["unchanged_prefixes"]) for r in results)],
                 *body,
             ]
         )

@@ -23,10 +23,11 @@ import json
 
 sample, probe, attention, robust = (json.load(open(f"out/demo/{stage}.json", encoding="utf-8")) for stage in ("sample", "probe", "attention", "robust"))
 worst = {who: min(probe[who]["layers"][str(probe["layer"])]["full"]["ancestor"].values()) for who in ("model", "untrained")}
+claims = ", ".join(f"({k}) {attention['verdicts'][k]}" for k in "abc")
 print(f"""What the demo found:
   {sample["accuracy"]["0"]:.1%} of its samples are valid, at a KL of {sample["kl"]:.4f} nats a token.
   A linear probe reads at least {worst["model"]:.1%} of ancestors at every level ({worst["untrained"]:.1%} untrained).
-  The paper's three claims on attention: {", ".join(f"({k}) {v}" for k, v in attention["verdicts"].items())}.
+  The paper's three claims on attention: {claims}.
   It completes {robust["accuracy"]["corrupted"]["0.1"]:.1%} of corrupted prefixes at temperature 0.1.
 The figures are out/demo/*.png.""")
 PY

@@ -58,12 +58,12 @@ Array = np.ndarray
 Results = dict[str, Any]
 Example = tuple[Array, Array | None]  # a valid string, and the model's log rows on it
 VARIANTS = ("abs", "rel", "rot", "pos", "uni")
-PAPER = {  # Figure 3: accuracy in % at cut 0 for each variant, and KL for abs and rel
-    "cfg3b": ((99.8, 99.8, 99.8, 99.9, 99.9), (0.00008, 0.00011)),
-    "cfg3i": ((99.5, 99.8, 99.4, 99.8, 99.6), (0.00025, 0.00014)),
-    "cfg3h": ((96.8, 99.7, 99.6, 99.0, 98.9), (0.00079, 0.00023)),
-    "cfg3g": ((64.1, 99.1, 98.6, 97.0, 96.7), (0.00452, 0.00034)),
-    "cfg3f": ((57.1, 98.8, 97.6, 93.9, 92.8), (0.00486, 0.00043)),
+PAPER = {  # Figure 3, for each variant: accuracy in % at cut 0 and temperature 1, and KL
+    "cfg3b": ((99.8, 99.8, 99.8, 99.9, 99.9), (0.00008, 0.00011, 0.00009, 0.00009, 0.00004)),
+    "cfg3i": ((99.5, 99.8, 99.4, 99.8, 99.6), (0.00025, 0.00014, 0.00029, 0.00015, 0.00021)),
+    "cfg3h": ((96.8, 99.7, 99.6, 99.0, 98.9), (0.00079, 0.00023, 0.00024, 0.00027, 0.00036)),
+    "cfg3g": ((64.1, 99.1, 98.6, 97.0, 96.7), (0.00452, 0.00034, 0.00047, 0.00058, 0.00070)),
+    "cfg3f": ((57.1, 98.8, 97.6, 93.9, 92.8), (0.00486, 0.00043, 0.00060, 0.00094, 0.00113)),
 }
 
 # --------------------------------------------------------------------------------------- measuring
@@ -329,29 +329,26 @@ def draw_string(folder: Path, g: cfg.Grammar, string: Array, logp: Array | None)
         axes[-1, 0].set_xlabel("position")
 
 
-def compare(folder: Path, runs: list[tuple[str, str, cfg.Grammar, Results]]) -> None:
-    """Figure 3: a line for each run, and heat maps of grammars by variants."""
-    lines: list[list[Any]] = []
-    for name, variant, g, r in runs:
-        accuracy, kl = next((PAPER[known] for known in PAPER if cfg.load(known) == g), ((), ()))
-        k, cut = VARIANTS.index(variant), max(r["accuracy"])
-        low, high = (100 * x for x in r["accuracy_interval"][0])
-        ours = [
-            100 * r["accuracy"][0],
-            low,
-            high,
-            cut,
-            100 * r["accuracy"][cut],
-            r["entropy"]["model"]["mean"],
-            r["entropy"]["truth"]["mean"],
-            r["kl"],
-            r["kl_error"],
-        ]
-        lines.append([name, g.name, variant, *ours, *(paper[k] if k < len(paper) else "" for paper in (accuracy, kl))])
-    heading = "run grammar variant accuracy low high cut accuracy_at_cut entropy true_entropy kl kl_error paper_accuracy paper_kl".split()
+def comparison(name: str, variant: str, g: cfg.Grammar, r: Results, temperature: float) -> Results:
+    accuracy, kl = next((PAPER[known] for known in PAPER if cfg.load(known) == g), ((), ()))
+    k, cut, (low, high) = VARIANTS.index(variant), max(r["accuracy"]), r["accuracy_interval"][0]
+    return {
+        "run": name, "grammar": g.name + (" with bags" if g.bags else ""), "variant": variant, "temperature": temperature,
+        "accuracy": 100 * r["accuracy"][0], "low": 100 * low, "high": 100 * high,
+        "cut": cut, "accuracy_at_cut": 100 * r["accuracy"][cut],
+        "entropy": r["entropy"]["model"]["mean"], "true_entropy": r["entropy"]["truth"]["mean"],
+        "kl": r["kl"], "kl_error": r["kl_error"],
+        "paper_accuracy": accuracy[k] if accuracy and temperature == 1 else "", "paper_kl": kl[k] if kl else "",
+    }  # fmt: skip
+
+
+def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]]) -> None:
+    """Figure 3, from each run's grammar and `comparison`: a line for each, and heat maps of grammars by variants."""
+    heading, lines = list(runs[0][1]), [list(line.values()) for _, line in runs]
     print(report.table([heading, *([f"{x:.4g}" if isinstance(x, float) else x for x in line] for line in lines)]))
     report.write_csv(folder / "sample_compare.csv", [heading, *lines])
-    grammars = [g for k, (_, _, g, _) in enumerate(runs) if all(g != other for _, _, other, _ in runs[:k])]
+    firsts = [(g, line["grammar"]) for k, (g, line) in enumerate(runs) if all(g != other for other, _ in runs[:k])]
+    grammars, names = zip(*firsts, strict=True)
     title = "Figure 3. A cell is the mean of its runs; the paper's figure is in brackets"
     panels = (
         ("accuracy", "accuracy at cut 0, %", ".1f"),
@@ -365,18 +362,14 @@ def compare(folder: Path, runs: list[tuple[str, str, cfg.Grammar, Results]]) -> 
                 np.full((len(grammars), len(VARIANTS)), "", object),
             )
             for i, j in np.ndindex(grid.shape):
-                if cell := [
-                    line
-                    for line, run in zip(lines, runs, strict=True)
-                    if run[2] == grammars[i] and run[1] == VARIANTS[j]
-                ]:
-                    grid[i, j] = np.mean([line[heading.index(key)] for line in cell])
-                    beside = cell[0][heading.index("true_entropy" if key == "entropy" else f"paper_{key}")]
+                if cell := [line for g, line in runs if g == grammars[i] and line["variant"] == VARIANTS[j]]:
+                    grid[i, j] = np.mean([line[key] for line in cell])
+                    beside = cell[0]["true_entropy" if key == "entropy" else f"paper_{key}"]
                     notes[i, j] = f"\n({beside:{form}})" if beside != "" else ""
             report.heat_map(
                 ax,
                 grid,
-                [g.name for g in grammars],
+                names,
                 VARIANTS,
                 f"{{:{form}}}",
                 notes=notes,
@@ -423,7 +416,8 @@ def sample(s: Settings) -> None:
         if s.prompt is not None:
             complete_prompt(s, run)
         else:
-            done.append((path, run.variant, run.g, judge_one(s, run.g, run, folder)))
+            r = judge_one(s, run.g, run, folder)
+            done.append((run.g, comparison(path, run.variant, run.g, r, s.temperature)))
     if len(done) > 1:
         compare(top, done)
 

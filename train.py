@@ -41,6 +41,7 @@ class Settings:
     bags: str | None = None  # make the grammar implicit: disjoint, overlap, or a file with lines such as `1: cat dog`
     bag_tokens: int = 300  # how many tokens to deal out
     bag_weights: Literal["uniform", "rank"] = "uniform"  # rank draws a bag's k-th token with weight 1/k
+    bag_seed: int = 0  # for dealing them, so that runs with different seeds share one language
     gamma: float = 0.0  # the fraction of training strings that are perturbed
     perturb: Literal["terminal", "random_nt", "fixed_nt"] = "terminal"  # and how
     tokenizer: Literal["compact", "gpt2"] = "compact"  # the grammar's tokens alone, or among GPT-2's 50,257
@@ -88,7 +89,9 @@ class Settings:
             self, "batch_size n_layer n_head n_embd max_iters eval_interval gradient_accumulation_steps data_workers", 1
         )
         configurator.require(
-            self, "seed learning_rate muon_rate weight_decay grad_clip warmup_iters eval_samples snapshot_interval", 0
+            self,
+            "seed bag_seed learning_rate muon_rate weight_decay grad_clip warmup_iters eval_samples snapshot_interval",
+            0,
         )
         configurator.require(self, "gamma rotary_fraction dropout muon_momentum beta1 beta2 decay_fraction", 0, 1)
         configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
@@ -121,6 +124,7 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
     v = gpt2.vocabulary(g) if wide else data.Vocabulary.compact(g, masked)
     if source:
         config = inherited(s, config, source.config)
+        report.say(f"the architecture is that of {s.init_from}: {config}")
     torch.manual_seed(s.seed)
     gpt = model.GPT(replace(config, vocab_size=v.size))
     if source:
@@ -167,7 +171,7 @@ def open_run(s: Settings, folder: Path) -> checkpoint.Run:
         g = cfg.Grammar(
             g.rules,
             g.start,
-            families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, cfg.read_lines),
+            families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.bag_seed, cfg.read_lines),
             g.name,
         )
     if s.init_from != "resume" and (s.overwrite or not (folder / "ckpt.pt").exists()):
@@ -348,14 +352,17 @@ def loop(s: Settings, run: checkpoint.Run, learner: Learner, stream: data.Stream
                 due, snap = (
                     k and (run.step % k == 0 or run.step == s.max_iters) for k in (s.eval_interval, s.snapshot_interval)
                 )
-                if due:
-                    bar.write(record(s, run, stream.tokens, evaluate), file=sys.stderr)
-                if snap:
-                    checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
-                if due or stop:
-                    write(run, learner)
+                try:
+                    if due:
+                        bar.write(record(s, run, stream.tokens, evaluate), file=sys.stderr)
+                    if snap:
+                        checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
+                finally:  # an evaluation that fails must not cost the steps before it
+                    if due or stop:
+                        write(run, learner)
             if stop:
-                raise SystemExit(1 if rank else f"stopped and saved at step {run.step}: the same command resumes")
+                again = "the same command without --overwrite" if s.overwrite else "the same command"
+                raise SystemExit(1 if rank else f"stopped and saved at step {run.step}: {again} resumes")
 
 
 def train(s: Settings) -> checkpoint.Run:

@@ -17,6 +17,7 @@ learning_rate = 3e-4
 beta1 = 0.9
 beta2 = 0.98
 weight_decay = 0.1
+grad_clip = 1.0  # ours
 warmup_iters = 0
 decay_fraction = 1.0
 

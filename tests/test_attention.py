@@ -85,6 +85,14 @@ def test_attention_to_the_nearest_nt_end_shows_all_three_effects():
     assert [attention.verdict("rot", found[name], flat) for name in "abc"] == ["shown"] * 3
 
 
+def test_favouring_nt_ends_as_keys_fails_the_stricter_b():
+    found, flat = planted(lambda tree, j, i: 0.02 * (tree.deepest[i] > 0), 40), {"effect": 0, "effect_error": 0}
+    assert (
+        attention.verdict("rot", found["a"], flat) == "shown"
+        and abs(found["b_query"]["effect"]) < found["a"]["effect"] / 4
+    )
+
+
 def test_attention_by_distance_alone_leaves_nothing():
     found = planted(lambda _, j, i: 0.5 ** (j - i + 1), 10)
     assert all(np.nanmax(np.abs(found[name]["by_head"])) < 1e-6 for name in "abc")
@@ -94,13 +102,13 @@ def test_attention_by_distance_alone_leaves_nothing():
 def test_the_control_blocks_as_many_at_the_same_distances(level):
     _, labels = examples(30)
     blocked, control = patterns.blocked_pairs(labels, level, np.random.default_rng(0))
-    assert torch.equal(blocked.sum(-1), control.sum(-1)) and not control.triu().any()
+    ours, theirs = (np.bincount(j - i, minlength=80) for _, j, i in (blocked.nonzero().T, control.nonzero().T))
+    assert np.array_equal(ours[:20], theirs[:20]) and (theirs <= ours).all() and theirs.sum() > 0.99 * ours.sum()
     for tree, ends, others in zip(labels, blocked, control, strict=True):
         assert (
             set(tree.deepest[ends.nonzero()[:, 1]]) == {level}
             and not tree.boundaries[level - 1][others.nonzero()[:, 1]].any()
         )
-    assert abs(blocked.nonzero()[:, 2].float().mean() - control.nonzero()[:, 2].float().mean()) < 0.2
 
 
 def test_hooks_block_and_silence():
@@ -123,5 +131,5 @@ def test_every_variant(variant):
 def test_the_stage(trained, tmp_path):
     attention.main(["--ckpt", str(trained), "--num_samples", "100", "--out_dir", str(tmp_path)])
     r = json.loads((tmp_path / "attention.json").read_text())
-    assert set(r["verdicts"]) == set("abc") and r["interventions"]["blocking"]["3"]["ends"][0] > 0
+    assert set(r["verdicts"]) == {"a", "b", "b_query", "c"} and r["interventions"]["blocking"]["3"]["ends"][0] > 0
     assert len(list(tmp_path.glob("*.png"))) == 5

@@ -166,16 +166,19 @@ def test_limits(monkeypatch):
     g = cfg.load("cfg3f")
     with pytest.raises(cfg.GrammarError, match="limit is 10,000"):
         cfg.log2p(g, [np.ones(10_001, int)])
-    with pytest.raises(cfg.ChartTooLarge):
+    with pytest.raises(cfg.GrammarError, match="limit is 6,324"):
         cfg.log2p(cfg.parse("S -> S S | 'a'"), [np.ones(9000, int)])
     strings = cfg.sample(g, 20)
     expected = cfg.log2p(g, strings)
     monkeypatch.setattr(cfg, "MAX_CHART", 30_000)  # a batch that is too large is split, not refused
     np.testing.assert_allclose(cfg.log2p(g, strings), expected)
+    monkeypatch.setattr(cfg, "MAX_CHART", 100)
+    with pytest.raises(cfg.ChartTooLarge):
+        cfg.log2p(g, strings)
 
 
 def test_commands(tmp_path, capsys):
-    (tmp_path / "x").write_text("( )\n\n) (\n( q\n(\n")
+    (tmp_path / "x").write_text("( )\n , ,\n) (\n( q\n(\n")
     results = {}
     for name, main in {"check": cfg.main, "next": exact.main, "parse": exact.main, "edits": exact.main}.items():
         main([name, "--grammar", "parentheses", "--input", str(tmp_path / "x")])

@@ -94,6 +94,11 @@ def test_mistakes_name_file_line_and_cause(text, line, cause, tmp_path):
     assert re.search(f"{tmp_path}/g:{line}: .*{cause}", helpers.refusal(cfg.main, "show", "--grammar", tmp_path / "g"))
 
 
+def test_a_bare_arrow_above_alternatives_warns():
+    with pytest.warns(UserWarning, match="2: nothing after the arrow"):
+        assert cfg.parse("S ->\n | 'a'") == cfg.parse("S -> ε | 'a'")
+
+
 def test_unreachable_symbols_warn(tmp_path):
     (tmp_path / "g").write_text("S -> 'a'\nLost -> 'b'")
     with pytest.warns(UserWarning, match="never reaches Lost"):
@@ -101,7 +106,8 @@ def test_unreachable_symbols_warn(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["1 2 3", "1\t2\t3\r\n", "1,2,3", "1, 2, 3,", "[1, 2, 3]", "['1', '2', '3']", "[1 2 3]", "123"]
+    "line",
+    ["1 2 3", "1\t2\t3\r\n", "1,2,3", "1, 2, 3,", "[1, 2, 3]", "['1', '2', '3']", "[1 2 3]", "123", '"1","2","3"'],
 )
 def test_strings_as_people_type_them(line):
     assert cfg.load("demo").encode(line).tolist() == [1, 2, 3]
