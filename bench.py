@@ -13,14 +13,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
     import cfg, configurator, exact, report
@@ -49,6 +51,7 @@ class Settings:
         configurator.require(self, "num_samples n_layer n_head n_embd block_size batch_size", 1)
 
 
+VARIANTS = ["abs", "rel", "rot", "pos", "uni"]
 Timing = tuple[float, float]  # (seconds, units of work done)
 
 
@@ -166,62 +169,53 @@ def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
     return waited, stepped
 
 
-def with_memory(job: Callable[..., Timing], *arguments: Any) -> tuple[float, float, float]:
+class Result(NamedTuple):
+    seconds: float
+    rate: float
+    megabytes: float
+
+
+def with_memory(job: Callable[..., Timing], *arguments: Any) -> Result:
     sys.stdout = sys.stderr  # peers print as they please
     seconds, units = job(*arguments)
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return seconds, units, peak / (1e6 if sys.platform == "darwin" else 1e3)
+    return Result(seconds, units / seconds, peak / (1e6 if sys.platform == "darwin" else 1e3))
 
 
-def apart(job: Callable[..., Timing], *arguments: Any) -> tuple[float, float, float]:
-    """(seconds, units, peak MB) from a fresh process."""
+def apart(job: Callable[..., Timing], *arguments: Any) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(with_memory, job, *arguments).result()
 
 
-def bench(s: Settings) -> None:
-    rows: list[list[str]] = []
-    for work in s.only:
-        unit, n = (
-            "strings" if work in ("check", "rows") else "tokens",
-            {"step": 3, "generate": max(1, s.num_samples // 125)}.get(work, s.num_samples),
-        )
-        if work == "data":
-            waited, stepped, peak = apart(model_work, s, work, "rot", 100)
-            rows.append(["waiting for exact targets", f"{waited / stepped:.1%} of a step", "", f"{peak:.0f}", "", ""])
-            continue
-        on_model, theirs = work in ("step", "generate"), None
-        if on_model and s.nanogpt:
+def compared(s: Settings, work: str) -> Iterator[list[str]]:
+    """The table's rows for one kind of work."""
+    n = {"step": 3, "generate": max(1, s.num_samples // 125)}.get(work, s.num_samples)
+    unit, theirs = "strings" if work in ("check", "rows") else "tokens", None
+    if work in ("step", "generate"):
+        jobs = {v: partial(model_work, s, work, v) for v in (VARIANTS if work == "step" else ["abs"])}
+        if s.nanogpt:
             theirs = apart(model_work, s, work, "nanoGPT", 10 * n if work == "step" else n)
-        elif not on_model and s.authors:
+    else:
+        jobs = {"": partial(grammar_work, s, work)}
+        if s.authors:
             theirs = apart(authors_work, s, work)
-        for variant in {"step": ("abs", "rel", "rot", "pos", "uni"), "generate": ("abs",)}.get(work, ("",)):
-            small, large = (
-                apart(model_work, s, work, variant, k) if on_model else apart(grammar_work, s, work, k)
-                for k in (n, 10 * n)
-            )
-            seconds, units, _ = (
-                small if work == "generate" else large
-            )  # the size that the peer is given, where it matters
-            beside = (
-                [
-                    f"{theirs[1] / theirs[0]:,.{2 if unit == 'strings' else 0}f}",
-                    f"{units / seconds * theirs[0] / theirs[1]:,.2f}",
-                ]
-                if theirs
-                else ["", ""]
-            )
-            rows.append(
-                [
-                    f"{work} {variant}",
-                    f"{units / seconds:,.0f} {unit}/s",
-                    f"{small[0]:.2f}, {large[0]:.2f}",
-                    f"{small[2]:.0f}, {large[2]:.0f}",
-                    *beside,
-                ]
-            )
-            report.say("  ".join(rows[-1]))
-    print(report.table([["work", "rate", "seconds at 1x, 10x", "peak MB at 1x, 10x", "peer's rate", "ratio"], *rows]))
+    for variant, job in jobs.items():
+        small, large = apart(job, n), apart(job, 10 * n)
+        rate = small.rate if work == "generate" else large.rate  # at the size that nanoGPT is given
+        sizes = [f"{small.seconds:.2f}, {large.seconds:.2f}", f"{small.megabytes:.0f}, {large.megabytes:.0f}"]
+        beside = [f"{theirs.rate:,.2f}", f"{rate / theirs.rate:,.2f}"] if theirs else ["", ""]
+        yield [f"{work} {variant}", f"{rate:,.0f} {unit}/s", *sizes, *beside]
+
+
+def bench(s: Settings) -> None:
+    rows = [["work", "rate", "seconds at 1x, 10x", "peak MB at 1x, 10x", "peer's rate", "ratio"]]
+    for work in tqdm(s.only, leave=False, disable=None):
+        if work == "data":
+            found = apart(model_work, s, work, "rot", 100)
+            rows.append(["waiting for data", f"{1 / found.rate:.1%} of a step", "", f"{found.megabytes:.0f}", "", ""])
+        else:
+            rows += compared(s, work)
+    print(report.table(rows))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -49,6 +49,10 @@ class Settings:
     bag_tokens: int = 300  # bags: how many tokens to deal out
     bag_weights: Literal["uniform", "rank"] = "uniform"  # bags: rank draws a bag's k-th token with weight 1/k
 
+    def __post_init__(self) -> None:
+        if min(self.seed, self.num_samples) < 0:
+            raise ValueError("--seed and --num_samples must be at least 0")
+
 
 MAX_RULES = 200_000
 MAX_NONTERMINALS = 2_000
@@ -701,10 +705,8 @@ class Binarised:
                 f"{g.name}: too many distinct long rules: {len(rows):,} prefixes by {len(columns):,} symbols"
             )
         self.row, self.column = np.zeros((2, self.size), np.int64)
-        self.row[rows], self.column[columns] = (
-            (len(columns) + 1) * np.arange(1, len(rows) + 1),
-            np.arange(1, len(columns) + 1),
-        )
+        self.row[rows] = np.arange(1, len(rows) + 1) * (len(columns) + 1)
+        self.column[columns] = np.arange(1, len(columns) + 1)
         self.step = np.zeros((len(rows) + 1) * (len(columns) + 1), np.int32)
         self.step[self.row[left] + self.column[right]] = pairs
 
@@ -715,13 +717,8 @@ class Binarised:
             self.lift = Links(whole, g.lhs, logw, self.size)
         else:  # everything that an item becomes without growing: by whole rules, and beside empty symbols
             weights = np.concatenate([logw, self.empty[right], self.empty[left]])
-            self.lift = closure(
-                np.concatenate([whole, left, right]),
-                np.concatenate([g.lhs, pairs, pairs]),
-                weights,
-                self.size,
-                mode != "sum",
-            )
+            sources, targets = np.concatenate([whole, left, right]), np.concatenate([g.lhs, pairs, pairs])
+            self.lift = closure(sources, targets, weights, self.size, mode != "sum")
         inner = right >= g.root
         self.waits = Links(left[inner], pairs[inner], np.zeros(inner.sum()), self.size)
 
@@ -767,30 +764,26 @@ class Chart:
         self.whole = np.full(len(self.tokens), -np.inf)  # (positions,) the root's value over the tokens so far
         self.whole[self.first] = self.nodes.empty[g.root]
         for items in self.layers[0]:
-            roots = items.take(
-                np.flatnonzero((items.node == g.root) & (self.first[self.string[items.start]] == items.start))
-            )
-            self.whole[roots.end] = roots.logp
+            roots = (items.node == g.root) & (items.start == self.first[self.string[items.start]])
+            self.whole[items.end[roots]] = items.logp[roots]
         self.logp = self.whole[self.last]
 
     def reserve(self, entries: int) -> None:
         self.entries += entries
         if self.entries > (MAX_CHART if len(self.lengths) == 1 else MAX_CHART // 25):  # `over_charts` halves a batch
-            raise ChartTooLarge(
-                f"{self.g.name}: the chart of a string of {self.lengths.max():,} tokens passes the limit of {MAX_CHART:,} entries"
-            )
+            raise ChartTooLarge(f"a chart over {self.lengths.max():,} tokens passes the limit of {MAX_CHART:,} entries")
 
     def key(self, start: Array, end: Array, node: Array) -> Array:
-        return ((start << self.width_bits) + (end - start) << self.node_bits) + node
+        return (((start << self.width_bits) + end - start) << self.node_bits) + node
 
     def merged(self, items: Items) -> Items:
         """One item for each node and span, in order of start."""
         if self.budget < math.inf:
             items = items.take(np.flatnonzero(items.logp >= -self.budget))
         keys, logp = merge(self.key(items.start, items.end, items.node), items.logp, self.best)
-        start = keys >> self.node_bits + self.width_bits
-        width = (keys >> self.node_bits) & (1 << self.width_bits) - 1
-        return Items(start, start + width, keys & (1 << self.node_bits) - 1, logp)
+        start = keys >> (self.node_bits + self.width_bits)
+        width = (keys >> self.node_bits) & ((1 << self.width_bits) - 1)
+        return Items(start, start + width, keys & ((1 << self.node_bits) - 1), logp)
 
     def extend(self, items: Items, symbols: Items, count: Array) -> Items:
         """Each item joined to each of the `symbols` that start where it ends; `count` tallies their starts."""
@@ -832,35 +825,32 @@ class Chart:
         inside = np.full((longest + 1) * positions * kinds, -np.inf)  # [width, start, nonterminal], flat
         room = self.last[self.string] - np.arange(positions)
         count = np.bincount(leaves.start, minlength=positions)
-        cell, target, reach, weight = *np.zeros((3, 0), np.int64), np.zeros(0)  # the waiting prefixes
+        # For each waiting prefix: where in `inside` to look, but for the width; the start and node that it
+        # would make; the tokens left in its string; and its value.
+        cell, target, reach = np.zeros((3, 0), np.int64)
+        weight: Array = np.zeros(0)
         found = [self.lifted(leaves)]
         for width in range(2, longest + 1):
             new = found[-1]
             self.reserve(len(new.node))
             done = new.take(np.flatnonzero((new.node >= g.root) & (new.node < len(g.symbols))))
             inside[((width - 1) * positions + done.start) * kinds + done.node - g.root] = done.logp
+
             owner, node, logp = nodes.waits.follow(new.node, new.logp)
-            start = new.start.take(owner)
-            cell = np.concatenate(
-                [cell, (new.end.take(owner) - (width - 1) * positions) * kinds + nodes.right[node] - g.root]
-            )
-            target = np.concatenate([target, start * nodes.size + node])
-            reach, weight = np.concatenate([reach, room.take(start)]), np.concatenate([weight, logp])
+            start, end = new.start.take(owner), new.end.take(owner)
+            cell = np.append(cell, (end - (width - 1) * positions) * kinds + nodes.right[node] - g.root)
+            target = np.append(target, start * nodes.size + node)
+            reach, weight = np.append(reach, room.take(start)), np.append(weight, logp)
             if width % 4 == 0:  # those whose string has run out only find empty cells
                 alive = np.flatnonzero(reach >= width)
-                cell, target, reach, weight = (
-                    cell.take(alive),
-                    target.take(alive),
-                    reach.take(alive),
-                    weight.take(alive),
-                )
+                cell, target, reach, weight = cell[alive], target[alive], reach[alive], weight[alive]
+
             logp = weight + inside.take(cell + width * positions * kinds)
             hit = np.flatnonzero(logp > -np.inf)
             keys, logp = merge(target.take(hit), logp.take(hit), self.best)
             start, node = np.divmod(keys, nodes.size)
-            found.append(
-                self.lifted(concat([Items(start, start + width, node, logp), self.extend(new, leaves, count)]))
-            )
+            by_terminal = self.extend(new, leaves, count)
+            found.append(self.lifted(concat([Items(start, start + width, node, logp), by_terminal])))
         return found
 
 
@@ -887,12 +877,12 @@ def over_charts(
     load = math.inf
     for k in order:
         if load > 1:
-            batches, load = [*batches, []], 0
+            batches.append([])
+            load = 0
         batches[-1].append(k)
-        cells = (len(strings[k]) + 1) * (
-            len(g.symbols) + (0 if g.layered else len(strings[k]) * min(len(g.rhs), 500) // 4)
-        )
-        load += max((len(strings[k]) + 1) / 50_000, cells / 1_000_000)
+        n = len(strings[k]) + 1  # a batch should fit the processor's cache: guess at its entries for each position
+        entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 500) // 4)
+        load += n * max(20, entries) / 1_000_000
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         results = dict(zip(order, (result for part in pool.map(work, batches) for result in part), strict=True))
     return [results[k] for k in range(len(strings))]
@@ -979,13 +969,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         from . import configurator, families, treebank
 
-    def checked(job: Callable[[Settings], None]) -> Callable[[Settings], None]:
-        def run(s: Settings) -> None:
-            configurator.require(s, "seed num_samples", 0)
-            job(s)
-
-        return run
-
     def random(s: Settings) -> None:
         rules = families.layered(s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols, s.seed)
         print(to_text(Grammar(rules)), end="")
@@ -999,15 +982,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         dealt = families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, read_lines)
         print(to_text(Grammar(g.rules, g.start, dealt, g.name)), end="")
 
-    jobs = {
-        "show": show_command,
-        "sample": sample_command,
-        "check": check_command,
-        "random": random,
-        "induce": induce,
-        "bags": bags,
-    }
-    configurator.run(Settings, {name: checked(job) for name, job in jobs.items()}, argv)
+    commands = {"show": show_command, "sample": sample_command, "check": check_command}
+    configurator.run(Settings, {**commands, "random": random, "induce": induce, "bags": bags}, argv)
 
 
 if __name__ == "__main__":

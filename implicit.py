@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING or not __package__:
-    import checkpoint, configurator, report
+    import checkpoint, configurator, figures, report
 else:
-    from . import checkpoint, configurator, report
+    from . import checkpoint, configurator, figures, report
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,12 @@ def study(s: Settings, run: checkpoint.Run, folder: Path) -> dict[str, Any]:
     group = np.array([sets.index(terminals) for terminals in bags])
     order, sizes, names = group.argsort(kind="stable"), np.bincount(group), ["+".join(terminals) for terminals in sets]
     r: dict[str, Any] = {"grammar": g.name, "step": run.step, "groups": dict(zip(names, sizes, strict=True))}
-    title = f"{run.variant} on {g.name} with {len(g.tokens)} tokens: the correlation between token embeddings"
-    with report.figure(folder / "implicit.png", title, 1, 2, (5, 4.2)) as axes:
-        for ax, (who, subject) in zip(axes[0], (("model", run), ("untrained", run.untrained())), strict=True):
-            correlation = np.corrcoef(subject.gpt.transformer.wte.weight.detach().numpy()[list(run.vocabulary.ids[1:])])
-            r[who] = measure(correlation, group, s.seed)
-            ax.figure.colorbar(ax.imshow(correlation[np.ix_(order, order)], cmap="RdBu_r", vmin=-1, vmax=1))
-            ax.set_xticks(sizes.cumsum() - sizes / 2 - 0.5, names, rotation=90)
-            ax.set_yticks(sizes.cumsum() - sizes / 2 - 0.5, names)
-            ax.set(title=who, xlabel="tokens, by the bags that they are in")
+    matrices = {}
+    for who, subject in (("model", run), ("untrained", run.untrained())):
+        correlation = np.corrcoef(subject.gpt.transformer.wte.weight.detach().numpy()[list(run.vocabulary.ids[1:])])
+        r[who], matrices[who] = measure(correlation, group, s.seed), correlation[np.ix_(order, order)]
+    title = f"{run.variant} on {g.name} with {len(g.tokens)} tokens"
+    figures.correlations(folder / "implicit.png", title, matrices, r["groups"])
     report.write_json(folder / "implicit.json", s, r)
     return r
 

@@ -21,10 +21,9 @@ else:
 Array = np.ndarray
 
 
-def distance_sums(weights: Tensor, lengths: Tensor) -> Tensor:
-    """From A (B, heads, j, i), the sum over strings and pairs for each distance j - i: (heads, T)."""
+def distance_sums(weights: Tensor, real: Tensor) -> Tensor:
+    """From A (B, heads, j, i), the sum over the `real` (B, j) queries for each distance j - i: (heads, T)."""
     T = weights.size(-1)
-    real = torch.arange(T, device=weights.device) < lengths[:, None]
     total = (weights * real[:, None, :, None]).sum(0).tril()
     return F.pad(total.mT, (0, T)).flatten(1).unfold(1, T, 2 * T + 1).sum(1)  # row i, moved left by i
 

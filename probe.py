@@ -11,6 +11,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -22,9 +23,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, exact, judge, measures, readout, report
+    import cfg, checkpoint, configurator, data, exact, figures, judge, measures, readout, report
 else:
-    from . import cfg, checkpoint, configurator, data, exact, judge, measures, readout, report
+    from . import cfg, checkpoint, configurator, data, exact, figures, judge, measures, readout, report
 
 
 Mask = Literal["full", "tridiagonal", "diagonal"]
@@ -138,66 +139,62 @@ def states(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int])
     return run.gpt.hidden(run.vocabulary.pad(strings).to(run.gpt.device), layers, lengths + 2)[:, :, 1:-1], lengths
 
 
+def whiteners(s: Settings, run: checkpoint.Run, layers: Sequence[int]) -> dict[int, tuple[Tensor, Tensor]]:
+    n = math.ceil(max(4000, 10 * run.gpt.config.n_embd) / run.g.mean_length)
+    strings, found = cfg.sample(run.g, n, data.random_stream(s.seed, "whiten")), []
+    for batch in judge.by_length(strings, judge.pass_size(run.gpt)):
+        hidden, lengths = states(run, [strings[k] for k in batch], layers)
+        found.append(hidden[:, torch.arange(hidden.size(2), device=hidden.device) < lengths[:, None]])
+    return {layer: readout.whitener(x) for layer, x in zip(layers, torch.cat(found, 1), strict=True)}
+
+
+class Reading(NamedTuple):
+    """What the probes of one layer and mask make of some strings."""
+
+    key: tuple[int, str]
+    batch: list[int]  # which strings
+    loss: Tensor  # summed over tokens and levels
+    ancestors: Tensor  # (B, T, levels) symbols
+    boundaries: Tensor  # (B, T, levels)
+    hits: Tensor  # the ancestors that are right, averaged over levels
+
+
 class Probes(torch.nn.Module):
     """For each layer and mask, the paper's two probes: G for ancestors and G' for boundaries."""
 
     def __init__(self, s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str]) -> None:
         super().__init__()
-        self.run, self.layers, self.classes = run, layers, classes(run.g)
-        self.keys = [(layer, mask) for layer in layers for mask in masks]
-        width, positions = run.gpt.config.n_embd, judge.length_limit(run.g)
-        heads = s.heads or (16 if width >= 512 else 8)
-        self.ancestor, self.boundary = (
-            torch.nn.ModuleList(
-                readout.Probe(width, outputs, positions, heads, s.position_size or 4 * heads, mask)
-                for _, mask in self.keys
-            )
-            for outputs in (sum(map(len, self.classes)), len(self.classes))
-        )
-        self.white = {}
-        if s.whiten:
-            strings = draw(
-                run.g, math.ceil(max(4000, 10 * width) / run.g.mean_length), data.random_stream(s.seed, "whiten")
-            ).strings
-            passes = (
-                states(run, [strings[k] for k in batch], layers)
-                for batch in judge.by_length(strings, judge.pass_size(run.gpt))
-            )
-            found = torch.cat(
-                [x[:, torch.arange(x.size(2), device=x.device) < lengths[:, None]] for x, lengths in passes], 1
-            )
-            self.white = {layer: readout.whitener(x) for layer, x in zip(layers, found, strict=True)}
+        self.run, self.layers, self.keys = run, layers, list(product(layers, masks))
+        self.sizes = [len(level) for level in classes(run.g)]
+        self.base = torch.tensor([level[0] for level in classes(run.g)], device=run.gpt.device)  # each level's class 0
+        self.white = whiteners(s, run, layers) if s.whiten else {}
+        width, heads = run.gpt.config.n_embd, s.heads or (16 if run.gpt.config.n_embd >= 512 else 8)
+        shape = (judge.length_limit(run.g), heads, s.position_size or 4 * heads)
+        self.ancestor = torch.nn.ModuleList(readout.Probe(width, sum(self.sizes), *shape, m) for _, m in self.keys)
+        self.boundary = torch.nn.ModuleList(readout.Probe(width, len(self.sizes), *shape, m) for _, m in self.keys)
 
-    def forward(
-        self, examples: Examples
-    ) -> Iterator[tuple[tuple[int, str], list[int], Tensor, Tensor, Tensor, Tensor]]:
-        """Yields (layer and mask, which strings, their summed loss, ancestors, boundaries, ancestors right). One pass serves all."""
-        gpt, base = self.run.gpt, np.array([level[:1] for level in self.classes])
-        for batch in judge.by_length(examples.strings, judge.pass_size(gpt)):
+    def forward(self, examples: Examples) -> Iterator[Reading]:
+        """One pass of the model serves all the probes. They come one at a time, so that memory stays bounded."""
+        device = self.run.gpt.device
+        for batch in judge.by_length(examples.strings, judge.pass_size(self.run.gpt)):
             hidden, lengths = states(self.run, [examples.strings[k] for k in batch], self.layers)
             if not hidden.size(2):
                 continue
-            by_layer = {
-                layer: (x - self.white[layer][0]) @ self.white[layer][1] if self.white else x
-                for layer, x in zip(self.layers, hidden, strict=True)
-            }
+            by_layer = dict(zip(self.layers, hidden, strict=True))
+            for layer, (mean, matrix) in self.white.items():
+                by_layer[layer] = (by_layer[layer] - mean) @ matrix
             labels = [examples.labels[k] for k in batch]
-            symbols = pad_sequence([torch.tensor((x.symbols[1:-1] - base).T) for x in labels], True, data.IGNORE).to(
-                gpt.device
-            )  # (B, T, levels)
-            ends = pad_sequence([torch.tensor(x.boundaries[1:-1].T) for x in labels], True).to(gpt.device).float()
+            symbols = pad_sequence([torch.tensor(x.symbols[1:-1].T) for x in labels], True).to(device)  # 0 pads
+            ends = pad_sequence([torch.tensor(x.boundaries[1:-1].T) for x in labels], True).to(device)
+            targets = torch.where(symbols > 0, symbols - self.base, data.IGNORE)  # (B, T, levels)
             for key, ancestor, boundary in zip(self.keys, self.ancestor, self.boundary, strict=True):
-                logits = (
-                    ancestor(by_layer[key[0]], lengths).mT.contiguous().split([len(level) for level in self.classes], 1)
-                )
+                logits = ancestor(by_layer[key[0]], lengths).mT.contiguous().split(self.sizes, 1)
                 odds = boundary(by_layer[key[0]], lengths)
-                loss = F.binary_cross_entropy_with_logits(odds, ends, (symbols >= 0).float(), reduction="sum")
-                loss = loss + sum(
-                    F.cross_entropy(x, y, ignore_index=data.IGNORE, reduction="sum")
-                    for x, y in zip(logits, symbols.unbind(-1), strict=True)
-                )
-                guess = torch.stack([x.max(1).indices for x in logits], -1)
-                yield key, batch, loss, guess, odds > 0, ((guess == symbols).sum() / len(self.classes))
+                loss = F.binary_cross_entropy_with_logits(odds, ends.float(), (symbols > 0).float(), reduction="sum")
+                for x, y in zip(logits, targets.unbind(-1), strict=True):
+                    loss = loss + F.cross_entropy(x, y, ignore_index=data.IGNORE, reduction="sum")
+                guess = torch.stack([x.max(1).indices for x in logits], -1) + self.base
+                yield Reading(key, batch, loss, guess, odds > 0, (guess == symbols).sum() / len(self.sizes))
 
 
 def train_probes(s: Settings, probes: Probes, name: str) -> tuple[int, bool]:
@@ -213,9 +210,9 @@ def train_probes(s: Settings, probes: Probes, name: str) -> tuple[int, bool]:
         if step == end:
             break
         examples = draw(g, size, data.random_stream(s.seed, "probe", step))
-        for *_, loss, _, _, right in probes(examples):
-            (loss / (size * g.mean_length)).backward()
-            hits += float(right) / len(probes.keys)
+        for reading in probes(examples):
+            (reading.loss / (size * g.mean_length)).backward()
+            hits += float(reading.hits) / len(probes.keys)
         tokens += sum(map(len, examples.strings))
         optimizer.param_groups[0]["lr"] = s.learning_rate * min(1, 3 * (end - step) / end)
         optimizer.step()
@@ -235,12 +232,12 @@ def measure(s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequ
     steps, settled = train_probes(s, probes, f"probes at step {run.step}")
     if s.settle and not settled:
         report.say(f"note: the probes of step {run.step} had not settled after {steps} steps: raise --max_iters")
-    tallies, base = defaultdict(list), np.array([level[:1] for level in probes.classes])
+    tallies = defaultdict(list)
     with torch.no_grad():
         for key, batch, _, ancestors, boundaries, _ in probes(test):
             for k, ancestor, boundary in zip(batch, ancestors.cpu().numpy(), boundaries.cpu().numpy(), strict=True):
                 n = len(test.strings[k])
-                tallies[key].append(tally(test.labels[k], ancestor[:n].T + base, boundary[:n].T))
+                tallies[key].append(tally(test.labels[k], ancestor[:n].T, boundary[:n].T))
     return {
         "probe_steps": steps,
         "settled": settled,
@@ -268,7 +265,7 @@ def save_states(path: Path, run: checkpoint.Run, layers: Sequence[int], test: Ex
     report.say(f"wrote {path}")
 
 
-# ----------------------------------------------------------------------------------------- showing
+# --------------------------------------------------------------------------------------- reporting
 
 
 def lines(r: Results) -> dict[str, Results]:
@@ -287,30 +284,16 @@ def lines(r: Results) -> dict[str, Results]:
 
 
 def show(path: Path, title: str, panels: dict[str, dict[str, dict[int, float]]]) -> None:
-    """Each panel (row -> level -> fraction) as a table and as a heat map, with levels from the leaves up as in the paper."""
+    """Each panel (row -> level -> fraction) as a table and a heat map. Levels run from the leaves, as in the paper."""
     print(title)
-    columns, height = min(3, len(panels)), 1 + 0.24 * max(map(len, panels.values()))
-    with report.figure(
-        path, f"{title}\nIn %. NT2 is the level next to the root.", -(-len(panels) // columns), columns, (4.8, height)
-    ) as axes:
-        for ax in axes.flat[len(panels) :]:
-            ax.axis("off")
-        for ax, (name, rows) in zip(axes.flat, panels.items(), strict=False):
-            levels = sorted({level for row in rows.values() for level in row}, reverse=True)
-            grid, heading = (
-                np.array([[row.get(level, np.nan) for level in levels] for row in rows.values()]),
-                [f"NT{level}" for level in levels],
-            )
-            print(
-                report.table(
-                    [
-                        [f"{name}, %", *heading],
-                        *([label, *map(report.percent, values)] for label, values in zip(rows, grid, strict=True)),
-                    ]
-                )
-            )
-            report.heat_map(ax, 100 * grid, list(rows), heading, vmin=0, vmax=100)
-            ax.set_title(name)
+    grids = {}
+    for name, rows in panels.items():
+        levels = sorted({level for row in rows.values() for level in row}, reverse=True)
+        grid = np.array([[row.get(level, np.nan) for level in levels] for row in rows.values()])
+        grids[name] = (grid, list(rows), [f"NT{level}" for level in levels])
+        body = [[label, *map(report.percent, values)] for label, values in zip(rows, grid, strict=True)]
+        print(report.table([[f"{name}, %", *grids[name][2]], *body]))
+    figures.percentages(path, title, grids)
 
 
 def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:

@@ -7,6 +7,7 @@ A completion is right if the clean prefix followed by it is in the language.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,9 @@ import numpy as np
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, judge, report
+    import cfg, checkpoint, configurator, data, figures, judge, report
 else:
-    from . import cfg, checkpoint, configurator, data, judge, report
+    from . import cfg, checkpoint, configurator, data, figures, judge, report
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,7 @@ def measure(s: Settings, run: checkpoint.Run) -> Results:
         "perturb": run.settings["perturb"] if gamma else "clean",
     }
     r |= {key: {kind: {} for kind in prompts} for key in ("accuracy", "accuracy_interval")}
-    for kind, temperature in tqdm(
-        [(kind, t) for kind in prompts for t in s.temperatures], str(run.folder), leave=False, disable=None
-    ):
+    for kind, temperature in tqdm(list(product(prompts, s.temperatures)), str(run.folder), leave=False, disable=None):
         samples = judge.complete(run, prompts[kind], limit, temperature, rng)
         restored = [
             np.concatenate([x[: len(prompt)], y[len(prompt) :]])
@@ -69,66 +68,27 @@ def measure(s: Settings, run: checkpoint.Run) -> Results:
         r["accuracy"][kind][temperature] = hits / len(clean)
         r["accuracy_interval"][kind][temperature] = judge.interval(hits, len(clean))
     r["unchanged_prefixes"] = np.mean([np.array_equal(*pair) for pair in zip(clean, prompts["corrupted"], strict=True)])
-    if (
-        gamma
-    ):  # an error can leave a string valid, so a perfect copy of the training data is invalid less often than gamma
+    if gamma:  # an error can leave a string valid, so fewer than gamma of the training strings are invalid
         r["invalid_in_training"] = gamma * float(1 - cfg.valid(g, data.perturbed(g, r["perturb"], 2000, rng)).mean())
     return r
 
 
-def show(folder: Path, s: Settings, results: list[Results]) -> None:
-    cells = [(kind, t) for kind in results[0]["accuracy"] for t in s.temperatures]
-    rows = [f"{'no' if kind == 'none' else kind} prefix, τ = {t:g}" for kind, t in cells]
-    names = [r["perturb"] + (f" γ={r['gamma']:g}" if r["gamma"] else "") for r in results]
-    grid = 100 * np.array([[r["accuracy"][kind][t] for r in results] for kind, t in cells])
-    spans = np.array(
-        [
-            ["{:.1f} to {:.1f}".format(*100 * np.array(r["accuracy_interval"][kind][t])) for r in results]
-            for kind, t in cells
-        ],
-        object,
-    )
-    body = [
-        [row, *(f"{x:.1f} ({span})" for x, span in zip(grid[k], spans[k], strict=True))] for k, row in enumerate(rows)
+def show(folder: Path, s: Settings, runs: list[Results]) -> None:
+    cells = list(product(runs[0]["accuracy"], s.temperatures))
+    names = [f"{'no' if kind == 'none' else kind} prefix, τ = {t:g}" for kind, t in cells]
+    grid = 100 * np.array([[r["accuracy"][kind][t] for r in runs] for kind, t in cells])
+    bounds = 100 * np.array([[r["accuracy_interval"][kind][t] for r in runs] for kind, t in cells])
+    intervals = np.array([[f"{low:.1f} to {high:.1f}" for low, high in row] for row in bounds], object)
+    rows = [
+        ["accuracy, % (95% interval)", *s.ckpt],
+        ["trained on", *(r["perturb"] + (f", γ = {r['gamma']:g}" if r["gamma"] else "") for r in runs)],
+        ["prefix length", *(r["cut"] for r in runs)],
+        ["corrupted but unchanged, %", *(report.percent(r["unchanged_prefixes"]) for r in runs)],
     ]
-    print(
-        report.table(
-            [
-                ["accuracy, % (95% interval)", *s.ckpt],
-                ["trained on", *names],
-                ["prefix length", *(r["cut"] for r in results)],
-                ["corrupted but unchanged, %", *(report.percent(r["unchanged_prefixes"]) for r in results)],
-                *body,
-            ]
-        )
-    )
-    title = f"Figure 8: accuracy on {', '.join(dict.fromkeys(r['grammar'] for r in results))} after training on clean or perturbed strings"
-    width = 2 + 0.95 * len(results)
-    with report.figure(folder / "robust.png", title, 1, 2, ((width + 4) / 2, 4.5), width_ratios=[width - 2, 3.4]) as (
-        (left, right),
-    ):
-        report.heat_map(left, grid, rows, names, notes="\n" + spans, vmin=0, vmax=100)
-        left.set_xticks(range(len(names)), [name.replace(" ", "\n") for name in names])
-        left.set(title="Accuracy in %, over its 95% interval", xlabel="training data")
-        right.set(
-            title="The mode switch: no prefix, τ = 1",
-            xlabel="γ, the share of perturbed training strings",
-            ylabel="share of invalid strings",
-            visible=1.0 in s.temperatures,
-        )
-        for k, kind in enumerate(dict.fromkeys(r["perturb"] for r in results) if 1.0 in s.temperatures else ()):
-            runs = sorted((r for r in results if r["perturb"] == kind), key=lambda r: r["gamma"])
-            gammas, accuracy = [r["gamma"] for r in runs], np.array([r["accuracy"]["none"][1.0] for r in runs])
-            spread = np.abs(np.array([r["accuracy_interval"]["none"][1.0][::-1] for r in runs]).T - accuracy)
-            right.errorbar(gammas, 1 - accuracy, spread, marker="o", color=f"C{k}", label=kind)
-            right.plot(
-                gammas,
-                [r.get("invalid_in_training", 0) for r in runs],
-                "x:",
-                color=f"C{k}",
-                label=None if k else "in the training data",
-            )
-            right.legend()
+    for name, values, texts in zip(names, grid, intervals, strict=True):
+        rows.append([name, *(f"{value:.1f} ({text})" for value, text in zip(values, texts, strict=True))])
+    print(report.table(rows))
+    figures.robustness(folder / "robust.png", runs, names, grid, intervals)
 
 
 def robust(s: Settings) -> None:

@@ -18,9 +18,9 @@ import numpy as np
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, exact, judge, measures, report
+    import cfg, checkpoint, configurator, data, exact, figures, judge, measures, report
 else:
-    from . import cfg, checkpoint, configurator, data, exact, judge, measures, report
+    from . import cfg, checkpoint, configurator, data, exact, figures, judge, measures, report
 
 
 @dataclass(frozen=True)
@@ -183,150 +183,44 @@ def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
     report.say(f"{samples.correct(g).sum()} of {len(samples.strings)} completions are valid")
 
 
-# ----------------------------------------------------------------------------------------- showing
+# --------------------------------------------------------------------------------------- reporting
 
 
 def summary(r: Results) -> str:
-    def pm(estimate: dict[str, float], form: str) -> str:
-        return "-" if math.isnan(estimate["mean"]) else f"{estimate['mean']:{form}} ± {estimate['error']:{form}}"
+    def pm(estimate: dict[str, float], digits: int) -> str:
+        mean, error = estimate["mean"], estimate["error"]
+        return "-" if math.isnan(mean) else f"{mean:.{digits}f} ± {error:.{digits}f}"
 
     rows = [["measure (± one standard error)", "model", "grammar"]]
     for cut, (low, high) in r["accuracy_interval"].items():
-        rows.append(
-            [
-                f"accuracy at cut {cut}, % (95% interval)",
-                f"{100 * r['accuracy'][cut]:.2f} ({100 * low:.2f} to {100 * high:.2f})",
-                "100",
-            ]
-        )
-    rows.append(
-        [
-            f"KL on {r['kl_strings']} valid strings, nats a token",
-            pm({"mean": r["kl"], "error": r["kl_error"]}, ".5f"),
-            "0",
-        ]
-    )
+        shown = f"{100 * r['accuracy'][cut]:.2f} ({100 * low:.2f} to {100 * high:.2f})"
+        rows.append([f"accuracy at cut {cut}, % (95% interval)", shown, "100"])
+    if r["kl_strings"]:
+        overall = {"mean": r["kl"], "error": r["kl_error"]}
+        rows.append([f"KL on {r['kl_strings']} strings, nats a token", pm(overall, 5), "0"])
     for name, kl in r["kl_by_level"].items():
-        rows.append(
-            [
-                "  "
-                + {"none": "after no boundary", "start": "at the start"}.get(name, f"after a level-{name} boundary"),
-                pm(kl, ".5f"),
-                "0",
-            ]
-        )
-    rows.append(["entropy, bits", pm(r["entropy"]["model"], ".1f"), pm(r["entropy"]["truth"], ".1f")])
-    rows.append(
-        [
-            "bits of the valid samples under the grammar",
-            pm(r["entropy"]["valid_under_grammar"], ".1f"),
-            pm(r["entropy"]["truth"], ".1f"),
-        ]
-    )
-    rows.append(["length", pm(r["length"]["model"], ".1f"), pm(r["length"]["truth"], ".1f")])
-    for level, gap in r["marginals"]["by_level"].items():
-        rows.append(
-            [f"relative gap in p(a, i) at level {level}", f"{gap['gap']:.3f}", f"{gap['chance']:.3f} by chance"]
-        )
+        place = {"none": "after no boundary", "start": "at the start"}.get(name, f"after a level-{name} boundary")
+        rows.append([f"  {place}", pm(kl, 5), "0"])
+    for key, label in (("model", "entropy, bits"), ("valid_under_grammar", "bits of valid samples under the grammar")):
+        rows.append([label, pm(r["entropy"][key], 1), pm(r["entropy"]["truth"], 1)])
+    rows.append(["length", pm(r["length"]["model"], 1), pm(r["length"]["truth"], 1)])
+    for level, x in r["marginals"]["by_level"].items():
+        rows.append([f"relative gap in p(a, i) at level {level}", f"{x['gap']:.3f}", f"{x['chance']:.3f} by chance"])
     for row in (row for row in r["birthday"] if row["level"] == 1 and row["samples"]):
         counts = [f"{row[side]['distinct']} ± {row[side]['error']:.0f}" for side in ("model", "truth")]
-        rows.append([f"distinct among {row['samples']} expansions, root to level {row['to_level']}", *counts])
+        below = "whole strings" if row["to_level"] == "tokens" else f"root's expansions to level {row['to_level']}"
+        rows.append([f"distinct {below}, of {row['samples']}", *counts])
+
     text = report.table(rows)
     if r["error_causes"]:
         positions = np.repeat(np.arange(len(r["first_error_counts"])), r["first_error_counts"])
-        text += "invalid samples: " + ", ".join(f"{n} {cause}" for cause, n in r["error_causes"].items())
-        text += (
-            "; quartiles of the first error's position: "
-            + ", ".join(f"{q:.0f}" for q in np.quantile(positions, (0.25, 0.5, 0.75)))
-            + "\n"
+        text += "invalid samples: " + ", ".join(f"{n} {cause}" for cause, n in r["error_causes"].items()) + "\n"
+        text += "quartiles of the first error's position: {:.0f}, {:.0f}, {:.0f}\n".format(
+            *np.percentile(positions, (25, 50, 75))
         )
     if r["edits"]:
-        text += (
-            "substitutions that mend them: "
-            + ", ".join(f"{cost}: {n} samples" for cost, n in r["edits"].items())
-            + "\n"
-        )
+        text += "substitutions needed (samples): " + ", ".join(f"{cost} ({n})" for cost, n in r["edits"].items()) + "\n"
     return text
-
-
-def draw_summary(folder: Path, title: str, r: Results) -> None:
-    with report.figure(folder / "sample.png", title, 2, 2) as ((lengths, errors), (positions, levels)):
-        edges = np.arange(0, (top := max(map(len, r["length_counts"].values()))) + 1 + top // 40, 1 + top // 40) - 0.5
-        for side, counts in r["length_counts"].items():
-            lengths.hist(np.arange(len(counts)), edges, weights=counts, histtype="step", label=side)
-        lengths.set(title="Lengths", xlabel="tokens", ylabel="strings")
-        lengths.legend()
-        errors.hist(
-            np.arange(len(r["first_error_counts"])),
-            np.append(edges, edges[-1] + 1),
-            weights=r["first_error_counts"],
-            color="C3",
-        )
-        errors.set(
-            title=f"Where the {r['first_error_counts'].sum()} invalid samples became impossible",
-            xlabel="position",
-            ylabel="samples",
-        )
-        positions.plot(1 + np.arange(len(r["kl_by_position"])), r["kl_by_position"])
-        positions.set(
-            title="KL by position",
-            xlabel="position of the predicted token",
-            ylabel="nats",
-            visible=bool(r["kl_strings"]),
-        )
-        kl = {name: x for name, x in r["kl_by_level"].items() if math.isfinite(x["mean"])}
-        levels.bar(list(kl), [x["mean"] for x in kl.values()], yerr=[x["error"] for x in kl.values()] or None)
-        levels.set(
-            title="KL by the boundary just passed",
-            xlabel="its level (2 is next to the root)",
-            ylabel="nats",
-            visible=bool(kl),
-        )
-    m = r["marginals"]
-    if m["by_level"]:
-        shown = np.sort(np.argsort(-m["truth"].sum(1), kind="stable")[:32])
-        width = max(1, int((m["truth"].sum(0) >= 0.02 * m["truth"].sum(0).max()).sum()))
-        p, q, names = (
-            m["model"][shown, :width],
-            m["truth"][shown, :width],
-            [f"level {m['rows'][k][0]}: {m['rows'][k][1]}" for k in shown],
-        )
-        heading = f"{title}\np(a, i): how often token i lies under symbol a, in the best parses of valid samples"
-        with report.figure(
-            folder / "sample_marginals.png", heading, 1, 3, (4, 1.2 + 0.16 * len(shown)), sharey=True
-        ) as axes:
-            for ax, (name, values) in zip(
-                axes[0], {"model": p, "truth": q, "model - truth": p - q}.items(), strict=True
-            ):
-                options: Any = {"centred": True} if "-" in name else {"vmin": 0, "vmax": max(p.max(), q.max())}
-                ax.figure.colorbar(report.heat_map(ax, values, names, range(1, width + 1), None, **options))
-                ax.set(title=name, xlabel="position i")
-
-
-def draw_string(folder: Path, g: cfg.Grammar, string: Array, logp: Array | None) -> None:
-    """Figure 1, with the next-token rows under the tokens that they predict."""
-    tree, true, tokens = exact.parse(g, [string])[0], exact.next_rows(g, [string])[0], [g.columns[t] for t in string]
-    shown = np.sort(np.argsort(-true.sum(0), kind="stable")[:12])
-    panels = (
-        {"exact": true}
-        if logp is None
-        else {"exact": true, "model": np.exp(logp), "model - exact": np.exp(logp) - true}
-    )
-    size, ratios = (min(30, 3 + 0.16 * len(string)), 1.6), [2.5] + [1] * len(panels)
-    heading = (
-        f"A string of {g.name} under its most probable tree, and the probability of each token given those before it"
-    )
-    with report.figure(
-        folder / "sample_string.png", heading, 1 + len(panels), 1, size, sharex=True, height_ratios=ratios
-    ) as axes:
-        for ax, (name, rows) in zip(axes[1:, 0], panels.items(), strict=True):
-            options: Any = {"centred": True} if "-" in name else {"vmin": 0, "vmax": 1, "cmap": "Greys"}
-            image = report.heat_map(
-                ax, rows[:, shown].T, [g.columns[t] for t in shown], range(1, len(rows) + 1), None, **options
-            )
-            ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
-        report.draw_tree(axes[0, 0], tree or [], tokens)
-        axes[-1, 0].set_xlabel("position")
 
 
 def comparison(name: str, variant: str, g: cfg.Grammar, r: Results, temperature: float) -> Results:
@@ -347,35 +241,9 @@ def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]]) -> None:
     heading, lines = list(runs[0][1]), [list(line.values()) for _, line in runs]
     print(report.table([heading, *([f"{x:.4g}" if isinstance(x, float) else x for x in line] for line in lines)]))
     report.write_csv(folder / "sample_compare.csv", [heading, *lines])
-    firsts = [(g, line["grammar"]) for k, (g, line) in enumerate(runs) if all(g != other for other, _ in runs[:k])]
-    grammars, names = zip(*firsts, strict=True)
-    title = "Figure 3. A cell is the mean of its runs; the paper's figure is in brackets"
-    panels = (
-        ("accuracy", "accuracy at cut 0, %", ".1f"),
-        ("entropy", "entropy, bits (truth in brackets)", ".1f"),
-        ("kl", "KL, nats a token", ".5f"),
-    )
-    with report.figure(folder / "sample_compare.png", title, 1, 3, (4.2, 1 + 0.55 * len(grammars))) as axes:
-        for ax, (key, label, form) in zip(axes[0], panels, strict=True):
-            grid, notes = (
-                np.full((len(grammars), len(VARIANTS)), np.nan),
-                np.full((len(grammars), len(VARIANTS)), "", object),
-            )
-            for i, j in np.ndindex(grid.shape):
-                if cell := [line for g, line in runs if g == grammars[i] and line["variant"] == VARIANTS[j]]:
-                    grid[i, j] = np.mean([line[key] for line in cell])
-                    beside = cell[0]["true_entropy" if key == "entropy" else f"paper_{key}"]
-                    notes[i, j] = f"\n({beside:{form}})" if beside != "" else ""
-            report.heat_map(
-                ax,
-                grid,
-                names,
-                VARIANTS,
-                f"{{:{form}}}",
-                notes=notes,
-                cmap="viridis_r" if key == "kl" else "viridis",
-            )
-            ax.set_title(label)
+    grammars = [g for k, (g, _) in enumerate(runs) if all(g != other for other, _ in runs[:k])]
+    by_grammar = [[line for other, line in runs if other == g] for g in grammars]
+    figures.grammars_by_variants(folder / "sample_compare.png", by_grammar, VARIANTS)
 
 
 def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: Path) -> Results:
@@ -391,12 +259,16 @@ def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: P
         for error in score_run(s, run, card, examples) if run else score_file(s, card, examples):
             print(error, file=file)
     Path(file.name).replace(folder / "sample_errors.jsonl")
-    r = card.results() | ({"step": run.step, "variant": run.variant} if run else {})
+    r: Results = card.results() | ({"step": run.step, "variant": run.variant} if run else {})
     print(summary(r))
     report.write_json(folder / "sample.json", s, r)
-    draw_summary(folder, title, r)
+    figures.scorecard(folder / "sample.png", title, r)
+    if r["marginals"]["by_level"]:
+        figures.marginals(folder / "sample_marginals.png", title, r["marginals"])
     if examples:
-        draw_string(folder, g, *min(examples, key=lambda example: abs(len(example[0]) - 60)))
+        string, logp = min(examples, key=lambda example: abs(len(example[0]) - 60))
+        tree, true = exact.parse(g, [string])[0] or [], exact.next_rows(g, [string])[0]
+        figures.string_with_rows(folder / "sample_string.png", title, tree, g.columns, string, true, logp)
     return r
 
 

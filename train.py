@@ -25,9 +25,9 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, families, gpt2, judge, model, muon, report
+    import cfg, checkpoint, configurator, data, families, figures, gpt2, judge, model, muon, report
 else:
-    from . import cfg, checkpoint, configurator, data, families, gpt2, judge, model, muon, report
+    from . import cfg, checkpoint, configurator, data, families, figures, gpt2, judge, model, muon, report
 
 
 @dataclass(frozen=True)
@@ -317,7 +317,7 @@ def write(run: checkpoint.Run, learner: Learner) -> None:
     checkpoint.save(replace(run, optimizer=learner.state()), run.folder / "ckpt.pt")
     (run.folder / "log.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in run.log), encoding="utf-8")
     if run.log:
-        report.draw_curves(run.folder / "log.png", f"{run.variant} on {run.g.name}", run.log)
+        figures.curves(run.folder / "log.png", f"{run.variant} on {run.g.name}", run.log)
 
 
 def record(s: Settings, run: checkpoint.Run, tokens: float, evaluate: Callable[[], dict[str, float]]) -> str:

@@ -1,0 +1,17 @@
+# cfg3b on 2 CPU cores. In equal time uniform attention gets furthest here: its cost is linear in the length.
+grammar = "cfg3b"
+out_dir = "out/cfg3b_cpu"
+attention = "uni"
+n_layer = 8
+n_embd = 96
+activation = "relu2"
+
+batch_size = 4
+max_iters = 6000
+muon_rate = 0.006
+muon_momentum = 0.9
+weight_decay = 0.02
+decay_fraction = 0.9
+
+eval_interval = 1500
+eval_samples = 100

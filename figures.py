@@ -1,0 +1,247 @@
+"""Every figure, drawn from the results of the stage that its section names."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING or not __package__:
+    import plot
+else:
+    from . import plot
+
+Array = np.ndarray
+Results = dict[str, Any]
+LEVEL = "level (2 is next to the root)"
+
+# ---------------------------------------------------------------------------------------- train.py
+
+
+def curves(path: Path, title: str, log: Sequence[Results]) -> None:
+    panels = [
+        ("nats a token", {"train_loss": "training batches", "loss": "fresh strings", "floor": "the grammar's floor"}),
+        ("nats a token", {"kl": "KL"}),
+        ("accuracy", {"accuracy": "valid samples", "masked_accuracy": "masked tokens"}),
+    ]
+    logged, steps = {key for entry in log for key in entry}, [entry["step"] for entry in log]
+    panels = [(unit, lines) for unit, lines in panels if logged & lines.keys()]
+    with plot.page(path, title, (1, len(panels)), (3.6, 2.8)) as axes:
+        for ax, (unit, lines) in zip(axes[0], panels, strict=True):
+            for key in (key for key in lines if key in logged):
+                ax.plot(steps, [entry.get(key) for entry in log], "k--" if key == "floor" else ".-", label=lines[key])
+            ax.set(xlabel="step", ylabel=unit)
+            ax.legend()
+            if "kl" in lines:
+                plot.log_scale(ax, "y")
+
+
+# --------------------------------------------------------------------------------------- sample.py
+
+
+def scorecard(path: Path, title: str, r: Results) -> None:
+    with plot.page(path, title, (2, 2), (4.2, 3.2)) as ((lengths, errors), (positions, levels)):
+        top = max(map(len, r["length_counts"].values()))
+        edges = np.arange(0, top + 3 + top // 40, 1 + top // 40) - 0.5
+        for side, counts in r["length_counts"].items():
+            lengths.hist(np.arange(len(counts)), edges, weights=counts, histtype="step", label=side)
+        lengths.set(title="Lengths", xlabel="tokens", ylabel="strings")
+        lengths.legend()
+
+        counts = r["first_error_counts"]
+        errors.hist(np.arange(len(counts)), edges, weights=counts, color="C3")
+        errors.set(title=f"Where {counts.sum()} invalid samples became impossible", xlabel="position", ylabel="samples")
+
+        kl = {name: x for name, x in r["kl_by_level"].items() if math.isfinite(x["mean"])}
+        positions.plot(1 + np.arange(len(r["kl_by_position"])), r["kl_by_position"])
+        positions.set(title="KL by position", xlabel="position of the predicted token", ylabel="nats", visible=bool(kl))
+        levels.bar(list(kl), [x["mean"] for x in kl.values()], yerr=[x["error"] for x in kl.values()] or None)
+        levels.set(title="KL by the boundary just passed", xlabel=f"its {LEVEL}", ylabel="nats", visible=bool(kl))
+
+
+def marginals(path: Path, title: str, m: Results) -> None:
+    """The 32 commonest symbols, at the positions that 2% of strings reach."""
+    shown, reached = np.sort(np.argsort(-m["truth"].sum(1), kind="stable")[:32]), m["truth"].sum(0)
+    width = int((reached >= 0.02 * reached.max()).sum())
+    p, q = m["model"][shown, :width], m["truth"][shown, :width]
+    names = ["level {}: {}".format(*m["rows"][k]) for k in shown]
+    title += "\np(a, i): how often token i lies under symbol a, in the best parses of valid samples"
+    scale = {"vmin": 0, "vmax": max(p.max(), q.max())}
+    panels = [("model", p, scale), ("truth", q, scale), ("model - truth", p - q, plot.centred(p - q))]
+    with plot.page(path, title, (1, 3), (4, 1.2 + 0.16 * len(shown)), sharey=True) as axes:
+        for ax, (name, values, options) in zip(axes[0], panels, strict=True):
+            ax.figure.colorbar(plot.heat_map(ax, values, names, range(1, width + 1), **options))
+            ax.set(title=name, xlabel="position i")
+
+
+def string_with_rows(
+    path: Path, title: str, tree: list[Any], columns: Sequence[str], string: Array, true: Array, logp: Array | None
+) -> None:
+    """Figure 1, with the next-token rows (their 12 likeliest columns) under the tokens that they predict."""
+    shown = np.sort(np.argsort(-true.sum(0), kind="stable")[:12])
+    grey: dict[str, Any] = {"vmin": 0, "vmax": 1, "cmap": "Greys"}
+    panels = [("exact", true, grey)]
+    if logp is not None:
+        gap = np.exp(logp) - true
+        panels += [("model", np.exp(logp), grey), ("model - exact", gap, plot.centred(gap))]
+    title += "\nA string under its most probable tree, and the probability of each token given those before it"
+    size, ratios = (min(30, 3 + 0.16 * len(string)), 1.2 + 0.1 * len(shown)), [2.5] + [1] * len(panels)
+    with plot.page(path, title, (len(ratios), 1), size, sharex=True, height_ratios=ratios) as axes:
+        for ax, (name, rows, options) in zip(axes[1:, 0], panels, strict=True):
+            image = plot.heat_map(ax, rows[:, shown].T, [columns[t] for t in shown], range(1, len(rows) + 1), **options)
+            ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
+        plot.tree(axes[0, 0], tree, [columns[t] for t in string])
+        axes[-1, 0].set_xlabel("position")
+
+
+def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], variants: Sequence[str]) -> None:
+    panels = [
+        ("accuracy", "paper_accuracy", "accuracy at cut 0, % (the paper's)", ".1f", "viridis"),
+        ("entropy", "true_entropy", "entropy, bits (the grammar's)", ".1f", "viridis"),
+        ("kl", "paper_kl", "KL, nats a token (the paper's)", ".5f", "viridis_r"),
+    ]
+    names, shape = [lines[0]["grammar"] for lines in by_grammar], (len(by_grammar), len(variants))
+    with plot.page(path, "Figure 3. A cell is the mean of its runs", (1, 3), (4.2, 1 + 0.55 * len(names))) as axes:
+        for ax, (key, beside, label, form, colours) in zip(axes[0], panels, strict=True):
+            grid, notes = np.full(shape, np.nan), np.full(shape, "", object)
+            for i, j in np.ndindex(shape):
+                if cell := [line for line in by_grammar[i] if line["variant"] == variants[j]]:
+                    grid[i, j] = np.mean([line[key] for line in cell])
+                    notes[i, j] = "" if cell[0][beside] == "" else f"\n({cell[0][beside]:{form}})"
+            plot.heat_map(ax, grid, names, variants, form, notes=notes, cmap=colours)
+            ax.set_title(label)
+
+
+# ---------------------------------------------------------------------------------------- probe.py
+
+
+def percentages(path: Path, title: str, panels: dict[str, tuple[Array, list[str], list[str]]]) -> None:
+    """A heat map for each (fractions, row names, column names)."""
+    columns, height = min(3, len(panels)), 1 + 0.24 * max(len(rows) for _, rows, _ in panels.values())
+    width = 3 + 0.07 * max(len(row) for _, rows, _ in panels.values() for row in rows)
+    title += "\nIn %. NT2 is the level next to the root."
+    with plot.page(path, title, (math.ceil(len(panels) / columns), columns), (width, height)) as axes:
+        for ax in axes.flat[len(panels) :]:
+            ax.axis("off")
+        for ax, (name, (grid, rows, levels)) in zip(axes.flat, panels.items(), strict=False):
+            plot.heat_map(ax, 100 * grid, rows, levels, ".1f", vmin=0, vmax=100)
+            ax.set_title(name)
+
+
+# ------------------------------------------------------------------------------------ attention.py
+
+
+def distances(path: Path, title: str, by_distance: Array) -> None:
+    layers, columns = len(by_distance), min(4, len(by_distance))
+    title += ": mean attention by distance"
+    with plot.page(path, title, (math.ceil(layers / columns), columns), (3.2, 2.6), sharey=True) as axes:
+        for ax in axes.flat[layers:]:
+            ax.axis("off")
+        for layer, (ax, means) in enumerate(zip(axes.flat, by_distance, strict=False), 1):
+            for head, mean in enumerate(means, 1):
+                ax.plot(range(1, len(mean) + 1), mean.clip(1e-6), "-" if head <= 10 else "--", label=f"head {head}")
+            ax.set(title=f"layer {layer}", xlabel="1 + tokens from query back to key", ylabel="weight")
+            plot.log_scale(ax, "x")
+            plot.log_scale(ax, "y")
+        axes[0, 0].set_ylim(1e-4, 1.2)
+        axes[0, 0].legend(fontsize=6, ncols=2)
+
+
+def nt_ends(path: Path, title: str, r: Results, r_level: str) -> None:
+    """Figure 6, for the model and for the untrained one."""
+    levels = range(2, 2 + len(r["model"]["a"]["mean"]))
+    rows = {
+        "a": list(map(str, levels)),
+        "b": [f"{level}, {offset:+d}" for level in levels for offset in (-1, 0, 1)],
+        "c": [f"{query} → {key}" for query in levels for key in levels],
+    }
+    columns = {"a": range(-2, 3), "b": range(-1, 2), "c": range(r["model"]["c"]["mean"].shape[-1])}
+    labels = {
+        "a": ("toward NT-ends", "the NT-end's offset from the key", "its level"),
+        "b": ("between NT-ends", "an NT-end's offset from the query", "level, offset from the key"),
+        "c": ("from NT-end to NT-end", f"distance r, in subtrees of the {r_level}'s level", "query's → key's level"),
+    }
+    title += ": attention above (red) or below (blue) its mean at that distance, in %, averaged over heads"
+    title += "\nAn NT-end is the last token of a subtree; level 2 is next to the root; × marks no such pairs"
+    with plot.page(path, title, (2, 3), (3.6 + 0.25 * len(levels), 1.6 + 0.15 * len(levels) ** 2)) as axes:
+        for pair, (name, (label, x, y)) in zip(axes.T, labels.items(), strict=True):
+            both = 100 * np.array([r[who][name]["mean"].reshape(len(rows[name]), -1) for who in ("model", "untrained")])
+            for ax, who, values in zip(pair, ("model", "untrained"), both, strict=True):
+                ax.figure.colorbar(plot.heat_map(ax, values, rows[name], columns[name], ".2f", **plot.centred(both)))
+                ax.set(title=f"({name}) {label}: {who}", xlabel=x, ylabel=y)
+
+
+def head_map(ax: Any, values: Array, names: Sequence[str], columns: Sequence[Any], form: str, unit: str) -> None:
+    image = plot.heat_map(ax, values, names, columns, form if len(names) < 33 else "", **plot.centred(values))
+    ax.figure.colorbar(image, label=unit)
+    ax.set_ylabel("layer.head")
+
+
+def heads(path: Path, title: str, r: Results) -> None:
+    values = 100 * r["model"]["a"]["by_head"][..., 2].reshape(len(r["heads"]), -1)
+    title += "\nEach head's attention to NT-ends, above its mean at that distance"
+    with plot.page(path, title, (1, 1), (6, 1.2 + 0.2 * min(33, len(values)))) as ((ax,),):
+        head_map(ax, values, r["heads"], range(2, 2 + values.shape[1]), ".1f", "%")
+        ax.set_xlabel(f"the NT-end's {LEVEL}")
+
+
+def interventions(path: Path, title: str, r: Results) -> None:
+    knocked, levels = r["knock_out"], np.array(list(r["blocking"]))
+    title += f": the rise in KL, from {r['kl']:.4f} nats a token"
+    with plot.page(path, title, (1, 2), (5, 1.6 + 0.18 * min(33, len(knocked["heads"])))) as ((left, right),):
+        for shift, name, label in ((-0.2, "ends", "its NT-ends"), (0.2, "control", "others at the same distances")):
+            mean, error = np.array([found[name] for found in r["blocking"].values()]).T
+            left.bar(levels + shift, mean, 0.4, yerr=error, label=label)
+        left.set(title="Attention to some tokens is blocked", xlabel=LEVEL, ylabel="nats a token", xticks=levels)
+        left.legend()
+        head_map(right, knocked["mean"], knocked["heads"], knocked["after"], ".3f", "nats a token")
+        right.set(title="One head is silenced", xlabel="the level of the boundary just passed")
+
+
+def links(path: Path, title: str, tree: list[Any], tokens: list[str], found: list[tuple[int, int, float]]) -> None:
+    title += ": a string under its most probable tree"
+    title += "\nArrows run from query to key: the strongest links of any head, above its mean at that distance"
+    with plot.page(path, title, (1, 1), (max(9, min(30, 2 + 0.16 * len(tokens))), 5)) as ((ax,),):
+        plot.tree(ax, tree, tokens)
+        for j, i, strength in found:
+            arc = {"arrowstyle": "->", "connectionstyle": f"arc3,rad={-min(0.9, 2 / math.sqrt(j - i))}"}
+            line = {"color": "C3", "alpha": 0.7, "linewidth": 2 * strength / found[0][2]}
+            ax.annotate("", (i, -0.15), (j, -0.15), arrowprops={**arc, **line})
+        ax.set_ylim(bottom=-0.7 * ax.get_ylim()[1])
+
+
+# ------------------------------------------------------------------------- implicit.py and robust.py
+
+
+def correlations(path: Path, title: str, matrices: dict[str, Array], groups: dict[str, int]) -> None:
+    """Figure 7, from matrices whose tokens are ordered by group, and each group's size."""
+    sizes = np.array(list(groups.values()))
+    with plot.page(path, f"{title}: the correlation between token embeddings", (1, 2), (5, 4.2)) as axes:
+        for ax, (who, matrix) in zip(axes[0], matrices.items(), strict=True):
+            ax.figure.colorbar(ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1))
+            ax.set_xticks(sizes.cumsum() - sizes / 2 - 0.5, list(groups), rotation=90)
+            ax.set_yticks(sizes.cumsum() - sizes / 2 - 0.5, list(groups))
+            ax.set(title=who, xlabel="tokens, by the bags that they are in")
+
+
+def robustness(path: Path, runs: Sequence[Results], rows: Sequence[str], grid: Array, intervals: Array) -> None:
+    """Figure 8, from accuracies in % and their intervals as text, (rows, runs); and the mode switch."""
+    grammars, width = ", ".join(dict.fromkeys(r["grammar"] for r in runs)), 0.95 * len(runs)
+    title = f"Figure 8: accuracy on {grammars} after training on clean or perturbed strings"
+    with plot.page(path, title, (1, 2), (3 + width / 2, 4.5), width_ratios=[width, 3.4]) as ((left, right),):
+        names = [r["perturb"] + (f"\nγ = {r['gamma']:g}" if r["gamma"] else "") for r in runs]
+        plot.heat_map(left, grid, rows, names, ".1f", notes="\n" + intervals, vmin=0, vmax=100)
+        left.set_xticks(range(len(names)), names)
+        left.set(title="Accuracy in %, over its 95% interval", xlabel="training data")
+
+        runs = sorted((r for r in runs if 1.0 in r["accuracy"]["none"]), key=lambda r: r["gamma"])
+        for k, kind in enumerate(dict.fromkeys(r["perturb"] for r in runs)):
+            alike = [r for r in runs if r["perturb"] == kind]
+            gammas, accuracy = [r["gamma"] for r in alike], np.array([r["accuracy"]["none"][1.0] for r in alike])
+            low, high = np.array([r["accuracy_interval"]["none"][1.0] for r in alike]).T
+            right.errorbar(gammas, 1 - accuracy, np.abs([high - accuracy, accuracy - low]), marker="o", label=kind)
+            right.plot(gammas, [r.get("invalid_in_training", 0) for r in alike], "x:", color=f"C{k}")
+            right.legend(title="dotted: the training data")
+        right.set(title="The mode switch: no prefix, τ = 1", ylabel="share of invalid strings", visible=bool(runs))
+        right.set_xlabel("γ, the share of perturbed training strings")

@@ -1,0 +1,90 @@
+"""What every figure is made of: a page of axes, heat maps and parse trees."""
+
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray
+
+
+@contextmanager
+def page(path: Path, title: str, grid: tuple[int, int], size: tuple[float, float], **options: Any) -> Iterator[Any]:
+    """A (rows, columns) grid of axes, each of `size` inches, saved on leaving. Text is drawn as typed, $ included."""
+    import matplotlib  # late: it takes half a second
+    from matplotlib.figure import Figure
+
+    style: Any = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        width = max(6, size[0] * grid[1])
+        lines = [part for line in title.splitlines() for part in textwrap.wrap(line, int(12.5 * width))]
+        figure = Figure(figsize=(width, size[1] * grid[0] + 0.25 * len(lines)), layout="constrained")
+        figure.suptitle("\n".join(lines), fontsize=10)
+        yield figure.subplots(*grid, squeeze=False, **options)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=100)
+
+
+def log_scale(ax: Any, axis: str) -> None:
+    """A logarithmic axis whose ticks need no formula."""
+    ax.set(**{f"{axis}scale": "log"})
+    getattr(ax, f"{axis}axis").set_major_formatter("{x:g}")
+    getattr(ax, f"{axis}axis").set_minor_formatter("")
+
+
+def centred(values: Array) -> dict[str, Any]:
+    """The options of `heat_map` for a diverging scale that is white at 0 and covers the values."""
+    reach = float(np.abs(values[np.isfinite(values)]).max(initial=1e-12))
+    return {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
+
+
+def heat_map(
+    ax: Any, values: Array, rows: Sequence[Any], columns: Sequence[Any], form: str = "", **options: Any
+) -> Any:
+    """A labelled grid. With a `form`, each cell shows its value, then its text in `notes`, or × if it is empty."""
+    notes = options.pop("notes", np.full(values.shape, ""))
+    image = ax.imshow(values, aspect="auto", interpolation="nearest", **options)
+    for labels, place, room in ((rows, ax.set_yticks, 33), (columns, ax.set_xticks, 13)):
+        every = 1 + len(labels) // room
+        place(range(0, len(labels), every), [str(label) for label in labels[::every]])
+    for (i, j), value in np.ndenumerate(values) if form else ():
+        dark = not math.isnan(value) and np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.5
+        text = "×" if math.isnan(value) else format(value, form) + notes[i, j]
+        ax.text(j, i, text, ha="center", va="center", fontsize=7, color="white" if dark else "black")
+    return image
+
+
+def tree(ax: Any, root: list[Any], tokens: Sequence[str]) -> None:
+    """A nested tree from `exact.parse`, over its tokens at x = 0, 1, ... and y = 0."""
+    nodes, parents, stack = list[Any](), [], [(root, -1)]
+    while stack:
+        node, parent = stack.pop()
+        stack += [(child, len(nodes)) for child in node[:0:-1]] if isinstance(node, list) else []
+        nodes.append(node)
+        parents.append(parent)
+    leaf = np.array([isinstance(node, str) for node in nodes])
+    low = np.where(leaf, leaf.cumsum() - 1, np.inf)  # the first and last token under each node
+    high, height = np.where(leaf, low, -np.inf), np.zeros(len(nodes))
+    for k in range(len(nodes) - 1, 0, -1):
+        if low[k] <= high[k]:  # empty subtrees are not drawn
+            up = parents[k]
+            low[up], high[up] = min(low[up], low[k]), max(high[up], high[k])
+            height[up] = max(height[up], height[k] + 1)
+    font = {"ha": "center", "va": "center", "fontsize": 8 if len(tokens) <= 120 else 5}
+    for k in np.flatnonzero(low <= high).tolist():
+        x, up, colour = (low[k] + high[k]) / 2, parents[k], f"C{int(height[k] - 1) % 10}"
+        if up >= 0:
+            ax.plot([x, (low[up] + high[up]) / 2], [height[k], height[up]], color="0.7", linewidth=0.6, zorder=1)
+        box = {"facecolor": "white", "edgecolor": "none" if leaf[k] else colour, "pad": 1, "linewidth": 0.6}
+        if leaf[k]:
+            ax.text(x, 0, tokens[int(x)], rotation=90 * (len(tokens[int(x)]) > 2), bbox=box, **font)
+        else:
+            ax.text(x, height[k], nodes[k][0], color=colour, bbox=box, **font)
+    ax.set(xlim=(-0.5, len(tokens) + 0.5), ylim=(-0.5, height[0] + 0.5))
+    ax.axis("off")
