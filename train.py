@@ -3,7 +3,7 @@
     python train.py                                        the demo, into out/demo
     torchrun --nproc_per_node=8 train.py config/cfg3f.py   the paper's experiment
 
-The defaults are a small model and the fast recipe; config/paper.py has the paper's.
+The defaults are a small model with exact targets and Muon; config/paper.py has the paper's.
 """
 
 import json
@@ -59,15 +59,15 @@ class Settings:
     n_head: int | None = None  # overrides size
     n_embd: int | None = None  # overrides size
     rotary_fraction: float = 1.0  # the part of each head that rot rotates
-    canon: str = "AC"  # where Canon layers go, from ABCD; '' for none
-    activation: Literal["gelu", "gelu_new", "relu2"] = "gelu"  # in the MLP
+    canon: str = ""  # where Canon layers go, from ABCD; AC is a good choice
+    activation: Literal["gelu", "gelu_new", "relu2"] = "relu2"  # in the MLP
     bias: bool = False  # in linear layers and norms
     dropout: float = 0.0  # on embeddings, attention weights and each block's outputs
     # optimizer
-    max_iters: int = 1500  # steps
+    max_iters: int = 2400  # steps
     learning_rate: float = 3e-3  # AdamW's peak rate
-    muon_rate: float = 0.01  # Muon's peak rate, for the hidden matrices; 0 leaves them to AdamW
-    muon_momentum: float = 0.95  # Muon's
+    muon_rate: float = 0.006  # Muon's peak rate, for the hidden matrices; 0 leaves them to AdamW
+    muon_momentum: float = 0.9  # Muon's
     beta1: float = 0.9  # AdamW's
     beta2: float = 0.98  # AdamW's
     weight_decay: float = 0.0  # on linear layers and embeddings
@@ -75,7 +75,7 @@ class Settings:
     warmup_iters: int = 0  # steps over which the rates rise from 0
     decay_fraction: float = 0.7  # the last part of the run, over which they fall linearly to 0
     # these may change when a run is resumed
-    eval_interval: int = 250  # steps between evaluations, each of which also saves the run
+    eval_interval: int = 400  # steps between evaluations, each of which also saves the run
     eval_samples: int = 200  # strings for an evaluation; 0 only saves
     snapshot_interval: int = 0  # steps between copies of the weights in out_dir/snapshots; 0 for none
     gradient_accumulation_steps: int = 1  # pieces in which a process takes its share of a batch, to save memory

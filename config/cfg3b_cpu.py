@@ -4,12 +4,10 @@ out_dir = "out/cfg3b_cpu"
 attention = "uni"
 n_layer = 8
 n_embd = 96
-activation = "relu2"
+canon = "AC"
 
 batch_size = 4
 max_iters = 6000
-muon_rate = 0.006
-muon_momentum = 0.9
 weight_decay = 0.02
 decay_fraction = 0.9
 

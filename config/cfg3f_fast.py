@@ -6,7 +6,7 @@ n_layer = 12
 n_head = 4
 n_embd = 256
 rotary_fraction = 0.5
-activation = "relu2"
+canon = "AC"
 
 batch_size = 128
 max_iters = 20_000

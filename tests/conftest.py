@@ -13,6 +13,6 @@ def trained(tmp_path_factory):
     (folder / "small.cfg").write_text(
         "S -> A B | B A A\nA -> C D | D C C\nB -> D D | C D C\nC -> a b | c a\nD -> b c | c b a\n"
     )
-    settings = "--n_layer 2 --n_embd 32 --max_iters 400 --eval_interval 200 --snapshot_interval 200 --dtype float32"
+    settings = "config/canon.py --n_layer 2 --n_embd 32 --max_iters 400 --eval_interval 200 --snapshot_interval 200 --dtype float32"
     train.main(["--grammar", str(folder / "small.cfg"), "--out_dir", str(folder), *settings.split()])
     return folder
