@@ -134,7 +134,9 @@ def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
     device, g = checkpoint.pick_device(s.device), cfg.load(s.grammar)
     shape: dict[str, Any] = {key: getattr(s, key) for key in ("n_layer", "n_head", "n_embd", "block_size")}
     kind: Any = "abs" if variant == "nanoGPT" else variant
-    recipe = train.Settings(attention=kind, activation="gelu", muon_rate=0, rotary_fraction=0.25, dtype=s.dtype, **shape)
+    recipe = train.Settings(
+        attention=kind, activation="gelu", muon_rate=0, rotary_fraction=0.25, dtype=s.dtype, **shape
+    )
     run = train.new_run(recipe, g)
     run.gpt.to(device)
     stream = data.Stream(g, run.vocabulary, s.batch_size, s.block_size, exact_targets=work == "data")
