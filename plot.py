@@ -50,7 +50,7 @@ def heat_map(
     """A labelled grid. With a `form`, each cell shows its value, then its text in `notes`, or × if it is empty."""
     notes = options.pop("notes", np.full(values.shape, ""))
     image = ax.imshow(values, aspect="auto", interpolation="nearest", **options)
-    for labels, place, room in ((rows, ax.set_yticks, 33), (columns, ax.set_xticks, 13)):
+    for labels, place, room in ((rows, ax.set_yticks, 33), (columns, ax.set_xticks, 13 if len(columns) < 100 else 7)):
         every = 1 + len(labels) // room
         place(range(0, len(labels), every), [str(label) for label in labels[::every]])
     for (i, j), value in np.ndenumerate(values) if form else ():
