@@ -161,8 +161,8 @@ class Attention(nn.Module):
         else:
             if cache:
                 k, v = cache.append((self, "k"), k) if len(parts) == 3 else k, cache.append((self, "v"), v)
-            # In bfloat16 on a CPU, the fused backward pass is 3 times slower than plain products.
-            slow = x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad
+            # On a CPU plain products beat the fused kernel for a single query, and 3 times over in bfloat16's backward pass.
+            slow = x.is_cpu and (T == 1 or (x.dtype == torch.bfloat16 and x.requires_grad))
             if c.attention in ("abs", "rot") and not hook and not slow:
                 y = F.scaled_dot_product_attention(
                     q, k, v, None if c.causal else mask, dropout, is_causal=c.causal and T > 1
@@ -193,7 +193,8 @@ class Attention(nn.Module):
         if T == 1:
             q_rel, k_rel = q_rel[:, -past - 1 :].flip(1), k_rel[:, -past - 1 :].flip(1)
             return q @ k.mT + torch.einsum("bhjd,hid->bhji", q, k_rel) + (k * q_rel).sum(-1)[:, :, None]
-        return q @ k.mT + skew(q @ k_rel.flip(1).mT, T - 1) + skew(k @ q_rel.mT, len(relative) - T).mT
+        logits = (q @ k.mT).add_(skew(q @ k_rel.flip(1).mT, T - 1))
+        return logits.add_(skew(k @ q_rel.mT, len(relative) - T).mT)
 
     def running_mean(self, v: Tensor, cache: Cache | None) -> Tensor:
         """`uni` in linear time: a window's sum is the difference of two running sums, kept in float32."""
