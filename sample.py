@@ -189,7 +189,7 @@ def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
 def summary(r: Results) -> str:
     def pm(estimate: dict[str, float], digits: int) -> str:
         mean, error = estimate["mean"], estimate["error"]
-        return "-" if math.isnan(mean) else f"{mean:.{digits}f} ± {error:.{digits}f}"
+        return "-" if math.isnan(mean) else f"{mean:z.{digits}f} ± {error:.{digits}f}"
 
     rows = [["measure (± one standard error)", "model", "grammar"]]
     for cut, (low, high) in r["accuracy_interval"].items():

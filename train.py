@@ -237,11 +237,7 @@ class Learner:
         for part, state in zip([*self.optimizers, self.scaler], run.optimizer or [], strict=False):
             if state:  # a scaler that was off has none
                 part.load_state_dict(state)
-        self.ddp = (
-            torch.nn.parallel.DistributedDataParallel(run.gpt, broadcast_buffers=False)
-            if dist.is_initialized()
-            else None
-        )
+        self.ddp = torch.nn.parallel.DistributedDataParallel(run.gpt) if dist.is_initialized() else None
         self.forward: Any = torch.compile(self.ddp or run.gpt) if s.compile else self.ddp or run.gpt
 
     def state(self) -> list[dict[str, Any]]:
