@@ -28,7 +28,7 @@ class Settings:
     ckpt: tuple[str, ...] = ("out/demo",)  # runs to look into
     num_samples: int = 1000  # strings for the statistics
     r_level: Literal["key", "query"] = "key"  # whose level measures the distance r: key is the paper's formula
-    max_r: int = 6  # the greatest r in panel (c)
+    r_max: int = 6  # the greatest r in panel (c)
     intervene_samples: int | None = None  # strings for interventions; by default 300, or fewer for a large model
     out_dir: str | None = None  # for the results; by default the run's folder
     seed: int = 0  # for the strings
@@ -37,7 +37,7 @@ class Settings:
     def __post_init__(self) -> None:
         configurator.require(self, "num_samples", 2)
         configurator.require(self, "intervene_samples seed", 0)
-        configurator.require(self, "max_r", 2, 100)
+        configurator.require(self, "r_max", 2, 100)
 
 
 Array = np.ndarray
@@ -99,7 +99,7 @@ def statistics(s: Settings, run: checkpoint.Run, strings: Sequence[Array], label
         return cells.sums(patterns.centre(weights[:, :, 1:, 1:], mean[layer]))
 
     for batch, x in tqdm(list(batches(run, strings)), "by boundary", leave=False, disable=None):
-        cells = patterns.Cells([labels[k] for k in batch], s.max_r, s.r_level == "query", x.device)
+        cells = patterns.Cells([labels[k] for k in batch], s.r_max, s.r_level == "query", x.device)
         layers = watch(run.gpt, x, partial(by_cell, cells))
         for name, panel in panels.items():
             panel.add(np.stack([sums[name] for sums in layers], 1), cells.counts[name][:, 0])
@@ -136,14 +136,14 @@ def intervene(s: Settings, run: checkpoint.Run, strings: Sequence[Array], labels
     gpt, g, rng = run.gpt, run.g, data.random_stream(s.seed, "control")
     true, levels = exact.next_rows(g, strings), range(2, g.levels)
     heads = list(np.ndindex(gpt.config.n_layer, gpt.config.n_head))
-    rises, by_level, counts, pairs = [], [], [], np.zeros((len(levels), 2), int)
+    rises, by_level, counts, pairs = [], [], [], np.zeros(len(levels), int)
     for batch, x in tqdm(list(batches(run, strings)), "interventions", leave=False, disable=None):
         masks = [
             mask.to(x.device)
             for level in levels
             for mask in patterns.blocked_pairs([labels[k] for k in batch], level, rng)
         ]
-        pairs += np.reshape([int(mask.sum()) for mask in masks], pairs.shape)
+        pairs += [int(mask.sum()) for mask in masks[::2]]
         hooks = [None, *(partial(block, mask) for mask in masks), *(partial(knock_out, *head) for head in heads)]
         columns = list(run.vocabulary.ids)
         logp = torch.stack([gpt(x, hook=hook).log_softmax(-1)[..., columns] for hook in hooks], 1).cpu().numpy()
@@ -153,11 +153,13 @@ def intervene(s: Settings, run: checkpoint.Run, strings: Sequence[Array], labels
             rises.append([kl[0].mean(), *rise[: len(masks)].mean(1)])
             by_level.append(rise[len(masks) :] @ level)
             counts.append(level.sum(0)[None])
-    means, blocking = np.array(rises), {}
+    means, blocking = np.array(rises), dict[int, Results]()
     for k, level in enumerate(levels):
         ends, control = means[:, 1 + 2 * k], means[:, 2 + 2 * k]
         found = {"ends": ends, "control": control, "difference": ends - control}
-        blocking[level] = {name: judge.mean_error(values) for name, values in found.items()} | {"pairs": pairs[k]}
+        eligible = sum(np.flatnonzero(tree.deepest[::-1] == level).sum() for tree in labels)  # queries after each
+        blocking[level] = {name: judge.mean_error(values) for name, values in found.items()}
+        blocking[level] |= {"pairs": pairs[k], "eligible": eligible}
     mean, error = measures.ratio(np.array(by_level), np.array(counts))
     knocked = {"heads": head_names(run), "after": measures.level_names(g), "mean": mean, "error": error}
     return {"strings": len(strings), "kl": means[:, 0].mean(), "blocking": blocking, "knock_out": knocked}
@@ -195,13 +197,14 @@ def summary(r: Results) -> str:
     rows = [["level", "the heads that follow its NT-ends most, as layer.head (B)"]]
     for level, at_ends in enumerate(r["model"]["a"]["by_head"][..., 2].reshape(len(r["heads"]), -1).T, 2):
         best = [k for k in np.argsort(-at_ends)[:3] if at_ends[k] > 0]
-        rows.append([str(level), ", ".join(f"{r['heads'][k]} ({at_ends[k]:+.3f})" for k in best)])
+        rows.append([str(level), ", ".join(f"{r['heads'][k]} ({at_ends[k]:+.3f})" for k in best) or "none"])
     text += "\n" + report.table(rows)
 
     if found := r.get("interventions"):
-        rows = [["level", "its NT-ends", "matched other tokens", "difference", "pairs blocked"]]
+        rows = [["level", "its NT-ends", "matched other tokens", "difference", "pairs matched and blocked"]]
         for level, x in found["blocking"].items():
-            rows.append([level, pm(*x["ends"]), pm(*x["control"]), pm(*x["difference"]), "{} / {}".format(*x["pairs"])])
+            rises = [pm(*x[name]) if x["pairs"] else "-" for name in ("ends", "control", "difference")]
+            rows.append([level, *rises, f"{x['pairs']} of {x['eligible']}"])
         text += f"\nThe rise in KL, from {found['kl']:.5f} on {found['strings']} strings, when we block attention to:\n"
         text += report.table(rows)
     return text

@@ -48,7 +48,7 @@ class Cells:
         or with `by_query` at the query's
     """
 
-    def __init__(self, labels: Sequence[cfg.Labels], max_r: int, by_query: bool, device: torch.device) -> None:
+    def __init__(self, labels: Sequence[cfg.Labels], r_max: int, by_query: bool, device: torch.device) -> None:
         indices, ends, deepest = (
             pad_sequence([torch.tensor(x[k].T) for x in labels], True).to(device).long() for k in (1, 2, 3)
         )
@@ -61,9 +61,9 @@ class Cells:
         query, key = deepest[self.string, j], deepest[self.string, i]
         row = (query if by_query else key) - 1
         r = indices[self.string, j, row] - indices[self.string, i, row]
-        self.string, self.j, self.i, query, key, r = (x[r <= max_r] for x in (self.string, j, i, query, key, r))
-        self.shape = (n, levels, levels, max_r + 1)
-        self.cell = ((self.string * levels + query - 2) * levels + key - 2) * (max_r + 1) + r
+        self.string, self.j, self.i, query, key, r = (x[r <= r_max] for x in (self.string, j, i, query, key, r))
+        self.shape = (n, levels, levels, r_max + 1)
+        self.cell = ((self.string * levels + query - 2) * levels + key - 2) * (r_max + 1) + r
         self.counts = self.sums(torch.ones(T, T, device=device).tril(-1).expand(n, 1, T, T))
 
     def sums(self, centred: Tensor) -> dict[str, Array]:
@@ -127,10 +127,10 @@ def peak(name: str, counts: Array) -> Array:
 
 
 def blocked_pairs(labels: Sequence[cfg.Labels], level: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Two masks (B, j, i) over i < j: the pairs whose key has b# = level, and as many others at the same distances.
+    """Two masks (B, j, i) over i < j: pairs whose key has b# = level, and as many others at the same distances.
 
     Each pair is matched by moving its query and its key together, to the nearest free pair whose key is no NT-end
-    of that level. The side to try first is drawn for each string. A pair with no match within 8 steps has none.
+    of that level. The side to try first is drawn for each string. A pair with no match within 8 steps is in neither.
     """
     target = pad_sequence([torch.tensor(x.deepest == level) for x in labels], True)
     real = pad_sequence([torch.ones(len(x.deepest), dtype=torch.bool) for x in labels], True)
@@ -144,4 +144,4 @@ def blocked_pairs(labels: Sequence[cfg.Labels], level: int, rng: np.random.Gener
             found = moving.roll((shift, shift), (1, 2)) & free & ~control
             control |= found
             unmatched &= ~found.roll((-shift, -shift), (1, 2))
-    return blocked, control[:, :-8, :-8]
+    return blocked & ~unmatched[:, :-8, :-8], control[:, :-8, :-8]

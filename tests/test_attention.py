@@ -24,7 +24,7 @@ def examples(n):
 @torch.no_grad()
 def test_every_statistic_against_the_papers_formula(r_level):
     run, (strings, labels) = helpers.run_of(G, helpers.random_gpt("rot", block_size=80, n_head=2)), examples(5)
-    found = attention.statistics(attention.Settings(r_level=r_level, max_r=4), run, strings, labels)
+    found = attention.statistics(attention.Settings(r_level=r_level, r_max=4), run, strings, labels)
     weights = [
         run.gpt.attention_weights(run.vocabulary.pad([x])[:, :-1])[:, 0, :, 1:, 1:].double().numpy() for x in strings
     ]
@@ -98,15 +98,20 @@ def test_attention_by_distance_alone_leaves_nothing():
     assert all(np.nanmax(np.abs(found[name]["by_head"])) < 1e-6 for name in "abc")
 
 
-@pytest.mark.parametrize("level", [2, 4])
-def test_the_control_blocks_as_many_at_the_same_distances(level):
-    _, labels = examples(30)
+CROWDED = cfg.parse("S -> A A A [1] | A 'x' S [3]\nA -> 'a' | 'b'")  # most tokens end a subtree
+
+
+@pytest.mark.parametrize(("g", "level", "share"), [(G, 2, 0.99), (G, 4, 0.99), (CROWDED, 4, 0.1)])
+def test_the_control_blocks_as_many_at_the_same_distances(g, level, share):
+    _, trees = cfg.sample_trees(g, 30, 1)
+    labels = trees.labels(g).split(trees.lengths)
+    eligible = sum(tree.deepest[i] == level for tree in labels for j in range(len(tree.deepest)) for i in range(j))
     blocked, control = patterns.blocked_pairs(labels, level, np.random.default_rng(0))
     ours, theirs = (np.bincount(j - i, minlength=80) for _, j, i in (blocked.nonzero().T, control.nonzero().T))
-    assert np.array_equal(ours[:20], theirs[:20]) and (theirs <= ours).all() and theirs.sum() > 0.99 * ours.sum()
+    assert np.array_equal(ours, theirs) and share * eligible < ours.sum() <= eligible
     for tree, ends, others in zip(labels, blocked, control, strict=True):
         assert (
-            set(tree.deepest[ends.nonzero()[:, 1]]) == {level}
+            set(tree.deepest[ends.nonzero()[:, 1].numpy()]) <= {level}
             and not tree.boundaries[level - 1][others.nonzero()[:, 1]].any()
         )
 
