@@ -27,7 +27,7 @@ class Run:
     optimizer: list[dict[str, Any]] | None = None  # the states that resuming needs; snapshots have none
     folder: Path = Path()
     seconds: float = 0.0  # spent on steps so far
-    losses: list[float] = field(default_factory=list)  # of the steps since the last evaluation
+    losses: list[tuple[float, float]] = field(default_factory=list)  # (sum, targets) of each step since an evaluation
 
     @property
     def variant(self) -> str:

@@ -320,7 +320,8 @@ def record(s: Settings, run: checkpoint.Run, tokens: float, evaluate: Callable[[
     """Add an evaluation to the run's log, and return it as a line to show."""
     checkpoint.require_finite(run)
     run.gpt.eval()
-    scores = {"train_loss": float(np.mean(run.losses)), **evaluate()}
+    total, targets = np.sum(run.losses, 0).tolist()
+    scores = {"train_loss": total / max(1, targets), **evaluate()}
     run.gpt.train()
     run.log.append({"step": run.step, "tokens": round(run.step * tokens), "seconds": round(run.seconds, 2), **scores})
     run.losses = []
@@ -334,15 +335,17 @@ def loop(s: Settings, run: checkpoint.Run, learner: Learner, stream: data.Stream
     with bar, deferred_signals() as received, closing(stream.batches(run.step, rank, world, s.data_workers)) as batches:
         while run.step < s.max_iters:
             began = time.perf_counter()
-            loss = learner.step(next(batches), run.step)
-            shared = torch.stack([loss, loss.new_tensor(len(received))])  # all must stop at the same step
+            batch = next(batches)
+            loss = learner.step(batch, run.step) * stream.scale
+            counts = [int((batch.y != data.IGNORE).sum()), len(received)]  # all must stop at the same step
+            shared = torch.cat([loss[None], loss.new_tensor(counts)])
             if world > 1:
                 dist.all_reduce(shared)
-            value, stop = shared.tolist()
+            value, targets, stop = shared.tolist()
             if not math.isfinite(value):
                 raise ValueError(f"the loss is {value}; the last good checkpoint is kept: lower the learning rate")
             run.step, run.seconds = run.step + 1, run.seconds + time.perf_counter() - began
-            run.losses.append(value)
+            run.losses.append((value, targets))
             bar.update()
             if rank == 0:
                 due, snap = (

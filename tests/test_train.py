@@ -12,6 +12,7 @@ import torch
 import cfg
 import checkpoint
 import configurator
+import data
 import judge
 import sample
 import train
@@ -29,6 +30,18 @@ def test_a_short_run_learns(trained):
     assert [entry["step"] for entry in log] == [200, 400] and (trained / "log.png").exists()
     assert log[-1]["accuracy"] > 0.85 and log[-1]["kl"] < 0.01 and 0 < log[-1]["loss"] - log[-1]["floor"] < 0.01
     assert "transformer.h.0.attn.c_attn.weight" in torch.load(trained / "ckpt.pt", weights_only=True)["model"]
+
+
+@pytest.mark.parametrize("packed", ["true", "false"])
+def test_train_loss_is_per_target(packed, tmp_path):
+    (tmp_path / "g.cfg").write_text("S -> 'a' S | 'b'")
+    flags = ["--grammar", tmp_path / "g.cfg", "--block_size", 16, "--packed", packed, "--learning_rate", 0]
+    run = fit(tmp_path / "run", *flags, "--muon_rate", 0, "--exact_targets", "false", "--dtype", "float32")
+    stream = data.Stream(run.g, run.vocabulary, run.settings["batch_size"], 16, packed == "true")
+    batches = stream.make(0)[:4]
+    logits, y = torch.cat([run.gpt(b.x).flatten(0, 1) for b in batches]), torch.cat([b.y.flatten() for b in batches])
+    expected = torch.nn.functional.cross_entropy(logits, y, ignore_index=data.IGNORE).item()
+    assert run.log[-1]["train_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("attention", helpers.VARIANTS)
