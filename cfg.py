@@ -12,6 +12,7 @@ so that id t is also column t of a next-token row, whose column 0 is the end of 
 """
 
 import ast
+import importlib
 import json
 import math
 import os
@@ -25,7 +26,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import islice, pairwise, repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -260,6 +261,7 @@ TOKEN = re.compile(
     | (?P<stray>\S)""",
     re.X,
 )
+LOOSE_WEIGHT = re.compile(r"[({]?(0?\.\d+|1\.0+)[)}]?")  # a probability without its square brackets
 
 
 def read_lines(path: str | Path) -> Iterator[str]:
@@ -373,6 +375,13 @@ def parse(text: str, name: str = "grammar") -> Grammar:
                 raise GrammarError(f"{where}: only some rules of {a} have weights: weight all of them or none")
             if is_bag and [b[0] for b in rhs] != ["'"]:
                 raise GrammarError(f"{where}: each alternative of a bag is one quoted token")
+            if (
+                weight is None
+                and len(rhs) > 1
+                and rhs[-1] not in defined
+                and (loose := LOOSE_WEIGHT.fullmatch(rhs[-1]))
+            ):
+                raise GrammarError(f"{where}: is {rhs[-1]} a weight? Write [{loose[1]}], or quote the terminals")
             rhs = tuple(resolve(b, where) for b in rhs)
             weights[rhs] = weights.get(rhs, 0) + (1 if weight is None else weight)
         if not any(weights.values()):
@@ -964,26 +973,26 @@ def check_command(s: Settings) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if TYPE_CHECKING or not __package__:
-        import configurator, families, treebank
-    else:
-        from . import configurator, families, treebank
+    def beside(name: str) -> Any:
+        """A file of the project, imported late so that a copy of this one needs only those that it uses."""
+        return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
 
     def random(s: Settings) -> None:
-        rules = families.layered(s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols, s.seed)
-        print(to_text(Grammar(rules)), end="")
+        shape = (s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols)
+        print(to_text(Grammar(beside("families").layered(*shape, s.seed))), end="")
 
     def induce(s: Settings) -> None:
+        treebank = beside("treebank")
         rules = treebank.count_rules({path: read_lines(path) for path in s.input}, s.words)
         print(to_text(Grammar(treebank.prune(rules, s.min_count, finishing))), end="")
 
     def bags(s: Settings) -> None:
         g = load(s.grammar)
-        dealt = families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, read_lines)
+        dealt = beside("families").bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, read_lines)
         print(to_text(Grammar(g.rules, g.start, dealt, g.name)), end="")
 
     commands = {"show": show_command, "sample": sample_command, "check": check_command}
-    configurator.run(Settings, {**commands, "random": random, "induce": induce, "bags": bags}, argv)
+    beside("configurator").run(Settings, {**commands, "random": random, "induce": induce, "bags": bags}, argv)
 
 
 if __name__ == "__main__":

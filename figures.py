@@ -14,7 +14,7 @@ else:
 
 Array = np.ndarray
 Results = dict[str, Any]
-LEVEL = "level (2 is next to the root)"
+LEVEL = "level (2 is the highest)"
 
 # ---------------------------------------------------------------------------------------- train.py
 
@@ -67,6 +67,7 @@ def marginals(path: Path, title: str, m: Results) -> None:
     p, q = m["model"][shown, :width], m["truth"][shown, :width]
     names = ["level {}: {}".format(*m["rows"][k]) for k in shown]
     title += "\np(a, i): how often token i lies under symbol a, in the best parses of valid samples"
+    title += f" (the {len(shown)} commonest of {len(m['rows'])})" if len(shown) < len(m["rows"]) else ""
     scale = {"vmin": 0, "vmax": max(p.max(), q.max())}
     panels = [("model", p, scale), ("truth", q, scale), ("model - truth", p - q, plot.centred(p - q))]
     with plot.page(path, title, (1, 3), (4, 1.2 + 0.16 * len(shown)), sharey=True) as axes:
@@ -86,6 +87,7 @@ def string_with_rows(
         gap = np.exp(logp) - true
         panels += [("model", np.exp(logp), grey), ("model - exact", gap, plot.centred(gap))]
     title += "\nA string under its most probable tree, and the probability of each token given those before it"
+    title += f" (the {len(shown)} likeliest of {len(columns)})" if len(shown) < len(columns) else ""
     size, ratios = (min(30, 3 + 0.16 * len(string)), 1.2 + 0.1 * len(shown)), [2.5] + [1] * len(panels)
     with plot.page(path, title, (len(ratios), 1), size, sharex=True, height_ratios=ratios) as axes:
         for ax, (name, rows, options) in zip(axes[1:, 0], panels, strict=True):
@@ -97,12 +99,13 @@ def string_with_rows(
 
 def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], variants: Sequence[str]) -> None:
     panels = [
-        ("accuracy", "paper_accuracy", "accuracy at cut 0, % (the paper's)", ".1f", "viridis"),
-        ("entropy", "true_entropy", "entropy, bits (the grammar's)", ".1f", "viridis"),
-        ("kl", "paper_kl", "KL, nats a token (the paper's)", ".5f", "viridis_r"),
+        ("accuracy", "paper_accuracy", "accuracy at cut 0, %", ".1f", "viridis"),
+        ("entropy", "true_entropy", "entropy, bits", ".1f", "viridis"),
+        ("kl", "paper_kl", "KL, nats a token", ".5f", "viridis_r"),
     ]
     names, shape = [lines[0]["grammar"] for lines in by_grammar], (len(by_grammar), len(variants))
-    with plot.page(path, "Figure 3. A cell is the mean of its runs", (1, 3), (4.2, 1 + 0.55 * len(names))) as axes:
+    title = "Figure 3: means over runs. In brackets, the grammar's entropy, and the paper's figure if it has one"
+    with plot.page(path, title, (1, 3), (4.2, 1 + 0.55 * len(names))) as axes:
         for ax, (key, beside, label, form, colours) in zip(axes[0], panels, strict=True):
             grid, notes = np.full(shape, np.nan), np.full(shape, "", object)
             for i, j in np.ndindex(shape):
@@ -120,7 +123,7 @@ def percentages(path: Path, title: str, panels: dict[str, tuple[Array, list[str]
     """A heat map for each (fractions, row names, column names)."""
     columns, height = min(3, len(panels)), 1 + 0.24 * max(len(rows) for _, rows, _ in panels.values())
     width = 3 + 0.07 * max(len(row) for _, rows, _ in panels.values() for row in rows)
-    title += "\nIn %. NT2 is the level next to the root."
+    title += "\nIn %. NT2 is the highest level below the root."
     with plot.page(path, title, (math.ceil(len(panels) / columns), columns), (width, height)) as axes:
         for ax in axes.flat[len(panels) :]:
             ax.axis("off")
@@ -163,7 +166,7 @@ def nt_ends(path: Path, title: str, r: Results, r_level: str) -> None:
         "c": ("from NT-end to NT-end", f"distance r, in subtrees of the {r_level}'s level", "query's → key's level"),
     }
     title += ": attention above (red) or below (blue) its mean at that distance, in %, averaged over heads"
-    title += "\nAn NT-end is the last token of a subtree; level 2 is next to the root; × marks no such pairs"
+    title += "\nAn NT-end is the last token of a subtree; level 2 is the highest; × marks no such pairs"
     with plot.page(path, title, (2, 3), (3.6 + 0.25 * len(levels), 1.6 + 0.15 * len(levels) ** 2)) as axes:
         for pair, (name, (label, x, y)) in zip(axes.T, labels.items(), strict=True):
             both = 100 * np.array([r[who][name]["mean"].reshape(len(rows[name]), -1) for who in ("model", "untrained")])
@@ -194,6 +197,7 @@ def interventions(path: Path, title: str, r: Results) -> None:
             mean, error = np.array([found[name] for found in r["blocking"].values()]).T
             left.bar(levels + shift, mean, 0.4, yerr=error, label=label)
         left.set(title="Attention to some tokens is blocked", xlabel=LEVEL, ylabel="nats a token", xticks=levels)
+        left.margins(y=0.2)  # room for the legend
         left.legend()
         head_map(right, knocked["mean"], knocked["heads"], knocked["after"], ".3f", "nats a token")
         right.set(title="One head is silenced", xlabel="the level of the boundary just passed")

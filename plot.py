@@ -55,7 +55,7 @@ def heat_map(
         place(range(0, len(labels), every), [str(label) for label in labels[::every]])
     for (i, j), value in np.ndenumerate(values) if form else ():
         dark = not math.isnan(value) and np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.5
-        text = "×" if math.isnan(value) else format(value, form) + notes[i, j]
+        text = "×" if math.isnan(value) else format(value, "z" + form) + notes[i, j]
         ax.text(j, i, text, ha="center", va="center", fontsize=7, color="white" if dark else "black")
     return image
 

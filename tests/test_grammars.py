@@ -75,6 +75,8 @@ def test_files_as_people_save_them(text, tmp_path):
         ("S -> 'a' [-1] | 'b' [2]", 1, "negative"),
         ("S -> 'a' [0,5] | 'b' [0,5]", 1, "decimal comma"),
         ("S -> a [0,5] | b [0,5]", 1, "decimal comma"),
+        ("S -> a S 0.3 | b 0.7", 1, "a weight"),
+        ("S -> 'a' S (0.3) | 'b' (0.7)", 1, "a weight"),
         ("S -> 'a' [0]", 1, "every weight"),
         ("S -> 'a' | A\nA -> A 'b'", 2, "A can never finish"),
         ("S -> A\nA -> B\nB -> B 'b'", 3, "B can never finish"),

@@ -99,6 +99,14 @@ def test_a_file_works_alone(name, code, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def test_a_copy_of_cfg_needs_only_the_configurator_for_its_commands(tmp_path):
+    for name in ("cfg.py", "configurator.py"):
+        shutil.copy(helpers.ROOT / name, tmp_path)
+    (tmp_path / "g").write_text("S -> 'a' 'b'")
+    done = helpers.script("-E", tmp_path / "cfg.py", "sample", "--grammar", "g", "--num_samples", 1, cwd=tmp_path)
+    assert done.stdout == "a b\n", done.stderr
+
+
 def test_the_installed_package_runs_from_another_folder(tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
     shutil.copytree(helpers.ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "tests", "*.egg-info"))
