@@ -362,7 +362,7 @@ def probe(s: Settings) -> None:
     ]
     if len(results) > 1:
         panels: dict[str, Results] = defaultdict(dict)
-        for key, mask in (("ancestor", s.masks[0]), ("ancestor_at_boundary", s.masks[-1])):
+        for key, mask in [("ancestor", s.masks[0]), *product(["ancestor_at_boundary"], s.masks[1:] or s.masks)]:
             for path, r in zip(s.ckpt, results, strict=True):
                 for row, label in ((mask, f"{r['variant']} on {r['grammar']}"), (f"{mask}, untrained", "untrained")):
                     panels[f"{MEASURES[key]}, {mask}"][f"{path}: {label}"] = lines(r)[row][key]

@@ -47,7 +47,7 @@ for seed in $seeds; do
             runs+=("$at/$variant")
         done
         $train $encoder --grammar $grammar --seed $seed --out_dir $at/encoder
-        once probe_${grammar}_$seed $probe --ckpt "${runs[@]}" $at/encoder --masks full diagonal
+        once probe_${grammar}_$seed $probe --ckpt "${runs[@]}" $at/encoder
         once attention_${grammar}_$seed python attention.py --ckpt "${runs[@]}"
         all+=("${runs[@]}")
     done
