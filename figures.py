@@ -100,7 +100,7 @@ def string_with_rows(
 def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], variants: Sequence[str]) -> None:
     panels = [
         ("accuracy", "paper_accuracy", "accuracy at cut 0, %", ".1f", "viridis"),
-        ("entropy", "true_entropy", "entropy, bits", ".1f", "viridis"),
+        ("entropy", "true_entropy", "entropy, bits", ".1f", "Blues"),
         ("kl", "paper_kl", "KL, nats a token", ".5f", "viridis_r"),
     ]
     names, shape = [lines[0]["grammar"] for lines in by_grammar], (len(by_grammar), len(variants))
