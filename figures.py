@@ -122,9 +122,10 @@ def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], va
 def percentages(path: Path, title: str, panels: dict[str, tuple[Array, list[str], list[str]]]) -> None:
     """A heat map for each (fractions, row names, column names)."""
     columns, height = min(3, len(panels)), 1 + 0.24 * max(len(rows) for _, rows, _ in panels.values())
-    width = 3 + 0.07 * max(len(row) for _, rows, _ in panels.values() for row in rows)
+    same_rows = len({tuple(rows) for _, rows, _ in panels.values()}) == 1  # then they are named once, on the left
+    width = 3.2 + 0.07 * max(len(row) for _, rows, _ in panels.values() for row in rows) / (columns if same_rows else 1)
     title += "\nIn %. NT2 is the highest level below the root."
-    with plot.page(path, title, (math.ceil(len(panels) / columns), columns), (width, height)) as axes:
+    with plot.page(path, title, (math.ceil(len(panels) / columns), columns), (width, height), sharey=same_rows) as axes:
         for ax in axes.flat[len(panels) :]:
             ax.axis("off")
         for ax, (name, (grid, rows, levels)) in zip(axes.flat, panels.items(), strict=False):
