@@ -7,3 +7,4 @@ learning_rate = 0.003
 weight_decay = 0.001
 settle = False
 whiten = False
+solver = "adamw"

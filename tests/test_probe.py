@@ -107,7 +107,7 @@ def test_the_stage(trained, tmp_path):
         < last["diagonal"]["ancestor"]["2"]
         < r["prefix_ceiling"]["ancestor"]["2"] + 0.01
     )
-    assert list(r["snapshots"]) == ["200", "400"] and len(list(tmp_path.glob("*.png"))) == 3
+    assert list(r["snapshots"]) == ["200", "400"] and len(list(tmp_path.glob("*.png"))) == 4
     saved, run = np.load(tmp_path / "s.npz"), checkpoint.load(trained)
     np.testing.assert_allclose(saved["hidden"][:, 0], run.gpt.transformer.wte.weight.detach()[saved["tokens"]])
     assert (saved["ancestors"][:, -1] == saved["tokens"]).all()
@@ -136,6 +136,6 @@ def test_an_encoder_is_probed_and_refused_elsewhere(trained, tmp_path, capsys):
 @pytest.mark.parametrize("flags", ["--grammar parentheses --block_size 16", "--bags overlap"])
 def test_every_stage_takes_grammars_without_levels_or_with_bags(flags, tmp_path):
     train.main([*helpers.TINY, "--max_iters", "30", "--out_dir", str(tmp_path), *flags.split()])
-    for stage, more in ((sample, []), (probe, ["--max_iters", "3"]), (attention, [])):
+    for stage, more in ((sample, []), (probe, ["--fit_samples", "40"]), (attention, [])):
         stage.main(["--ckpt", str(tmp_path), "--num_samples", "30", *more])
         assert json.loads((tmp_path / f"{stage.__name__}.json").read_text())["step"] == 30
