@@ -130,39 +130,65 @@ def knock_out(target: int, head: int, layer: int, weights: Tensor) -> Tensor:
     return weights.index_fill(1, torch.tensor([head], device=weights.device), 0) if layer == target else weights
 
 
+def _in_layer(target: int, hook: model.Hook) -> model.Hook:
+    return lambda layer, weights: hook(layer, weights) if layer == target else weights
+
+
+def _contrast(rises: Array) -> Results:
+    """Means and errors, from each string's rise in KL with the NT-ends blocked and with the control: (strings, 2)."""
+    ends, control = rises.T
+    found = {"ends": ends, "control": control, "difference": ends - control}
+    return {name: judge.mean_error(values) for name, values in found.items()}
+
+
+def _kl_by_position(run: checkpoint.Run, x: Tensor, true: Sequence[Array], hook: model.Hook | None) -> list[Array]:
+    logp = run.gpt(x, hook=hook).log_softmax(-1)[..., list(run.vocabulary.ids)].cpu().numpy()
+    return [judge.divergence(rows, ours[: len(rows)]) for rows, ours in zip(true, logp, strict=True)]
+
+
 @torch.inference_mode()
 def intervene(s: Settings, run: checkpoint.Run, strings: Sequence[Array], labels: Sequence[cfg.Labels]) -> Results:
-    """The rise in KL when a level's NT-ends are hidden, or one head is silenced."""
-    gpt, g, rng = run.gpt, run.g, data.random_stream(s.seed, "control")
-    true, levels = exact.next_rows(g, strings), range(2, g.levels)
-    heads = list(np.ndindex(gpt.config.n_layer, gpt.config.n_head))
-    rises, by_level, counts, pairs = [], [], [], np.zeros(len(levels), int)
+    """The rise in KL when a level's NT-ends are hidden, from all layers or from one; or when one head is silenced."""
+    g, n_layer = run.g, run.gpt.config.n_layer
+    rng = data.random_stream(s.seed, "control")
+    true = exact.next_rows(g, strings)
+    levels = range(2, g.levels)
+    heads = list(np.ndindex(n_layer, run.gpt.config.n_head))
+    passed = [measures.passed(tree) for tree in labels]
+
+    intact = np.zeros(len(strings))
+    blocked = {level: np.zeros((1 + n_layer, len(strings), 2)) for level in levels}  # all layers first, then each
+    pairs = dict.fromkeys(levels, 0)
+    silenced = np.zeros((len(strings), len(heads), g.levels))  # summed by the boundary just passed
     for batch, x in tqdm(list(batches(run, strings)), "interventions", leave=False, disable=None):
-        masks = [
-            mask.to(x.device)
-            for level in levels
-            for mask in patterns.blocked_pairs([labels[k] for k in batch], level, rng)
-        ]
-        pairs += [int(mask.sum()) for mask in masks[::2]]
-        hooks = [None, *(partial(block, mask) for mask in masks), *(partial(knock_out, *head) for head in heads)]
-        columns = list(run.vocabulary.ids)
-        logp = torch.stack([gpt(x, hook=hook).log_softmax(-1)[..., columns] for hook in hooks], 1).cpu().numpy()
-        for k, rows in zip(batch, logp, strict=True):
-            kl = judge.divergence(true[k], rows[:, : len(true[k])])  # (hooks, positions)
-            rise, level = kl[1:] - kl[0], measures.passed(labels[k])[:, None] == np.arange(g.levels)
-            rises.append([kl[0].mean(), *rise[: len(masks)].mean(1)])
-            by_level.append(rise[len(masks) :] @ level)
-            counts.append(level.sum(0)[None])
-    means, blocking = np.array(rises), dict[int, Results]()
-    for k, level in enumerate(levels):
-        ends, control = means[:, 1 + 2 * k], means[:, 2 + 2 * k]
-        found = {"ends": ends, "control": control, "difference": ends - control}
+        kl_with = partial(_kl_by_position, run, x, [true[k] for k in batch])
+        before = kl_with(None)
+        intact[batch] = [kl.mean() for kl in before]
+
+        # Block each level's NT-ends, and then its control.
+        for level in levels:
+            masks = patterns.blocked_pairs([labels[k] for k in batch], level, rng)
+            pairs[level] += int(masks[0].sum())
+            for side, mask in enumerate(masks):
+                everywhere = partial(block, mask.to(x.device))
+                hooks: list[model.Hook] = [everywhere, *(_in_layer(layer, everywhere) for layer in range(n_layer))]
+                for where, hook in enumerate(hooks):
+                    blocked[level][where, batch, side] = [kl.mean() for kl in kl_with(hook)] - intact[batch]
+
+        # Silence each head.
+        for h, head in enumerate(heads):
+            for k, old, new in zip(batch, before, kl_with(partial(knock_out, *head)), strict=True):
+                silenced[k, h] = np.bincount(passed[k], new - old, g.levels)
+
+    blocking = {}
+    for level, rises in blocked.items():
         eligible = sum(np.flatnonzero(tree.deepest[::-1] == level).sum() for tree in labels)  # queries after each
-        blocking[level] = {name: judge.mean_error(values) for name, values in found.items()}
-        blocking[level] |= {"pairs": pairs[k], "eligible": eligible}
-    mean, error = measures.ratio(np.array(by_level), np.array(counts))
+        by_layer = {layer: _contrast(rises[layer]) for layer in range(1, n_layer + 1)}
+        blocking[level] = _contrast(rises[0]) | {"pairs": pairs[level], "eligible": eligible, "by_layer": by_layer}
+    counts = np.array([np.bincount(boundaries, minlength=g.levels) for boundaries in passed])
+    mean, error = measures.ratio(silenced, counts[:, None])
     knocked = {"heads": head_names(run), "after": measures.level_names(g), "mean": mean, "error": error}
-    return {"strings": len(strings), "kl": means[:, 0].mean(), "blocking": blocking, "knock_out": knocked}
+    return {"strings": len(strings), "kl": intact.mean(), "blocking": blocking, "knock_out": knocked}
 
 
 def verdict(variant: str, ours: Results, untrained: Results) -> str:
@@ -178,36 +204,49 @@ def verdict(variant: str, ours: Results, untrained: Results) -> str:
 
 
 def pm(mean: float, error: float) -> str:
-    return f"{mean:+.2e} ± {error:.1e}"
+    return "-" if math.isnan(mean) else f"{mean:+.2e} ± {error:.1e}"
 
 
 def effect(r: Results, who: str, claim: str) -> str:
     return pm(r[who][claim]["effect"], r[who][claim]["effect_error"])
 
 
+def _best_heads(r: Results) -> str:
+    rows = [["level", "the heads that follow its NT-ends most, as layer.head (B)"]]
+    at_ends = r["model"]["a"]["by_head"][..., 2].reshape(len(r["heads"]), -1)  # (heads, levels) at offset 0
+    for level, excess in enumerate(at_ends.T, 2):
+        best = [k for k in np.argsort(-excess)[:3] if excess[k] > 0]
+        rows.append([str(level), ", ".join(f"{r['heads'][k]} ({excess[k]:+.3f})" for k in best) or "none"])
+    return report.table(rows)
+
+
+def _blocking_tables(found: Results) -> str:
+    text = f"The rise in KL, from {found['kl']:.5f} on {found['strings']} strings, when we block attention to:\n"
+    rows = [["level", "its NT-ends", "matched other tokens", "difference", "pairs matched and blocked"]]
+    for level, x in found["blocking"].items():
+        rises = [pm(*x[name]) if x["pairs"] else "-" for name in ("ends", "control", "difference")]
+        rows.append([level, *rises, f"{x['pairs']} of {x['eligible']}"])
+    text += report.table(rows)
+
+    text += "\nThe difference when they are blocked in one layer alone:\n"
+    by_level = list(found["blocking"].values())
+    rows = [["layer", *(f"level {level}" for level in found["blocking"])]]
+    for layer in by_level[0]["by_layer"]:
+        rows.append([layer, *(pm(*x["by_layer"][layer]["difference"]) if x["pairs"] else "-" for x in by_level)])
+    return text + report.table(rows)
+
+
 def summary(r: Results) -> str:
     bos = report.percent(r["model"]["bos_share"].mean())
-    text = f"BOS draws {bos}% of attention and is left out, as are pairs with i = j.\n"
+    notes = f"BOS draws {bos}% of attention and is left out, as are pairs with i = j.\n"
     if r["cut_short"]:
-        text += f"{r['cut_short']} strings were longer than the block, and are cut to it.\n"
+        notes += f"{r['cut_short']} strings were longer than the block, and are cut to it.\n"
     rows = [["claim", "effect ± standard error", "untrained", "verdict"]]
     rows += [[CLAIMS[k], effect(r, "model", k), effect(r, "untrained", k), r["verdicts"][k]] for k in CLAIMS]
-    text += "\n" + report.table(rows)
-
-    rows = [["level", "the heads that follow its NT-ends most, as layer.head (B)"]]
-    for level, at_ends in enumerate(r["model"]["a"]["by_head"][..., 2].reshape(len(r["heads"]), -1).T, 2):
-        best = [k for k in np.argsort(-at_ends)[:3] if at_ends[k] > 0]
-        rows.append([str(level), ", ".join(f"{r['heads'][k]} ({at_ends[k]:+.3f})" for k in best) or "none"])
-    text += "\n" + report.table(rows)
-
-    if found := r.get("interventions"):
-        rows = [["level", "its NT-ends", "matched other tokens", "difference", "pairs matched and blocked"]]
-        for level, x in found["blocking"].items():
-            rises = [pm(*x[name]) if x["pairs"] else "-" for name in ("ends", "control", "difference")]
-            rows.append([level, *rises, f"{x['pairs']} of {x['eligible']}"])
-        text += f"\nThe rise in KL, from {found['kl']:.5f} on {found['strings']} strings, when we block attention to:\n"
-        text += report.table(rows)
-    return text
+    parts = [notes, report.table(rows), _best_heads(r)]
+    if "interventions" in r:
+        parts.append(_blocking_tables(r["interventions"]))
+    return "\n".join(parts)
 
 
 @torch.inference_mode()
@@ -223,10 +262,10 @@ def strongest_links(run: checkpoint.Run, string: Array, by_distance: Array) -> l
 
 
 def affordable(run: checkpoint.Run) -> int:
-    """How many strings the interventions can take in a few seconds on a CPU, or a few minutes on a GPU."""
-    passes = len(head_names(run)) + 2 * run.g.levels
+    """How many strings the interventions can take in under a minute on a CPU, or a few minutes on a GPU."""
+    passes = len(head_names(run)) + 2 * (run.g.levels - 2) * (1 + run.gpt.config.n_layer)
     work = passes * run.g.mean_length * sum(p.numel() for p in run.gpt.parameters())
-    return min(300, int((3e11 if run.gpt.device.type == "cpu" else 3e15) / work))
+    return min(300, int((5e11 if run.gpt.device.type == "cpu" else 3e15) / work))
 
 
 def study(s: Settings, run: checkpoint.Run, folder: Path) -> Results:

@@ -193,13 +193,27 @@ def heads(path: Path, title: str, r: Results) -> None:
 def interventions(path: Path, title: str, r: Results) -> None:
     knocked, levels = r["knock_out"], np.array(list(r["blocking"]))
     title += f": the rise in KL, from {r['kl']:.4f} nats a token"
-    with plot.page(path, title, (1, 2), (5, 1.6 + 0.18 * min(33, len(knocked["heads"])))) as ((left, right),):
+    height = 2 + 0.18 * min(33, len(knocked["heads"]))
+    with plot.page(path, title, (1, 3), (4.6, height)) as ((left, middle, right),):
         for shift, name, label in ((-0.2, "ends", "its NT-ends"), (0.2, "control", "others at the same distances")):
             mean, error = np.array([found[name] for found in r["blocking"].values()]).T
             left.bar(levels + shift, mean, 0.4, yerr=error, label=label)
-        left.set(title="Attention to some tokens is blocked", xlabel=LEVEL, ylabel="nats a token", xticks=levels)
+        left.set(
+            title="Attention to some tokens is blocked in all layers",
+            xlabel=LEVEL,
+            ylabel="nats a token",
+            xticks=levels,
+        )
         left.margins(y=0.2)  # room for the legend
         left.legend()
+
+        by_layer = [found.get("by_layer", {}) for found in r["blocking"].values()]
+        gaps = np.array([[x["difference"][0] for x in layers.values()] for layers in by_layer]).T  # (layers, levels)
+        if gaps.size:
+            image = plot.heat_map(middle, gaps, list(by_layer[0]), list(levels), ".3f", **plot.centred(gaps))
+            middle.figure.colorbar(image, label="nats a token")
+        middle.set(title="In one layer: NT-ends minus the others", xlabel=LEVEL, ylabel="layer")
+
         head_map(right, knocked["mean"], knocked["heads"], knocked["after"], ".3f", "nats a token")
         right.set(title="One head is silenced", xlabel="the level of the boundary just passed")
 
