@@ -1,5 +1,6 @@
 """Saving and opening a run. A checkpoint holds all that any stage needs, and only tensors and plain values."""
 
+import copy
 import io
 import os
 from dataclasses import asdict, dataclass, field, replace
@@ -14,6 +15,7 @@ else:
     from . import cfg, data, model
 
 FORMAT = 1
+_SHIPPED = Path(__file__).parent / "pretrained"
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Run:
     step: int
     log: list[dict[str, Any]]
     optimizer: list[dict[str, Any]] | None = None  # the states that resuming needs; snapshots have none
-    folder: Path = Path()
+    folder: Path = Path()  # where results go
     seconds: float = 0.0  # spent on steps so far
     losses: list[tuple[float, float]] = field(default_factory=list)  # (sum, targets) of each step since an evaluation
 
@@ -64,8 +66,14 @@ def require_finite(run: Run) -> None:
         raise ValueError(f"step {run.step} diverged; the last good checkpoint is kept: lower the learning rate")
 
 
-def save(run: Run, path: Path) -> None:
-    """Write the whole file or none of it: whatever happens, an older one stays good."""
+def save(run: Run, path: Path, half: bool = False) -> None:
+    """Write the whole file or none of it: whatever happens, an older one stays good.
+
+    With `half` it is a file to publish: the weights in float16, and no optimizer.
+    """
+    path = Path(path)
+    if half:
+        run = replace(run, gpt=copy.deepcopy(run.gpt).half(), optimizer=None)
     contents = {
         "format": FORMAT,
         "grammar": cfg.to_text(run.g),
@@ -98,11 +106,26 @@ def save(run: Run, path: Path) -> None:
         ) from None
 
 
+def _locate(given: Path) -> tuple[Path, Path]:
+    """The checkpoint's file, and the folder for its results."""
+    file = given / "ckpt.pt" if given.is_dir() else given
+    if file.is_file():
+        return file, file.parent
+
+    # Away from a checkout, pretrained/NAME is the model that came with the package.
+    parts = given.parent.parts if given.name == "ckpt.pt" else given.parts
+    names = sorted(path.parent.name for path in _SHIPPED.glob("*/ckpt.pt"))
+    if len(parts) == 2 and parts[0] == "pretrained" and names:
+        if parts[1] in names:
+            return _SHIPPED / parts[1] / "ckpt.pt", Path("out", *parts)
+        raise ValueError(f"no checkpoint at {given}: pretrained/ has {', '.join(names)}")
+    advice = f"did you mean pretrained/{given}?" if str(given) in names else "give the --out_dir of a run of train.py"
+    raise ValueError(f"no checkpoint at {file}: {advice}")
+
+
 def load(path: str | Path, device: str = "cpu", causal: bool = False) -> Run:
     """Open a run's folder or one checkpoint file. With `causal`, refuse an encoder."""
-    path = Path(path) / "ckpt.pt" if Path(path).is_dir() else Path(path)
-    if not path.is_file():
-        raise ValueError(f"no checkpoint at {path}: give the --out_dir of a run of train.py")
+    path, folder = _locate(Path(path))
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
         version = int(saved["format"])
@@ -120,4 +143,4 @@ def load(path: str | Path, device: str = "cpu", causal: bool = False) -> Run:
     g, vocabulary = cfg.parse(saved["grammar"], saved["grammar_name"]), data.Vocabulary(**saved["vocabulary"])
     gpt.to(pick_device(device)).eval()
     progress = {key: saved[key] for key in ("settings", "step", "log", "optimizer", "seconds", "losses")}
-    return Run(g, vocabulary, gpt, folder=path.parent, **progress)
+    return Run(g, vocabulary, gpt, folder=folder, **progress)

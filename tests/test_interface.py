@@ -122,3 +122,8 @@ def test_the_installed_package_runs_from_another_folder(tmp_path):
         and (site / "bin/nanocfg").exists()
         and not (site / "nanocfg/out").exists()
     )
+
+    flags = "--ckpt pretrained/cfg3b --num_samples 2".split()
+    done = helpers.script("-m", "nanocfg", "sample", *flags, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
+    assert done.returncode == 0, done.stderr
+    assert (work / "out/pretrained/cfg3b/sample.json").exists() and not list(site.rglob("sample.json"))
