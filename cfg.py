@@ -9,6 +9,16 @@
 
 As a library this file needs numpy alone. A string is an array of token ids that count from 1,
 so that id t is also column t of a next-token row, whose column 0 is the end of the string.
+
+    section        what to call
+    grammars       Grammar, with its encode, decode, mean_length and entropy
+    files          load, parse, to_text, read_strings
+    sampling       sample, sample_trees, Trees.labels
+    chart          log2p, valid; Chart and over_charts for more, as in exact.py
+    command line   main, which also needs configurator.py
+
+What is not needed for these has a file of its own, which is imported only when it is used: formats.py and ebnf.py
+for other notations, lengths.py for --mean_length, families.py for random and bags, and treebank.py for induce.
 """
 
 import ast
@@ -20,11 +30,13 @@ import re
 import sys
 import unicodedata
 import warnings
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import islice, pairwise, repeat
+from itertools import islice, pairwise, product, repeat, takewhile, zip_longest
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -49,15 +61,17 @@ class Settings:
     bags: str = "disjoint"  # bags: disjoint, overlap, or a file with lines such as `1: cat dog`
     bag_tokens: int = 300  # bags: how many tokens to deal out
     bag_weights: Literal["uniform", "rank"] = "uniform"  # bags: rank draws a bag's k-th token with weight 1/k
+    mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
 
     def __post_init__(self) -> None:
         if min(self.seed, self.num_samples) < 0:
-            raise ValueError("--seed and --num_samples must be at least 0")
+            raise GrammarError("--seed and --num_samples must be at least 0")
 
 
 MAX_RULES = 200_000
 MAX_NONTERMINALS = 2_000
 MAX_LENGTH = 10_000  # tokens in a string
+MAX_NODES = 20_000_000  # in trees that are drawn together, beyond 20 for each token expected
 MAX_CHART = 100_000_000  # entries in the chart of one string
 MAX_CELLS = 40_000_000  # for a grammar without levels: a string's length squared, times the nonterminals
 EOS = "<eos>"
@@ -71,9 +85,16 @@ Mode = Literal["sum", "best", "edits"]
 class GrammarError(ValueError):
     """A grammar, or a string, that cannot be used as asked."""
 
+    is_mistake = True  # so that a command shows it as one line
+
 
 class ChartTooLarge(GrammarError):
     pass
+
+
+def _beside(name: str) -> Any:
+    """A file of the project, imported late so that a copy of this one needs only those that it uses."""
+    return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
 
 
 # ---------------------------------------------------------------------------------------- grammars
@@ -93,9 +114,11 @@ def normalised(weights: dict[Any, float]) -> dict[Any, float]:
 def finishing(rules: Rules) -> set[str]:
     """The nonterminals that derive at least one string."""
     done: set[str] = set()
-    while new := {
-        a for a in rules.keys() - done if any(all(b[0] == "'" or b in done for b in rhs) for rhs in rules[a])
-    }:
+
+    def can_finish(rhs: tuple[str, ...]) -> bool:
+        return all(b[0] == "'" or b in done for b in rhs)
+
+    while new := {a for a in rules.keys() - done if any(map(can_finish, rules[a]))}:
         done |= new
     return done
 
@@ -109,9 +132,13 @@ class Grammar:
     def __init__(self, rules: Rules, start: str | None = None, bags: Bags | None = None, name: str = "grammar") -> None:
         if sum(map(len, rules.values())) > MAX_RULES or len(rules) > MAX_NONTERMINALS:
             raise GrammarError(f"{name}: the limit is {MAX_RULES:,} rules and {MAX_NONTERMINALS:,} nonterminals")
-        self.name, self.start = name, start or next(iter(rules))
+        self.name = name
+        self.start = start or next(iter(rules))
         self.rules: Rules = {a: normalised(rules[a]) for a in rules}
-        depth, queue = {self.start: 1}, [self.start]
+
+        # Find what the root can reach, breadth first.
+        depth = {self.start: 1}
+        queue = [self.start]
         done = finishing(self.rules)
         for a in queue:
             if a[0] != "'" and a not in done:
@@ -119,6 +146,8 @@ class Grammar:
             for b in (b for rhs in self.rules.get(a, ()) for b in rhs if b not in depth):
                 depth[b] = depth[a] + 1
                 queue.append(b)
+
+        # Number the symbols and the rules.
         self.terminals = sorted((b[1:] for b in depth if b[0] == "'"), key=natural)
         self.nonterminals = sorted((a for a in depth if a[0] != "'"), key=lambda a: (depth[a], natural(a)))
         self.unreachable = [a for a in rules if a not in depth]
@@ -143,6 +172,7 @@ class Grammar:
         self.levels = int(self.level.max()) if self.layered else 5  # L; see Trees.labels
         self.max_length = MAX_LENGTH if self.layered else math.isqrt(MAX_CELLS // len(self.nonterminals))  # for the DP
 
+        # The tokens are the terminals, or what is in their bags.
         if bags and (odd := sorted(bags.keys() ^ set(self.terminals))):
             problem = "has a bag but is not a terminal" if odd[0] in bags else "has no bag"
             raise GrammarError(f"{name}: {odd[0]!r} {problem}: give one bag to each terminal")
@@ -154,15 +184,14 @@ class Grammar:
             raise GrammarError(f"{name}: {EOS} is reserved for the end of a string: rename that terminal")
         self.emission = np.zeros((self.root, len(self.columns)) if bags else (0, 0))  # P(token | terminal)
         for t, bag in enumerate(self.bags.values(), 1):
-            self.emission[0, 0], self.emission[t, [self.ids[o] for o in bag]] = 1, list(bag.values())
+            self.emission[0, 0] = 1  # EOS
+            self.emission[t, [self.ids[o] for o in bag]] = list(bag.values())
         self.binarised: dict[Mode, Binarised] = {}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Grammar) and (self.rules, self.start, self.bags) == (
-            other.rules,
-            other.start,
-            other.bags,
-        )
+        if not isinstance(other, Grammar):
+            return False
+        return self.rules == other.rules and self.start == other.start and self.bags == other.bags
 
     @cached_property
     def offspring(self) -> Array:
@@ -182,7 +211,7 @@ class Grammar:
             cause = "its mean length is infinite" if self.growth == 1 else "its derivations may never end"
             raise GrammarError(
                 f"{self.name}: {cause} (nonterminals multiply by {self.growth:.3g} a generation): "
-                "give the recursive rules less weight, as in S -> S S [0.4] | 'a' [0.6]"
+                "give --mean_length, or give the recursive rules less weight, as in S -> S S [0.4] | 'a' [0.6]"
             )
 
     @cached_property
@@ -257,7 +286,7 @@ TOKEN = re.compile(
     r"""(?P<comment>\#.*) | (?P<arrow>\|->|-->|->|→|↦|::=) | (?P<bar>\|)
     | \[\s*(?P<weight>[-+−]?[\d.,][-+\deE.,/%]*)\s*\]
     | (?P<quoted>\"\"\".+?\"\"\"(?!") | '[^']*' | "[^"]*" | ‘[^’]*’ | “[^”]*”)
-    | (?P<bare><[^\s<>|][^<>|]*> | (?:(?!-?->|→|↦|::=)[^\s|'"‘“\[\#])+ (?:'+(?=[\s|\[→]|->|$))? | \[)
+    | (?P<bare><[^\s<>|][^<>|]*(?<!\s-)> | (?:(?!-?->|→|↦|::=)[^\s|'"‘“\[\#])+ (?:'+(?=[\s|\[→]|->|$))? | \[)
     | (?P<stray>\S)""",
     re.X,
 )
@@ -320,94 +349,280 @@ def alternatives(tokens: list[tuple[str, str]], where: str) -> Iterator[tuple[tu
             rhs.append(text)
 
 
-def parse(text: str, name: str = "grammar") -> Grammar:
-    """Read a grammar in NLTK's notation or one of its common variants; see docs/grammars.md."""
-    found: dict[tuple[bool, str], list[tuple[tuple[str, ...], float | None, str]]] = {}  # (a bag?, left side)
-    start, head, hanging = None, None, False
-    for number, line in enumerate(re.split(r"\r\n?|\n", unicodedata.normalize("NFC", text).lstrip("\ufeff")), 1):
-        where = f"{name}:{number}"
-        tokens = [(str(m.lastgroup), m[str(m.lastgroup)]) for m in TOKEN.finditer(line) if m.lastgroup != "comment"]
-        if not tokens:
-            continue
-        if tokens[0][1] == "%start" and [kind for kind, _ in tokens] == ["bare", "bare"]:
-            start = (tokens[1][1], where)
-            continue
-        is_bag = tokens[0][1] == "%bag"
-        tokens = tokens[is_bag:]
-        kinds = [kind for kind, _ in tokens[:2]]
-        if kinds == ["quoted" if is_bag else "bare", "arrow"] and tokens[0][1] not in ("ε", "ϵ"):
-            head, tokens = (is_bag, "".join(next(alternatives(tokens[:1], where))[0])), tokens[2:]
-        elif head and kinds[:1] == ["bar"]:
-            if hanging:
-                warnings.warn(
-                    f"{where}: nothing after the arrow above is an empty rule; write ε if you mean one", stacklevel=2
-                )
-            tokens = tokens[1:]
+class _Rule(NamedTuple):
+    """One alternative, as it is written."""
+
+    lhs: str
+    rhs: tuple[str, ...]  # 'x was quoted
+    weight: float | None
+    where: str
+    is_bag: bool = False
+    comment: str | None = None  # what follows a # after it
+
+
+class _Line(NamedTuple):
+    where: str
+    tokens: list[tuple[str, str]]  # (its group in TOKEN, its text)
+    text: str  # without the comment
+    comment: str | None
+
+    @property
+    def opens(self) -> bool:
+        """Whether it begins a rule or a directive."""
+        return self.tokens[0][1].startswith("%") or "arrow" in [kind for kind, _ in self.tokens[1:]]
+
+
+def _lines(text: str, name: str) -> tuple[list[_Line], bool]:
+    """The lines that say something, with continued ones joined; and whether they quote their terminals."""
+    lines = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        found = list(TOKEN.finditer(line))
+        comment = found.pop() if found and found[-1].lastgroup == "comment" else None
+        tokens = [(str(m.lastgroup), m[str(m.lastgroup)]) for m in found]
+        is_remark = line.lstrip().startswith("//") and [kind for kind, _ in tokens[1:2]] != ["arrow"]
+        if tokens and not is_remark:
+            lines.append(_Line(f"{name}:{number}", tokens, line[: found[-1].end()], comment and comment[0][1:]))
+    heads = {line.tokens[0][1] for line in lines}
+
+    def before_remark(tokens: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        return list(takewhile(lambda token: not token[1].startswith("//") or token[1] in heads, tokens))
+
+    quotes = in_bag = False
+    for line in lines:
+        in_bag = line.tokens[0][1] == "%bag" if line.opens else in_bag
+        quotes |= not in_bag and any(kind == "quoted" and len(word) > 2 for kind, word in before_remark(line.tokens))
+
+    # Where terminals are quoted, a bare // or \\ or ; can only be notation.
+    joined: list[_Line] = []
+    for line in lines:
+        if quotes:
+            line = line._replace(tokens=before_remark(line.tokens))
+        above = joined[-1].tokens if joined else [("", "")]
+        goes_on = not line.opens and line.tokens[0][0] != "bar"
+        if above[-1][1].endswith("\\") and above[-1][1] not in heads and not line.opens:
+            goes_on = goes_on or quotes or above[-2:-1] != [("bar", "|")]
+            above[-1:] = _without_last(above[-1]) if goes_on else above[-1:]
+        elif above[-1][0] not in ("bar", "arrow"):
+            goes_on = False
+        if goes_on:
+            joined[-1] = _Line(joined[-1].where, above + line.tokens, f"{joined[-1].text} {line.text}", line.comment)
         else:
-            raise GrammarError(
-                f"{where}: expected a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S"
+            joined.append(line)
+
+    ends = [line.tokens for line, below in zip_longest(joined, joined[1:]) if not below or below.opens]
+    ends = [tokens for tokens in ends if tokens[0][1] not in ("%", "%start")]
+    for mark in "\\;":
+        marked = [t for t in ends if t[-1][0] == "bare" and t[-1][1].endswith(mark) and t[-1][1] not in heads]
+        if mark == ";" and marked and len(marked) == len(ends) and not quotes:
+            raise GrammarError(f"{joined[0].where}: does ; end each rule? Drop it, or quote the terminals")
+        for tokens in marked if quotes and (mark != ";" or len(marked) == len(ends)) else ():
+            tokens[-1:] = _without_last(tokens[-1])
+    return [line for line in joined if line.tokens], quotes
+
+
+def _without_last(token: tuple[str, str]) -> list[tuple[str, str]]:
+    """A token without the sign that ends it."""
+    return [(token[0], token[1][:-1])] if len(token[1]) > 1 else []
+
+
+def _rules(lines: list[_Line]) -> tuple[list[_Rule], tuple[str, str] | None]:
+    """The alternatives in these lines, and any start symbol with its place."""
+    rules: list[_Rule] = []
+    start = None
+    hanging = False  # the line above ended with its arrow
+    for where, tokens, _, comment in lines:
+        words = [word for _, word in tokens]
+        if words[:-1] in (["%start"], ["%", "start"]) and tokens[-1][0] == "bare":
+            start = (words[-1], where)
+            continue
+        is_bag = words[0] == "%bag" and len(words) > 1
+        head, *rest = tokens[1:] if is_bag else tokens
+        if rest and (head[0], rest[0][0]) == ("quoted" if is_bag else "bare", "arrow") and head[1] not in ("ε", "ϵ"):
+            lhs = "".join(next(alternatives([head], where))[0])
+            rest = rest[1:]
+        elif rules and head[0] == "bar":
+            lhs, is_bag = rules[-1].lhs, rules[-1].is_bag
+            if hanging:
+                _warn(f"{where}: nothing after the arrow above is an empty rule; write ε if you mean one")
+        else:
+            expected = "a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S"
+            raise GrammarError(f"{where}: expected {expected}; got {' '.join(words)[:40]!r}")
+        hanging = not rest
+        rules += [_Rule(lhs, rhs, weight, where, is_bag) for rhs, weight in alternatives(rest, where)]
+        rules[-1] = rules[-1]._replace(comment=comment)
+    return rules, start
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
+
+
+# In a file without quotes, whatever has no rule is a terminal. These would be so too, but may well be notation.
+_SIGNS = {
+    r"[\w)\]}>][*+?](?=[\s|)]|$)(?<!\+\+)|\) [*+?]\s*$": "a repetition, which is read if the terminals are quoted",
+    r"(?<!\S)[({]\w\S*|\S*\w[)}](?!\S)|\[[^\s\d\].,+−-][^\s\]]*\]": "a group or class, which is read if the terminals are quoted",
+    r"(?<!\S)(/\*|\(\*|//\s*[^\W\dA-Z]\w*(?=\s+\w|\s*$))": "a comment, which begins with #",
+    r"\|\s*(\.\.\.?|…)\s*\||(?<!\S)(\w\.\.\w|[aA]-[zZ]|[01]-9)(?!\S)": "a range, which must be written out with |",
+    r"^\s*[\d.]+:(?=[^\W\d])": "a weight, which needs a space after it",
+}
+_EMPTY = re.compile(r"(?i)[<\\%$_*]*(eps|epsilon|varepsilon|[λ𝜀𝜖ɛєԑ∈∅])[>$_*]*|[<\\%](empty|lambda)>?")
+_MAYBE_EMPTY = re.compile(r"(?i)empty|lambda|nil|null|none|nothing|[&_^]")
+_NUMBER = re.compile(r"[(<{@:]?(p=)?(?P<number>-?(\d+\.?\d*|\.\d+)([eE]-?\d+)?(/\d+|%)?)[)>}]?")
+
+
+def _doubt_words(rules: list[_Rule]) -> None:
+    """Terminals that had no quotes, and that may have been meant as the empty string or stand after a #."""
+    words = {b.removeprefix("'") for rule in rules for b in (rule.lhs, *rule.rhs)}
+    for rule in rules:
+        alone = rule.rhs[0][1:] if len(rule.rhs) == 1 and rule.rhs[0][0] == "'" else ""
+        question = f"{rule.where}: is {alone} the empty string? Write ε for that, or quote the terminals"
+        if _EMPTY.fullmatch(alone):
+            raise GrammarError(question)
+        if _MAYBE_EMPTY.fullmatch(alone) or (alone == "e" and not words & {"d", "f", "i"}):
+            _warn(f"{question}. It is read as a terminal")
+        if rule.comment is not None and (
+            set(rule.comment.split()) <= words | {"|", "#"} or "|" in rule.comment.split()
+        ):
+            _warn(f"{rule.where}: # begins a comment. If it is a terminal, quote the terminals: '#'")
+
+
+def _doubt_weights(rules: list[_Rule], defined: set[str]) -> None:
+    """Numbers that may be weights, in rules that have none."""
+
+    def number(b: str) -> str:
+        found = _NUMBER.fullmatch(b) if b not in defined else None
+        return found["number"] if found else ""
+
+    by_symbol = defaultdict(list)
+    for rule in rules:
+        if rule.weight is None and not rule.is_bag:
+            by_symbol[rule.lhs].append(rule)
+    is_word = any(number(b) for rule in rules for b in (rule.rhs[:-1] or rule.rhs))  # a number where no weight can be
+    for own in by_symbol.values():
+        numbered = len(own) > 1 and all(len(rule.rhs) > 1 and number(rule.rhs[-1]) for rule in own)
+        for rule in own:
+            for b in (rule.rhs[0], rule.rhs[-1]) if len(rule.rhs) > 1 else ():
+                is_share = number(b) and (LOOSE_WEIGHT.fullmatch(number(b)) or b.endswith("%"))
+                if is_share or (numbered and number(b) and not b.isdigit()):
+                    advice = f"Write [{number(b).rstrip('%')}] at the end, or quote the terminals"
+                    raise GrammarError(f"{rule.where}: is {b} a weight? {advice}")
+            if remark := number((rule.comment or "").strip()):
+                question = (
+                    f"{rule.where}: is # {remark} a weight? Write [{remark.rstrip('%')}], or put a word in the comment"
+                )
+                if not remark.isdigit():
+                    raise GrammarError(question)
+                if rule is own[-1] and len(own) > 1:
+                    _warn(f"{question}. It is read as a comment")
+        if numbered and not is_word:
+            last = own[0].rhs[-1]
+            _warn(
+                f"{own[0].where}: is {last} a weight? Write [{last}], or quote the terminals. It is read as a terminal"
             )
-        hanging = not tokens
-        found.setdefault(head, []).extend((rhs, weight, where) for rhs, weight in alternatives(tokens, where))
-    defined = {a: rows[0][2] for (is_bag, a), rows in found.items() if not is_bag}
-    if not defined or (start and start[0] not in defined):
-        raise GrammarError(
-            f"{start[1]}: the start symbol {start[0]} has no rule" if start else f"{name}:1: no rules found"
-        )
-    quotes = any(b[0] == "'" for a in defined for rhs, _, _ in found[False, a] for b in rhs)
+
+
+def _doubt_classes(lines: list[_Line], rules: list[_Rule]) -> None:
+    """[01] and [12] are EBNF's classes of digits, unless they can well be weights."""
+    sizes = Counter(rule.lhs for rule in rules)
+    by_place = {rule.where: rule for rule in rules}
+    all_weighted = all(rule.weight is not None for rule in rules)
+    for line in lines:
+        for digits in (word for kind, word in line.tokens if kind == "weight" and len(word) > 1 and word.isdigit()):
+            rule = by_place[line.where]
+            is_idle = sizes[rule.lhs] == 1 and (not rule.rhs or ("::=" in line.text and not all_weighted))
+            if digits[0] == "0" or is_idle:
+                ways = f"write [{int(digits)}.0] for a weight; for a class, quote the terminals and give no weights"
+                raise GrammarError(f"{line.where}: [{digits}] has two readings: {ways}")
+
+
+def _build(written: list[_Rule], start: tuple[str, str] | None, name: str) -> Grammar:
+    """The grammar of rules whose terminals are all marked. A fault is reported with its line."""
+    rules: Rules = {}
+    bags: Bags = {}
+    first: dict[tuple[bool, str], _Rule] = {}
+    for rule in written:
+        if (rule.weight is None) != (first.setdefault((rule.is_bag, rule.lhs), rule).weight is None):
+            raise GrammarError(f"{rule.where}: only some rules of {rule.lhs} have weights: weight all of them or none")
+        weights: dict[Any, float] = bags.setdefault(rule.lhs[1:], {}) if rule.is_bag else rules.setdefault(rule.lhs, {})
+        key = rule.rhs[0][1:] if rule.is_bag else rule.rhs
+        weights[key] = weights.get(key, 0) + (1 if rule.weight is None else rule.weight)
+
+    for (is_bag, a), rule in first.items():
+        if not any((bags[a[1:]] if is_bag else rules[a]).values()):
+            raise GrammarError(f"{rule.where}: every weight of {a} is 0")
+    if not rules:
+        raise GrammarError(f"{name}:1: no rules found")
+    if start and start[0] not in rules:
+        raise GrammarError(f"{start[1]}: the start symbol {start[0]} has no rule")
+    rules = {a: normalised(weights) for a, weights in rules.items()}
+    if len(rules) <= MAX_NONTERMINALS and (stuck := rules.keys() - finishing(rules)):
+        a = [a for a in rules if a in stuck][-1]  # symbols are mostly defined top down, so the last is the cause
+        raise GrammarError(f"{first[False, a].where}: {a} can never finish: give it a rule that ends in terminals")
+    return Grammar(rules, start[0] if start else None, bags, name)
+
+
+def _parse_plain(text: str, name: str) -> Grammar:
+    lines, quotes = _lines(text, name)
+    rules, start = _rules(lines)
+    defined = {rule.lhs for rule in rules if not rule.is_bag}
+    _doubt_classes(lines, rules)
+    _doubt_weights(rules, defined)
+    for line, (sign, meaning) in product([] if quotes else lines, _SIGNS.items()):
+        for found in re.finditer(sign, line.text):
+            word = next(w[0] for w in re.finditer(r"\S+", line.text) if w.end() > found.start())
+            if word not in defined or found[0].endswith(":"):
+                raise GrammarError(f"{line.where}: {word} may be {meaning}. If it is a terminal, quote the terminals")
+
     letters = all(len(a) == 1 for a in defined)
+    in_angles = bool(rules) and rules[0].lhs.startswith("<")
 
     def resolve(b: str, where: str) -> str:
         if b[0] == "'" or b in defined:
             return b
-        if quotes or (b[0] + b[-1] == "<>" and next(iter(defined))[0] == "<"):
-            raise GrammarError(f"{where}: {b} has no rule: mend its spelling, or quote it if it is a terminal")
-        if defined.keys() & set(filter(str.isupper, b) if letters else re.findall(r"\w+", b)):  # aSb, (Expr)
+        if quotes or (in_angles and b[0] + b[-1] == "<>"):
+            cure = "write ε for the empty string" if _EMPTY.fullmatch(b) else "mend its spelling"
+            raise GrammarError(f"{where}: {b} has no rule: {cure}, or quote it if it is a terminal")
+        parts = filter(str.isupper, b) if letters else re.findall(r"<[^<>]+>|\w+", b) + re.findall(r"\w+", b)
+        if defined.intersection(parts) and not _EMPTY.fullmatch(b):  # aSb, (Expr), +<sum>
             raise GrammarError(f"{where}: is {b} one terminal? Put spaces between symbols, or quote the terminals")
         return "'" + b
 
-    rules: Rules = {}
-    bags: Bags = {}
-    for (is_bag, a), rows in found.items():
-        weights: dict[tuple[str, ...], float] = {}
-        for rhs, weight, where in rows:
-            if (weight is None) != (rows[0][1] is None):
-                raise GrammarError(f"{where}: only some rules of {a} have weights: weight all of them or none")
-            if is_bag and [b[0] for b in rhs] != ["'"]:
-                raise GrammarError(f"{where}: each alternative of a bag is one quoted token")
-            if (
-                weight is None
-                and len(rhs) > 1
-                and rhs[-1] not in defined
-                and (loose := LOOSE_WEIGHT.fullmatch(rhs[-1]))
-            ):
-                raise GrammarError(f"{where}: is {rhs[-1]} a weight? Write [{loose[1]}], or quote the terminals")
-            rhs = tuple(resolve(b, where) for b in rhs)
-            weights[rhs] = weights.get(rhs, 0) + (1 if weight is None else weight)
-        if not any(weights.values()):
-            raise GrammarError(f"{rows[0][2]}: every weight of {a} is 0")
-        if is_bag:
-            bags[a[1:]] = {rhs[0][1:]: weight for rhs, weight in weights.items()}
-        else:
-            rules[a] = normalised(weights)
-    if len(rules) <= MAX_NONTERMINALS and (stuck := rules.keys() - finishing(rules)):
-        a = [a for a in rules if a in stuck][-1]  # symbols are mostly defined top down, so the last is the cause
-        raise GrammarError(f"{defined[a]}: {a} can never finish: give it a rule that ends in terminals")
-    return Grammar(rules, start[0] if start else None, bags, name)
+    for k, rule in enumerate(rules):
+        if rule.is_bag and [b[0] for b in rule.rhs] != ["'"]:
+            raise GrammarError(f"{rule.where}: each alternative of a bag is one quoted token")
+        rules[k] = rule._replace(rhs=tuple(resolve(b, rule.where) for b in rule.rhs))
+    if not quotes:
+        _doubt_words([rule for rule in rules if not rule.is_bag])
+    return _build(rules, start, name)
+
+
+def _or_another_format(read: Callable[[str, str], Grammar], text: str, name: str) -> Grammar:
+    """What `read` makes of a text or, if it refuses it, what formats.py does."""
+    try:
+        return read(text, name)
+    except GrammarError as error:
+        refusal = error
+    if not Path(__file__).with_name("formats.py").exists():  # this file was copied alone
+        raise refusal
+    return _beside("formats").read(text, name, refusal)
+
+
+def parse(text: str, name: str = "grammar") -> Grammar:
+    """Read a grammar in NLTK's notation or one of its common variants; see docs/grammars.md."""
+    return _or_another_format(_parse_plain, unicodedata.normalize("NFC", text).lstrip("\ufeff"), name)
 
 
 def parse_json(text: str, name: str) -> Grammar:
     """Read the authors' JSON: `all[level][k].children` index the next level, and `idx` names the symbols."""
     try:
         spec = json.loads(text)
-        depth, names = spec["depth"], [dict(enumerate(map(int, level))) for level in spec["idx"]]
-        lines = [
-            f"{a} -> "
-            + " ".join(f"'{b}'" if level == depth - 1 else str(b) for b in (names[level + 1][c] for c in rule))
-            for level in range(depth)
-            for a, node in zip(names[level].values(), spec["all"][level], strict=True)
-            for rule in node["children"]
-        ]
+        names = [dict(enumerate(map(int, level))) for level in spec["idx"]]
+        lines = []
+        for level in range(spec["depth"]):
+            quote = "'" if level == spec["depth"] - 1 else ""
+            for a, node in zip(names[level].values(), spec["all"][level], strict=True):
+                for rule in node["children"]:
+                    lines.append(f"{a} -> " + " ".join(f"{quote}{names[level + 1][c]}{quote}" for c in rule))
     except json.JSONDecodeError as error:
         raise GrammarError(f"{name}:{error.lineno}: not valid JSON: {error.msg}") from None
     except (LookupError, TypeError, ValueError, OverflowError):
@@ -415,20 +630,23 @@ def parse_json(text: str, name: str) -> Grammar:
     return parse("\n".join(lines), name)
 
 
-def load(name: str | Path) -> Grammar:
-    """A built-in grammar, in any letter case, or a grammar file."""
+def load(name: str | Path, mean_length: float | None = None) -> Grammar:
+    """A built-in grammar, in any letter case, or a grammar file. With `mean_length`, its weights are tilted to that."""
     built_in = {path.stem: path for path in sorted((Path(__file__).parent / "grammars").glob("*.cfg"))}
-    if (key := str(name).lower()) in built_in:
-        return parse("".join(read_lines(built_in[key])), key)
-    if name != "-" and (not Path(name).exists() or Path(name).is_dir()):
+    key = str(name).lower()
+    if key in built_in:
+        g = parse("".join(read_lines(built_in[key])), key)
+    elif name != "-" and (not Path(name).exists() or Path(name).is_dir()):
         raise GrammarError(
             f"no grammar {str(name)!r}: give a file, or one of {', '.join(built_in) or 'those in grammars/'}"
         )
-    text = "".join(read_lines(name))
-    g = parse_json(text, str(name)) if text.lstrip()[:1] in ("{", "[") else parse(text, str(name))
-    if g.unreachable:
-        warnings.warn(f"{name}: {g.start} never reaches {', '.join(g.unreachable)}", stacklevel=2)
-    return g
+    else:
+        text = "".join(read_lines(name))
+        is_json = re.match(r'\s*(\{|\[\s*[\[{"\]])', text)
+        g = _or_another_format(parse_json, text, str(name)) if is_json else parse(text, str(name))
+        if g.unreachable:
+            _warn(f"{name}: {g.start} never reaches {', '.join(g.unreachable)}")
+    return g if mean_length is None else _beside("lengths").tilt(g, mean_length)
 
 
 def to_text(g: Grammar) -> str:
@@ -440,10 +658,10 @@ def to_text(g: Grammar) -> str:
 
     def lines(left: str, options: dict[tuple[str, ...], float]) -> str:
         uniform = set(options.values()) == {1 / len(options)}
-        parts = [
-            " ".join([*map(spell, rhs), *([] if uniform else [f"[{np.format_float_positional(p)}]"])]) or "ε"
-            for rhs, p in options.items()
-        ]
+        parts = []
+        for rhs, p in options.items():
+            weight = [] if uniform else [f"[{np.format_float_positional(p)}]"]
+            parts.append(" ".join([*map(spell, rhs), *weight]) or "ε")
         return f"{left} -> " + (" | " if len(parts) <= 8 else f"\n{left} -> ").join(parts) + "\n"
 
     start = "" if g.start == next(iter(g.rules)) else f"%start {g.start}\n"
@@ -452,6 +670,11 @@ def to_text(g: Grammar) -> str:
 
 
 # ---------------------------------------------------------------------------------------- sampling
+
+
+def random_stream(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
+    """Random numbers that are independent of those for any other purpose, so no test string was trained on."""
+    return np.random.default_rng([zlib.crc32(purpose.encode()), index, seed])
 
 
 @cache
@@ -478,6 +701,10 @@ class Labels(NamedTuple):
     indices: Array  # (L, tokens) its index p within its level and string, from 1
     boundaries: Array  # (L, tokens) b: the token is the last under that ancestor
     deepest: Array  # (tokens,) b#: the least level in 2 ... L - 1 with a boundary, or 0 for none
+
+    @staticmethod
+    def joined(parts: Sequence["Labels"]) -> "Labels":
+        return Labels(*(np.concatenate(field, -1) for field in zip(*parts, strict=True)))
 
     def split(self, lengths: Array) -> list["Labels"]:
         return [Labels(*(x[..., a:b] for x in self)) for a, b in pairwise([0, *lengths.cumsum().tolist()])]
@@ -517,9 +744,14 @@ def derive(g: Grammar, n: int, rng: np.random.Generator) -> list[tuple[Array, Ar
     """Expand n roots a generation at a time. For each generation: (symbols, each one's parent in the last)."""
     if g.mean_length > MAX_LENGTH:
         raise GrammarError(f"{g.name}: its mean length is {g.mean_length:,.0f} tokens; the limit is {MAX_LENGTH:,}")
+    if g.counts.sum() > 2000 + 100 * g.mean_length:
+        sizes = f"{g.counts.sum():,.0f} nodes for {g.mean_length:.3g} tokens"
+        raise GrammarError(f"{g.name}: its mean tree has {sizes}: give the rules that add no token less weight")
+    room = math.inf if g.layered else MAX_NODES + 20 * n * (g.mean_length + 1)
     keep_heap()
     degree = np.bincount(g.lhs)
-    first_rule, first_child = degree.cumsum() - degree, g.arity.cumsum() - g.arity
+    first_rule = degree.cumsum() - degree
+    first_child = g.arity.cumsum() - g.arity
     uniform = np.array_equal(g.prob, 1 / degree[g.lhs])
     cumulative = g.prob.cumsum()  # the k-th nonterminal's rules share the interval from k to k + 1
     generations = [(np.full(n, g.root), np.arange(n))]
@@ -532,31 +764,42 @@ def derive(g: Grammar, n: int, rng: np.random.Generator) -> list[tuple[Array, Ar
             rule = rule.clip(first_rule[a], first_rule[a] + degree[a] - 1)  # rounding must not change the symbol
         parent, child = ranges(first_child.take(rule), g.arity.take(rule))
         generations.append((g.children.take(child), parent if g.layered else np.flatnonzero(inner)[parent]))
+        room -= len(child)
+        if room < 0:
+            raise GrammarError(f"{g.name}: its trees pass the limit of {MAX_NODES:,} nodes: weight the recursion less")
     return generations
 
 
 def assemble(g: Grammar, generations: list[tuple[Array, Array]]) -> Trees:
-    """Place the nodes: their sizes bottom up, then their starts top down."""
-    sizes = [np.ones(len(generations[-1][0]), np.int64)]
-    for (symbol, _), (_, parent) in reversed(list(pairwise(generations))):
-        sizes.append(np.bincount(parent, sizes[-1], len(symbol)).astype(np.int64) + (symbol < g.root))
+    """Place the nodes of each generation among the tokens."""
+    symbols = [symbol for symbol, _ in generations]
+    parents = [parent for _, parent in generations]
+
+    # How many tokens each node covers, from the bottom up.
+    sizes = [np.ones(len(symbols[-1]), np.int64)]
+    for k in reversed(range(len(generations) - 1)):
+        under = np.bincount(parents[k + 1], sizes[-1], len(symbols[k])).astype(np.int64)
+        sizes.append(under + (symbols[k] < g.root))
     sizes.reverse()
-    starts, parents, offset = [sizes[0].cumsum() - sizes[0]], [generations[0][1]], 0
-    for (symbol, _), (_, parent), above, size in zip(generations, generations[1:], sizes, sizes[1:], strict=False):
-        below = above * (symbol >= g.root)  # tokens that this generation still has to place
-        starts.append((starts[-1] - below.cumsum() + below).take(parent) + size.cumsum() - size)
-        parents.append(parent + offset)
-        offset += len(symbol)
+
+    # Where each starts, from the top down: at its parent's start, after its elder siblings.
+    starts = [sizes[0].cumsum() - sizes[0]]
+    offset = 0  # the nodes above the parents' generation
+    for k in range(1, len(generations)):
+        below = sizes[k - 1] * (symbols[k - 1] >= g.root)  # tokens that the parents still have to place
+        shift = starts[-1] - (below.cumsum() - below)
+        starts.append(shift.take(parents[k]) + sizes[k].cumsum() - sizes[k])
+        parents[k] = parents[k] + offset
+        offset += len(symbols[k - 1])
     start = np.concatenate(starts)
-    symbols = np.concatenate([symbol for symbol, _ in generations])
-    return Trees(symbols, np.concatenate(parents), start, start + np.concatenate(sizes), sizes[0])
+    return Trees(np.concatenate(symbols), np.concatenate(parents), start, start + np.concatenate(sizes), sizes[0])
 
 
 def emit(g: Grammar, terminals: Array, lengths: Array, rng: np.random.Generator) -> list[Array]:
     """Cut terminals into strings, drawing a token for each if the grammar has bags."""
     if lengths.max(initial=0) > MAX_LENGTH:  # to drop it would change the distribution
         raise GrammarError(
-            f"{g.name}: a sample has {lengths.max():,} tokens; the limit is {MAX_LENGTH:,}: weight the recursion less"
+            f"{g.name}: a sample has {lengths.max():,} tokens; the limit is {MAX_LENGTH:,}: give a lower --mean_length"
         )
     tokens = terminals.copy() if g.bags else terminals
     for t in range(1, len(g.emission)):
@@ -577,18 +820,46 @@ def sample_trees(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> tup
 
 def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> list[Array]:
     """n strings, each an array of token ids."""
-    if not g.layered:
-        return sample_trees(g, n, seed)[0]
     rng = np.random.default_rng(seed)
-    generations, ends = derive(g, n, rng), np.arange(n + 1)
+    if not g.layered:
+        nodes = g.counts.sum()
+        chunk = max(1, n if nodes <= 20 * (g.mean_length + 1) else int(1_000_000 / nodes))  # most nodes may be empty
+        return [string for done in range(0, n, chunk) for string in sample_trees(g, min(chunk, n - done), rng)[0]]
+    generations = derive(g, n, rng)
+    ends = np.arange(n + 1)
     for _, parent in generations[1:]:  # the last generation is the strings, in order
         ends = parent.searchsorted(ends)
     return emit(g, generations[-1][0], np.diff(ends), rng)
 
 
 # ------------------------------------------------------------------------------------------- chart
-# Strings lie end to end with one spare position after each. An item says that a node yields the tokens
-# from `start` up to `end`. Values are logarithms throughout, so that nothing underflows.
+# The chart holds inside[start, end, node]: the probability that `node` yields exactly the tokens from `start` up to
+# `end`. A node is a symbol, or the first few symbols of a right side. With i < k < j,
+#
+#     inside[i, i + 1, t]  = 1 if token i is the terminal t
+#     inside[i, j, α B]    = sum over k of inside[i, k, α] * inside[k, j, B]          Chart.extend
+#     inside[i, j, A]      = sum over rules A -> α of p(A -> α) * inside[i, j, α]     Chart.lifted
+#
+# and a string's probability is inside[0, length, root]. For example, with
+#
+#     S -> A B [1]      A -> a b [0.5] | a b a [0.5]      B -> a b c [0.25] | b c [0.75]
+#
+# the five tokens a b a b c give these symbols, from prefixes such as `a b` over 0-2 and over 2-4:
+#
+#     0   1   2   3   4   5
+#       a   b   a   b   c
+#     |--A----|---B-------|      0.5 * 0.25
+#     |--A--------|---B---|      0.5 * 0.75      so inside[0, 5, S] = 0.5
+#             |--A----|          0.5, which nothing uses
+#
+# That is the inside pass of CKY, with three changes. Rules need no normal form, since their prefixes make them
+# binary, and unary and empty rules are summed in advance (`closure`, `empty_weights`). Only entries above 0 are kept,
+# as Items: a few for each token on the paper's grammars, where CKY fills a square. And a whole batch goes through
+# each numpy call, with its strings end to end and one spare position after each.
+#
+# A prefix node is an Earley item without the top-down filter. exact.py adds that direction afterwards, and so gets
+# Stolcke's (1995) forward and prefix probabilities, whose ratios are the next-token rows.
+# Values are logarithms throughout, so that nothing underflows.
 
 
 class Items(NamedTuple):
@@ -892,14 +1163,16 @@ def over_charts(
         n = len(strings[k]) + 1  # a batch should fit the processor's cache: guess at its entries for each position
         entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 500) // 4)
         load += n * max(20, entries) / 1_000_000
-    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        results = dict(zip(order, (result for part in pool.map(work, batches) for result in part), strict=True))
+    with ThreadPool(min(4, os.cpu_count() or 1)) as pool:  # unlike concurrent.futures, it lets Ctrl-C through at once
+        found = [result for part in pool.imap(work, batches) for result in part]
+    results = dict(zip(order, found, strict=True))
     return [results[k] for k in range(len(strings))]
 
 
 def log2p(g: Grammar, strings: Sequence[Array]) -> Array:
     """Each string's log2 probability, summed over its trees; -inf if it is not in the language."""
-    return np.array(over_charts(g, strings, lambda chart: chart.logp)) / math.log(2)
+    logp = np.array(over_charts(g, strings, lambda chart: chart.logp))
+    return logp.clip(max=0) / math.log(2)  # a sum that should be 1 can round to more
 
 
 def valid(g: Grammar, strings: Sequence[Array]) -> Array:
@@ -917,83 +1190,102 @@ def verdict(g: Grammar, number: int, line: str, ids: Array, /, **results: Any) -
 
 
 def show_command(s: Settings) -> None:
-    g = load(s.grammar)
-    (low, high), finite = g.length_range, g.growth < 1
+    g = load(s.grammar, s.mean_length)
     print(to_text(g), end="")
     print(f"# rules: {sum(map(len, g.rules.values()))}; nonterminals: {len(g.rules)}; terminals: {len(g.terminals)}")
-    print(f"# sizes by level: {' '.join(map(str, np.bincount(g.level)[1:]))}" if g.layered else "# not layered", end="")
-    print(f", without the unreachable {' '.join(g.unreachable)}" if g.unreachable else "")
-    print(f"# length: min {low:.0f}, mean {g.mean_length if finite else math.inf:.2f}, max {high:.0f}")
-    print(
-        f"# derivation entropy: {g.entropy:.2f} bits"
-        if finite
-        else f"# cannot be sampled: growth is {g.growth:.3g}, not below 1"
-    )
+    shape = f"sizes by level: {' '.join(map(str, np.bincount(g.level)[1:]))}" if g.layered else "not layered"
+    if g.unreachable:
+        shape += f", without the unreachable {' '.join(g.unreachable)}"
+    print(f"# {shape}")
+    low, high = g.length_range
+    if g.growth < 1:
+        print(f"# length: min {low:.0f}, mean {g.mean_length:.2f}, max {high:.0f}")
+        print(f"# derivation entropy: {g.entropy:.2f} bits")
+    else:
+        print(f"# length: min {low:.0f}, mean inf, max {high:.0f}")
+        print(f"# cannot be sampled without --mean_length: growth is {g.growth:.3g}, not below 1")
+
+
+def _labelled(g: Grammar, string: Array, labels: Labels) -> str:
+    row = {
+        "string": g.decode(string),
+        "ancestors": [[g.symbols[a] for a in level] for level in labels.symbols.tolist()],
+        "indices": labels.indices.tolist(),
+        "boundaries": labels.boundaries.astype(int).tolist(),
+        "deepest": [level or None for level in labels.deepest.tolist()],
+    }
+    return json.dumps(row, ensure_ascii=False)
 
 
 def sample_command(s: Settings) -> None:
-    g, rng = load(s.grammar), np.random.default_rng(s.seed)
-    chunk = max(1, int(50_000 / (g.mean_length + 1)))  # always whole chunks: more samples extend fewer
+    g = load(s.grammar, s.mean_length)
+    rng = np.random.default_rng(s.seed)
+
+    # Always draw whole chunks, so that more samples extend fewer. A chunk is bounded in tokens and in nodes.
+    chunk = max(1, int(min(50_000 / (g.mean_length + 1), 1_000_000 / g.counts.sum())))
     counts = [min(chunk, s.num_samples - done) for done in range(0, s.num_samples, chunk)]
     if s.tokens:
-        if s.labels or len(g.columns) >= 1 << 16:
+        bos = len(g.columns)
+        if s.labels or bos >= 1 << 16:
             raise GrammarError("--tokens writes no labels, and at most 65,534 distinct tokens")
         with open(s.tokens, "wb") as file:
             for n in counts:
-                parts = [part for string in sample(g, chunk, rng)[:n] for part in ((len(g.columns),), string, (0,))]
+                parts = [part for string in sample(g, chunk, rng)[:n] for part in ([bos], string, [0])]
                 file.write(np.concatenate(parts).astype("<u2").tobytes())
-        print(f"{s.tokens}: vocab_size {len(g.columns) + 1}, EOS is 0, BOS is {len(g.columns)}", file=sys.stderr)
-        return
-    for n in counts:
-        if not s.labels:
+        print(f"{s.tokens}: vocab_size {bos + 1}, EOS is 0, BOS is {bos}", file=sys.stderr)
+    elif s.labels:
+        for n in counts:
+            strings, trees = sample_trees(g, chunk, rng)
+            for string, labels in zip(strings[:n], trees.labels(g).split(trees.lengths), strict=False):
+                print(_labelled(g, string, labels))
+    else:
+        for n in counts:
             print("\n".join(map(g.decode, sample(g, chunk, rng)[:n])))
-            continue
-        strings, trees = sample_trees(g, chunk, rng)
-        names = np.array(g.symbols, dtype=object)
-        for string, labels in zip(strings[:n], trees.labels(g).split(trees.lengths), strict=False):
-            row = {
-                "string": g.decode(string),
-                "ancestors": names[labels.symbols].tolist(),
-                "indices": labels.indices.tolist(),
-                "boundaries": labels.boundaries.astype(int).tolist(),
-                "deepest": [level or None for level in labels.deepest.tolist()],
-            }
-            print(json.dumps(row, ensure_ascii=False))
 
 
 def check_command(s: Settings) -> None:
     if len(s.input) != 1:
         raise GrammarError("check takes one --input file, since its results are numbered by line")
-    g, good, total = load(s.grammar), 0, 0
+    g = load(s.grammar, s.mean_length)
+    good = total = 0
     for rows in read_strings(g, s.input[0]):
         for row, value in zip(rows, log2p(g, [string for _, _, string in rows]).tolist(), strict=True):
-            print(verdict(g, *row, valid=value > -math.inf, log2p=value if value > -math.inf else None))
-            good, total = good + (value > -math.inf), total + 1
+            is_valid = value > -math.inf
+            print(verdict(g, *row, valid=is_valid, log2p=value if is_valid else None))
+            good += is_valid
+            total += 1
     print(f"{good:,} of {total:,} strings are valid", file=sys.stderr)
 
 
+def _print_new(g: Grammar, s: Settings) -> None:
+    print(to_text(g if s.mean_length is None else _beside("lengths").tilt(g, s.mean_length)), end="")
+
+
+def _random_command(s: Settings) -> None:
+    shape = (s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols)
+    _print_new(Grammar(_beside("families").layered(*shape, s.seed)), s)
+
+
+def _induce_command(s: Settings) -> None:
+    treebank = _beside("treebank")
+    rules = treebank.count_rules({path: read_lines(path) for path in s.input}, s.words)
+    _print_new(Grammar(treebank.prune(rules, s.min_count, finishing)), s)
+
+
+def _bags_command(s: Settings) -> None:
+    g = load(s.grammar)
+    bags = _beside("families").bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, read_lines)
+    _print_new(Grammar(g.rules, g.start, bags, g.name), s)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    def beside(name: str) -> Any:
-        """A file of the project, imported late so that a copy of this one needs only those that it uses."""
-        return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
-
-    def random(s: Settings) -> None:
-        shape = (s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols)
-        print(to_text(Grammar(beside("families").layered(*shape, s.seed))), end="")
-
-    def induce(s: Settings) -> None:
-        treebank = beside("treebank")
-        rules = treebank.count_rules({path: read_lines(path) for path in s.input}, s.words)
-        print(to_text(Grammar(treebank.prune(rules, s.min_count, finishing))), end="")
-
-    def bags(s: Settings) -> None:
-        g = load(s.grammar)
-        dealt = beside("families").bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, read_lines)
-        print(to_text(Grammar(g.rules, g.start, dealt, g.name)), end="")
-
     commands = {"show": show_command, "sample": sample_command, "check": check_command}
-    beside("configurator").run(Settings, {**commands, "random": random, "induce": induce, "bags": bags}, argv)
+    commands |= {"random": _random_command, "induce": _induce_command, "bags": _bags_command}
+    _beside("configurator").run(Settings, commands, argv)
 
 
 if __name__ == "__main__":
+    sys.modules.setdefault(
+        "cfg" if not __package__ else f"{__package__}.cfg", sys.modules[__name__]
+    )  # not a second copy
     main()

@@ -1,11 +1,18 @@
-"""What else the chart gives: next-token rows, the best parse, posteriors and the fewest substitutions.
+"""What else the chart gives: next-token rows, the best parse, posteriors, masked tokens and the fewest substitutions.
 
 python exact.py next  --grammar cfg3f --input prefixes.txt
 python exact.py parse --grammar cfg3f --input strings.txt
 python exact.py edits --grammar cfg3f --input strings.txt
+python exact.py masked --grammar cfg3f --input strings.txt     where some tokens are <mask>
 """
 
+import json
 import math
+import os
+import pickle
+import signal
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,6 +30,7 @@ else:
 class Settings:
     grammar: str = "demo"  # a built-in name, or the path of a grammar file
     input: str = "-"  # a file with a string on each line; - is standard input
+    mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
 
 
 Array = np.ndarray
@@ -118,6 +126,77 @@ def next_rows(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
     if g.growth > 1:  # the rows take it that whatever has begun will end
         g.require_finite()
     return cfg.over_charts(g, strings, read_rows)
+
+
+def next_symbols(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
+    """For each string or prefix, whether each symbol can begin after its first i tokens: (length + 1, symbols)."""
+
+    def read(chart: cfg.Chart) -> list[Array]:
+        if g.layered:
+            ahead = np.full((len(chart.tokens), len(g.symbols)), -np.inf)
+            for level, part in enumerate([root_ahead(chart), *descend(chart, 1, root_ahead(chart))], 1):
+                ahead[:, g.level == level] = part
+        else:
+            ahead = sweep(chart)
+        return cfg.pieces(ahead > -np.inf, chart.lengths + 1)
+
+    return cfg.over_charts(g, strings, read)
+
+
+class Worker:
+    """`next_rows` in float32, from a process of its own: it shares no GIL with us, and `close` ends it at once."""
+
+    def __init__(self, g: cfg.Grammar) -> None:
+        self.g = g
+        self._process: Any = None  # started by the first request
+        self._closed = False
+
+    def next_rows(self, strings: Sequence[Array]) -> list[Array]:
+        try:
+            if self._process is None:
+                self._start()
+            if self._closed:
+                self.close()
+            pickle.dump(list(strings), self._process.stdin)
+            self._process.stdin.flush()
+            answer = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            raise OSError("the process that makes exact targets has died, perhaps for lack of memory") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _start(self) -> None:
+        # Not multiprocessing, which would run the caller's script again, and import torch.
+        name = f"{__package__}.exact" if __package__ else "exact"
+        command = [sys.executable, "-P", "-c", f"import {name}; {name}._serve()"]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
+        pickle.dump((self.g.rules, self.g.start, self.g.bags, self.g.name), self._process.stdin)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+
+def _serve() -> None:
+    """The other end of a Worker."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process; the parent must first save
+    try:
+        g = cfg.Grammar(*pickle.load(sys.stdin.buffer))
+        while True:
+            strings = pickle.load(sys.stdin.buffer)
+            try:
+                answer: Any = [rows.astype(np.float32) for rows in next_rows(g, strings)]
+            except cfg.GrammarError as error:
+                answer = error
+            pickle.dump(answer, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):  # the parent has gone
+        os._exit(0)
 
 
 # ------------------------------------------------------------------------------ from the root down
@@ -313,6 +392,37 @@ def posteriors(g: cfg.Grammar, strings: Sequence[Array], prefix: bool = False) -
     return cfg.over_charts(g, strings, read)
 
 
+# ----------------------------------------------------------------------------------- masked tokens
+
+MASK = "<mask>"
+
+
+def masked_rows(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
+    """In these strings id 0 is a masked token. For each such token, its distribution given all that are not masked.
+
+    Each result is (masked tokens, columns), and all 0 if no valid string fits. With levels it takes one chart a string,
+    and without them one for each masked token and terminal.
+    """
+    # An implicit grammar does the work: each terminal may also show as a mask, or as its own name.
+    bags = {t: g.bags.get(t, {t: 1.0}) | {" mask": 1.0, f" {t} itself": 1.0} for t in g.terminals}
+    hidden = cfg.Grammar(g.rules, g.start, bags, g.name)
+    translate = np.array([hidden.ids[token] for token in (" mask", *g.tokens)])
+    seen = [translate[string] for string in strings]
+    places = [np.flatnonzero(string == 0) for string in strings]
+
+    if g.layered:
+        by_terminal = [p.ancestor[at, : g.root] for p, at in zip(posteriors(hidden, seen), places, strict=True)]
+    else:
+        by_terminal = []
+        names = [hidden.ids[f" {t} itself"] for t in g.terminals]
+        for string, at in zip(seen, places, strict=True):
+            guesses = [np.concatenate([string[:i], [name], string[i + 1 :]]) for i in at for name in names]
+            whole, *parts = cfg.log2p(hidden, [string, *guesses])
+            shares = np.exp2(np.array(parts) - whole) if whole > -np.inf else np.zeros(len(parts))
+            by_terminal.append(np.pad(shares.reshape(len(at), len(names)), ((0, 0), (1, 0))))
+    return [rows @ g.emission if g.bags else rows for rows in by_terminal]
+
+
 # ----------------------------------------------------------------------------------- substitutions
 
 
@@ -334,7 +444,7 @@ def substitutions(g: cfg.Grammar, strings: Sequence[Array]) -> Array:
 
 def command(results: Callable[[cfg.Grammar, list[Array]], list[dict[str, Any]]]) -> Callable[[Settings], None]:
     def run(s: Settings) -> None:
-        g = cfg.load(s.grammar)
+        g = cfg.load(s.grammar, s.mean_length)
         for rows in cfg.read_strings(g, s.input, chunk=max(16, 4096 // len(g.columns))):
             for row, result in zip(rows, results(g, [string for _, _, string in rows]), strict=True):
                 print(cfg.verdict(g, *row, **result))
@@ -342,13 +452,32 @@ def command(results: Callable[[cfg.Grammar, list[Array]], list[dict[str, Any]]])
     return run
 
 
+def _masked_command(s: Settings) -> None:
+    g = cfg.load(s.grammar, s.mean_length)
+    for rows in cfg.read_strings(g, s.input, chunk=64):
+        for (number, line, string), probs in zip(rows, masked_rows(g, [x for _, _, x in rows]), strict=True):
+            if strangers := [word for word in g.split(line) if word not in g.ids and word != MASK]:
+                raise configurator.Mistake(f"{s.input}:{number}: {strangers[0]} is neither a token nor {MASK}")
+            places = (1 + np.flatnonzero(string == 0)).tolist()
+            result = {"line": number, "positions": places, "columns": g.columns, "probs": probs.tolist()}
+            print(json.dumps(result, ensure_ascii=False))
+
+
+def _next_results(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
+    return [{"columns": g.columns, "probs": rows.tolist()} for rows in next_rows(g, strings)]
+
+
+def _parse_results(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
+    return [{"valid": bool(tree), "tree": tree and brackets(tree)} for tree in parse(g, strings)]
+
+
+def _edits_results(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
+    return [{"edits": int(n) if n < math.inf else None} for n in substitutions(g, strings)]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    jobs = {
-        "next": command(lambda g, x: [{"columns": g.columns, "probs": rows.tolist()} for rows in next_rows(g, x)]),
-        "parse": command(lambda g, x: [{"valid": bool(tree), "tree": tree and brackets(tree)} for tree in parse(g, x)]),
-        "edits": command(lambda g, x: [{"edits": int(n) if n < math.inf else None} for n in substitutions(g, x)]),
-    }
-    configurator.run(Settings, jobs, argv)
+    jobs = {"next": command(_next_results), "parse": command(_parse_results), "edits": command(_edits_results)}
+    configurator.run(Settings, jobs | {"masked": _masked_command}, argv)
 
 
 if __name__ == "__main__":

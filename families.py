@@ -3,8 +3,14 @@
 import math
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING or not __package__:
+    import cfg
+else:
+    from . import cfg
 
 
 def layered(
@@ -17,11 +23,11 @@ def layered(
 ) -> dict[str, dict[tuple[str, ...], float]]:
     """Rules for `cfg.Grammar`, in which every symbol is used. Names count up from the terminals, as the authors' do."""
     if len(sizes) < 2 or sizes[0] != 1 or min([*sizes, *degrees, *lengths]) < 1 or not degrees or not lengths:
-        raise ValueError(
+        raise cfg.GrammarError(
             "sizes must start with 1 and have two levels or more; sizes, degrees and rule lengths must be at least 1"
         )
     if sum(sizes) * max(degrees) * max(lengths) > 1_000_000:
-        raise ValueError("these sizes, degrees and rule lengths pass the limit of a million symbols in all rules")
+        raise cfg.GrammarError("these sizes, degrees and rule lengths pass the limit of a million symbols in all rules")
     rng, rules = np.random.default_rng(seed), {}
     names = [[str(sum(sizes[level + 1 :]) + k + 1) for k in range(size)] for level, size in enumerate(sizes)]
     names[-1] = ["'" + name for name in names[-1]]
@@ -29,7 +35,7 @@ def layered(
         room = {n: math.perm(len(below), n) if distinct_symbols else len(below) ** n for n in lengths}
         fits = [d for d in degrees if d * (len(above) if distinct_rules else 1) <= sum(room.values())]
         if not fits:
-            raise ValueError(
+            raise cfg.GrammarError(
                 f"level {level} has only {sum(room.values())} distinct right sides: lower the degrees, or allow longer rules or repeats"
             )
         for _ in range(100):
@@ -49,7 +55,7 @@ def layered(
             if not unused:
                 break
         else:
-            raise ValueError(
+            raise cfg.GrammarError(
                 f"level {level}'s rules cannot use all {len(below)} symbols below: raise the degrees or lower that size"
             )
         rules.update(drawn)
@@ -72,7 +78,7 @@ def bags(
     found: dict[str, list[str]] = {}
     if source in ("disjoint", "overlap"):
         if not len(terminals) <= tokens <= 60_000:
-            raise ValueError(f"bag_tokens must be between {len(terminals)}, one for each terminal, and 60,000")
+            raise cfg.GrammarError(f"bag_tokens must be between {len(terminals)}, one for each terminal, and 60,000")
         rng = np.random.default_rng(seed)
         home = rng.permutation(tokens) % len(terminals)
         for k, terminal in enumerate(terminals):
@@ -87,12 +93,12 @@ def bags(
                 continue
             words = [part for word in rest.split() for part in word.split(",") if part]
             if not colon or terminal not in terminals or not words:
-                raise ValueError(
+                raise cfg.GrammarError(
                     f"{source}:{number}: expected a terminal of the grammar, a colon and words, as in `{terminals[0]}: cat dog`"
                 )
             found.setdefault(terminal, []).extend(words)
         if not found:
-            raise ValueError(f"{source}: no bags found")
+            raise cfg.GrammarError(f"{source}: no bags found")
     return {
         t: {o: 1 / k if weights == "rank" else 1 for k, o in enumerate(dict.fromkeys(bag), 1)}
         for t, bag in found.items()
