@@ -5,6 +5,7 @@ python attention.py --ckpt out/a out/b                the verdicts side by side
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -33,8 +34,10 @@ class Settings:
     out_dir: str | None = None  # for the results; by default the run's folder
     seed: int = 0  # for the strings
     device: str = "auto"  # cpu, cuda or mps
+    batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
 
     def __post_init__(self) -> None:
+        configurator.require(self, "batch_mb", 1)
         configurator.require(self, "num_samples", 2)
         configurator.require(self, "intervene_samples seed", 0)
         configurator.require(self, "r_max", 2, 100)
@@ -53,9 +56,8 @@ CLAIMS = {
 
 
 def batches(run: checkpoint.Run, strings: Sequence[Array]) -> Iterator[tuple[list[int], Tensor]]:
-    """(which strings, BOS and their tokens), few enough that one layer's weights are small."""
-    budget = (3e6 if run.gpt.device.type == "cpu" else 1e8) / run.gpt.config.n_head / (max(map(len, strings)) + 1)
-    for batch in judge.by_length(strings, min(judge.pass_size(run.gpt), int(budget))):
+    """(which strings, BOS and their tokens), a pass at a time."""
+    for batch in judge.by_length(strings, judge.pass_size(run.gpt, run.batch_mb)):
         yield batch, run.vocabulary.pad([strings[k] for k in batch])[:, :-1].to(run.gpt.device)
 
 
@@ -74,8 +76,10 @@ def watch(gpt: model.GPT, x: Tensor, read: Callable[[int, Tensor], Any]) -> list
 
 def mean_by_distance(run: checkpoint.Run, strings: Sequence[Array]) -> tuple[Array, Array]:
     """The mean weight at each distance, (layers, heads, distances), and the mean weight on BOS, (layers, heads)."""
-    c, lengths = run.gpt.config, np.array([len(string) for string in strings])
-    total, bos = np.zeros((c.n_layer, c.n_head, lengths.max())), np.zeros((c.n_layer, c.n_head))
+    c = run.gpt.config
+    lengths = np.array([len(string) for string in strings])
+    total = np.zeros((c.n_layer, c.n_head, lengths.max()))
+    bos = np.zeros((c.n_layer, c.n_head))
 
     def add(real: Tensor, layer: int, weights: Tensor) -> None:
         total[layer, :, : real.size(1)] += patterns.distance_sums(weights[:, :, 1:, 1:], real).cpu().numpy()
@@ -84,7 +88,7 @@ def mean_by_distance(run: checkpoint.Run, strings: Sequence[Array]) -> tuple[Arr
     for batch, x in tqdm(list(batches(run, strings)), "by distance", leave=False, disable=None):
         real = torch.tensor(np.arange(x.size(1) - 1) < lengths[batch, None], device=x.device)
         watch(run.gpt, x, partial(add, real))
-    pairs = np.bincount(lengths)[::-1].cumsum().cumsum()[::-1][1:]  # at distance p, the sum of max(0, length - p)
+    pairs = np.array([(lengths - distance).clip(0).sum() for distance in range(lengths.max())])
     return total / pairs, bos / lengths.sum()
 
 
@@ -112,7 +116,9 @@ def statistics(s: Settings, run: checkpoint.Run, strings: Sequence[Array], label
         found["by_head"], found["by_head_error"] = panel.by_head()
         found["effect"], found["effect_error"] = panel.effect(peak, ~peak)
     # (a) alone gives (b) an effect, but not if the key stays at its NT-end and only the query moves.
-    effect, error = panels["b"].effect(patterns.peak("b", r["b"]["pairs"]), np.isin(np.arange(9), (3, 5)))
+    query_moved = np.zeros((3, 3), bool)  # (the key's offset, the query's), each -1, 0 or 1
+    query_moved[1, [0, 2]] = True
+    effect, error = panels["b"].effect(patterns.peak("b", r["b"]["pairs"]), query_moved.ravel())
     return r | {"b_query": {"effect": effect, "effect_error": error}}
 
 
@@ -192,10 +198,12 @@ def intervene(s: Settings, run: checkpoint.Run, strings: Sequence[Array], labels
 
 
 def verdict(variant: str, ours: Results, untrained: Results) -> str:
-    if variant in ("pos", "uni"):
+    if variant in model.VARIANTS and not model.VARIANTS[variant].content:
         return "control: no content"
     if math.isnan(ours["effect"]):
         return "no such pairs"
+    if math.isnan(ours["effect_error"]):
+        return "too few strings"
     beyond = ours["effect"] - untrained["effect"] > 3 * math.hypot(ours["effect_error"], untrained["effect_error"])
     return "shown" if beyond and ours["effect"] > 3 * ours["effect_error"] else "not shown"
 
@@ -204,7 +212,7 @@ def verdict(variant: str, ours: Results, untrained: Results) -> str:
 
 
 def pm(mean: float, error: float) -> str:
-    return "-" if math.isnan(mean) else f"{mean:+.2e} ± {error:.1e}"
+    return report.plus_minus(mean, error, "+.2e", ".1e")
 
 
 def effect(r: Results, who: str, claim: str) -> str:
@@ -269,13 +277,18 @@ def affordable(run: checkpoint.Run) -> int:
 
 
 def study(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
-    g, room = run.g, run.gpt.config.block_size - 1
+    g = run.g
+    room = run.gpt.config.block_size - 1
     whole, trees = cfg.sample_trees(g, s.num_samples, data.random_stream(s.seed, "test"))
-    strings = [string[:room] for string in whole if len(string)]
-    labels = [cfg.Labels(*(x[..., :room] for x in tree)) for tree in trees.labels(g).split(trees.lengths)]
-    labels = [tree for tree in labels if len(tree.deepest)]
+    strings, labels = [], []
+    for string, tree in zip(whole, trees.labels(g).split(trees.lengths), strict=True):
+        if len(string):
+            strings.append(string[:room])
+            labels.append(cfg.Labels(*(field[..., :room] for field in tree)))
     if g.levels < 3 or len(strings) < 2:
-        raise ValueError(f"{g.name} needs a level between the root and the terminals, and samples that are not empty")
+        raise configurator.Mistake(
+            f"{g.name} needs a level between the root and the terminals, and samples that are not empty"
+        )
 
     r: Results = {"grammar": g.name, "variant": run.variant, "step": run.step, "heads": head_names(run)}
     r["cut_short"] = int((trees.lengths > room).sum())
@@ -298,20 +311,33 @@ def study(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
         figures.interventions(folder / "attention_interventions.png", title, r["interventions"])
     if fitting := [string for string in whole if 0 < len(string) <= room]:
         string = min(fitting, key=lambda x: abs(len(x) - 60))
-        tree, tokens = exact.parse(g, [string])[0] or [], [g.columns[t] for t in string]
+        (parsed,) = exact.parse(g, [string])
+        tokens = [g.columns[t] for t in string]
         links = strongest_links(run, string, r["model"]["by_distance"])
-        figures.links(folder / "attention_string.png", title, tree, tokens, links)
+        figures.links(folder / "attention_string.png", title, parsed or [], tokens, links)
     return r
 
 
+def _over_seeds(results: Sequence[Results], claim: str) -> str:
+    if len(results) == 1:
+        return f"{effect(results[0], 'model', claim)} {results[0]['verdicts'][claim]}"
+    mean, spread = report.spread([r["model"][claim]["effect"] for r in results])
+    verdicts = Counter(r["verdicts"][claim] for r in results)
+    return pm(mean, spread) + " " + ", ".join(f"{name} ({count})" for name, count in verdicts.items())
+
+
 def attention(s: Settings) -> None:
-    folders, _ = report.folders([checkpoint.load(path, causal=True).folder for path in s.ckpt], s.out_dir)
-    rows = [["run", "variant", *CLAIMS]]
-    for path, folder in zip(s.ckpt, folders, strict=True):
-        r = study(s, checkpoint.load(path, s.device), folder)
-        rows.append([path, r["variant"], *(f"{effect(r, 'model', k)} {r['verdicts'][k]}" for k in CLAIMS)])
-    if len(s.ckpt) > 1:
-        print(report.table(rows))
+    runs = checkpoint.load_all(s.ckpt, True, batch_mb=s.batch_mb)
+    for run in runs:
+        checkpoint.require_our_gpt(run, "attention.py")
+    folders, _ = report.folders([run.folder for run in runs], s.out_dir)
+    results = [study(s, run, folder) for run, folder in zip(checkpoint.in_turn(runs, s.device), folders, strict=True)]
+    if len(runs) > 1:
+        groups = report.groups(runs)
+        rows = [["model", *CLAIMS]]
+        for group in groups:
+            rows.append([group.label, *(_over_seeds([results[k] for k in group.members], claim) for claim in CLAIMS)])
+        print(report.table(rows) + (f"With several seeds, {report.SPREAD}" if len(groups) < len(runs) else ""))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -65,12 +65,12 @@ def peer(checkout: str, file: str) -> Any:
     path = min(Path(checkout).rglob(file), key=lambda found: len(found.parts), default=None)
     spec = importlib.util.spec_from_file_location("peer", path) if path else None
     if spec is None or spec.loader is None:
-        raise ValueError(f"no {file} under {checkout}")
+        raise configurator.Mistake(f"no {file} under {checkout}")
     module = sys.modules["peer"] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
     except ImportError as error:
-        raise ValueError(f"{path} needs {error.name}: install it") from None
+        raise configurator.Mistake(f"{path} needs {error.name}: install it") from None
     return module
 
 

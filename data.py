@@ -3,13 +3,15 @@
 A batch is a function of the seed and the step. Every process draws the same strings and keeps its share.
 """
 
-import zlib
+import math
+import time
+import warnings
 from collections import deque
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import count
+from functools import cached_property, partial
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,19 +20,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
-    import cfg, exact
+    import cfg, configurator, exact
 else:
-    from . import cfg, exact
+    from . import cfg, configurator, exact
 
 Array = np.ndarray
 IGNORE = -1  # a target that carries no loss
 MASK_RATE = 0.15
 NOISE = {"terminal": 0.15, "random_nt": 0.10, "fixed_nt": 0.05}  # the chance that a symbol of a perturbed string is hit
-
-
-def random_stream(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
-    """Random numbers that are independent of those for any other purpose, so no test string was trained on."""
-    return np.random.default_rng([zlib.crc32(purpose.encode()), index, seed])
+random_stream = cfg.random_stream
+_ROWS_AT_ONCE = 5_000_000  # entries of exact targets in one job of a worker
+_SLOW = "still waiting for data. Exact targets take time cubic in a string's length: try --exact_targets false"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Vocabulary:
     def compact(cls, g: cfg.Grammar, masked: bool = False) -> "Vocabulary":
         """EOS is 0, the tokens keep their ids, then come BOS and, for an encoder, MASK."""
         n = len(g.columns)
-        return cls(n + 1 + masked, tuple(range(n)), n, n + 1 if masked else None)
+        if masked:
+            return cls(size=n + 2, ids=tuple(range(n)), bos=n, mask=n + 1)
+        return cls(size=n + 1, ids=tuple(range(n)), bos=n)
 
     @cached_property
     def to_model(self) -> Array:
@@ -70,7 +72,8 @@ class Vocabulary:
 
 def randomise(string: Array, g: cfg.Grammar, rate: float, rng: np.random.Generator) -> Array:
     """Each token is redrawn with probability `rate`, uniformly from all tokens, itself included."""
-    return np.where(rng.random(len(string)) < rate, rng.integers(1, len(g.columns), len(string)), string)
+    hit = rng.random(len(string)) < rate
+    return np.where(hit, rng.integers(1, len(g.columns), len(string)), string)
 
 
 def perturbed(g: cfg.Grammar, kind: str, n: int, rng: np.random.Generator) -> list[Array]:
@@ -79,13 +82,16 @@ def perturbed(g: cfg.Grammar, kind: str, n: int, rng: np.random.Generator) -> li
     if kind == "terminal":
         return [randomise(string, g, rate, rng) for string in cfg.sample(g, n, rng)]
     if not g.layered:
-        raise ValueError(f"{kind} perturbs level L - 1, and {g.name} has no levels: use --perturb terminal")
+        raise configurator.Mistake(f"{kind} perturbs level L - 1, and {g.name} has no levels: use --perturb terminal")
+
+    # To swap a symbol and then expand it is to borrow the other's rules.
     level = [g.symbols[a] for a in np.flatnonzero(g.level == g.levels - 1)]
     rules = dict(g.rules)
-    for k, a in enumerate(level):  # to swap a symbol and expand it is to borrow the other's rules
+    for k, a in enumerate(level):
         others = level if kind == "random_nt" else [level[(k + 1) % len(level)]]
+        shares = [(a, 1 - rate)] + [(b, rate / len(others)) for b in others]
         rules[a] = {}
-        for b, share in [(a, 1 - rate), *((b, rate / len(others)) for b in others)]:
+        for b, share in shares:
             for rhs, p in g.rules[b].items():
                 rules[a][rhs] = rules[a].get(rhs, 0) + share * p
     return cfg.sample(cfg.Grammar(rules, g.start, g.bags, g.name), n, rng)
@@ -98,14 +104,32 @@ class Batch(NamedTuple):
     lengths: Tensor  # (B,) without padding
 
     def share(self, k: int, parts: int, device: torch.device) -> "Batch":
-        x, y, rows, lengths = self
-        return Batch(*(t if t is None else t[k::parts].to(device) for t in (x, y, rows, lengths)))  # type: ignore[arg-type]
+        """Every `parts`-th row from the k-th, on a device."""
+        x, y, lengths = (t[k::parts].to(device) for t in (self.x, self.y, self.lengths))
+        rows = None if self.rows is None else self.rows[k::parts].to(device)
+        return Batch(x, y, rows, lengths)
 
-    def loss(self, logits: Tensor, columns: Tensor) -> Tensor:
-        """The cross-entropy, summed. `columns` is the vocabulary's `ids` as a tensor."""
+    def loss(self, logits: Tensor, columns: Tensor | None = None) -> Tensor:
+        """The cross-entropy, summed. Exact targets need `columns`, the vocabulary's `ids` as a tensor."""
+        logits = logits.float()
         if self.rows is None:
-            return F.cross_entropy(logits.float().flatten(0, 1), self.y.flatten(), ignore_index=IGNORE, reduction="sum")
-        return -(self.rows * logits.float().log_softmax(-1).index_select(-1, columns)).sum()
+            return F.cross_entropy(logits.flatten(0, 1), self.y.flatten(), ignore_index=IGNORE, reduction="sum")
+        assert columns is not None
+        logp = logits.log_softmax(-1).index_select(-1, columns)  # (B, T, columns)
+        return -(self.rows * logp).sum()
+
+
+class _Text(NamedTuple):
+    """Strings laid end to end, each from its BOS on."""
+
+    strings: list[Array]
+    firsts: Array  # (strings,) where each BOS is
+    spans: Array  # (strings,) how many places each takes
+    x: Array  # (places,) inputs
+    y: Array  # (places,) targets, or IGNORE
+
+
+_NextRows = Callable[[Sequence[Array]], list[Array]]  # exact.next_rows, for one grammar
 
 
 @dataclass(frozen=True)
@@ -125,19 +149,18 @@ class Stream:
 
     def __post_init__(self) -> None:
         if self.exact_targets and self.gamma:
-            raise ValueError(
-                "exact targets are the clean grammar's, and undefined after an error: with --gamma, set --exact_targets false"
+            raise configurator.Mistake(
+                "exact targets are undefined after an error: with --gamma, set --exact_targets false"
             )
         if self.exact_targets and self.vocabulary.mask is not None:
-            raise ValueError(
-                "exact targets are next-token rows, which an encoder does not predict: set --exact_targets false"
-            )
+            raise configurator.Mistake("an encoder does not predict next-token rows: set --exact_targets false")
         self.draw(1, random_stream(self.seed, "check"))  # refuse now what cannot be sampled
 
     @property
     def tokens(self) -> float:
         """The mean number of tokens in a batch."""
-        return self.batch_size * (self.block_size if self.packed else self.g.mean_length + 1)
+        row = self.block_size if self.packed else self.g.mean_length + 1
+        return self.batch_size * row
 
     @property
     def scale(self) -> float:
@@ -146,8 +169,9 @@ class Stream:
 
     @property
     def pool(self) -> int:
-        """How many steps are made together, which gives the DP its batch and the sort its choice."""
-        return max(1 if self.packed else 8, int(50_000 / self.tokens))
+        """How many steps are drawn together, which gives the DP its batch and the sort its choice."""
+        least = 1 if self.packed else 8
+        return max(least, int(50_000 / self.tokens))
 
     def draw(self, n: int, rng: np.random.Generator) -> list[Array]:
         strings = cfg.sample(self.g, n, rng)
@@ -159,71 +183,140 @@ class Stream:
 
     def make(self, index: int, rank: int = 0, world: int = 1) -> list[Batch]:
         """One process's share of the batches of steps index * pool up to (index + 1) * pool."""
-        rng, v, size = random_stream(self.seed, self.purpose, index), self.vocabulary, self.block_size
-        masked, n = v.mask is not None, self.pool * self.batch_size
-        joint = v.bos == v.ids[0] and self.packed  # GPT-2 has one token between two texts
-        if self.packed:  # skip a random stretch, so that the first window too starts anywhere in a string
-            skip = int(rng.integers(8 * int(self.g.mean_length + 2)))
-            strings: list[Array] = []
-            while (missing := skip + n * size + 1 - sum(len(s) + 1 for s in strings)) > 0:
-                strings += self.draw(int(missing / (self.g.mean_length + 1)) + 2, rng)
-        else:
-            strings = self.draw(n, rng)
-        spans = np.array([len(string) + 2 - joint for string in strings])
-        firsts = spans.cumsum() - spans  # where each BOS is
-        x = np.append(v.to_model, v.bos)[np.concatenate([p for s in strings for p in ((-1,), s, (0,))[: 3 - joint]])]
-        if v.mask is None:
-            y = np.append(x[1:], v.ids[0])
+        return self._make(index, slice(None), rank, world, partial(exact.next_rows, self.g))
+
+    def _make(self, index: int, steps: slice, rank: int, world: int, next_rows: _NextRows) -> list[Batch]:
+        """The same for some of those steps."""
+        rng = random_stream(self.seed, self.purpose, index)
+        text, starts, ends = self._windows(rng) if self.packed else self._whole_strings(rng)
+        starts = starts[steps, rank::world]  # (steps, this process's rows)
+        ends = ends[steps, rank::world]
+        targets = _exact_targets(text, starts, ends, next_rows) if self.exact_targets else None
+        return [self._batch(text, *step, targets) for step in zip(starts, ends, strict=True)]
+
+    def _windows(self, rng: np.random.Generator) -> tuple[_Text, Array, Array]:
+        """A text, and where its windows start and end: each (pool, batch_size)."""
+        n = self.pool * self.batch_size
+        skip = int(rng.integers(8 * int(self.g.mean_length + 2)))  # so that the first too starts anywhere in a string
+        strings: list[Array] = []
+        missing = skip + n * self.block_size + 1
+        while missing > 0:
+            more = self.draw(int(missing / (self.g.mean_length + 1)) + 2, rng)
+            missing -= sum(len(string) + 1 for string in more)
+            strings += more
+        starts = skip + self.block_size * np.arange(n).reshape(self.pool, -1)
+        return self._text(strings, rng), starts, starts + self.block_size
+
+    def _whole_strings(self, rng: np.random.Generator) -> tuple[_Text, Array, Array]:
+        """A text, and where its strings start and end. A step gets strings of like length, which need little padding."""
+        text = self._text(self.draw(self.pool * self.batch_size, rng), rng)
+        by_length = text.spans.argsort(kind="stable").reshape(self.pool, -1)
+        order = rng.permutation(by_length)  # (pool, batch_size)
+        ends = text.firsts + text.spans
+        if self.vocabulary.mask is None:  # nothing is predicted from EOS
+            ends -= 1
+        return text, text.firsts[order], ends[order]
+
+    def _text(self, strings: list[Array], rng: np.random.Generator) -> _Text:
+        v, eos = self.vocabulary, self.vocabulary.ids[0]
+
+        # Wrap each string in BOS and EOS. GPT-2 has one token between two texts, where we have both.
+        joint = self.packed and v.bos == eos
+        lengths = np.array([len(string) for string in strings])
+        spans = lengths + (1 if joint else 2)
+        firsts = spans.cumsum() - spans
+        x = np.full(spans.sum(), eos)
+        x[firsts] = v.bos
+        _, inside = cfg.ranges(firsts + 1, lengths)
+        x[inside] = v.to_model[np.concatenate(strings)]
+
+        if v.mask is None:  # the target is the next token
+            y = np.append(x[1:], eos)
             if not joint:
                 y[firsts + spans - 1] = IGNORE  # BOS always follows EOS
         else:  # BERT's recipe: of the chosen tokens 80% become MASK, 10% a random token, and 10% stay
-            chosen, fate = (rng.random(len(x)) < MASK_RATE) & (v.to_grammar[x] > 0), rng.random(len(x))
-            y, other = np.where(chosen, x, IGNORE), rng.choice(v.to_model[1:], len(x))
-            x = np.where(chosen & (fate < 0.9), np.where(fate < 0.8, v.mask, other), x)
+            chosen = (rng.random(len(x)) < MASK_RATE) & (v.to_grammar[x] > 0)
+            fate = rng.random(len(x))
+            stand_in = np.where(fate < 0.8, v.mask, rng.choice(v.to_model[1:], len(x)))
+            y = np.where(chosen, x, IGNORE)
+            x = np.where(chosen & (fate < 0.9), stand_in, x)
+        return _Text(strings, firsts, spans, x, y)
 
-        if self.packed:  # (steps, batch_size) spans of x
-            starts = skip + size * np.arange(n).reshape(self.pool, -1)
-            ends = starts + size
-        else:
-            order = rng.permutation(spans.argsort(kind="stable").reshape(self.pool, -1))
-            starts, ends = firsts[order], (firsts + spans - 1 + masked)[order]
-        starts, ends = starts[:, rank::world], ends[:, rank::world]
+    def _batch(self, text: _Text, starts: Array, ends: Array, targets: tuple[Array, Array] | None) -> Batch:
+        # A string that is longer than the block goes on in further rows.
+        size = self.block_size
+        pieces = [
+            (at, min(size, end - at)) for start, end in zip(starts, ends, strict=True) for at in range(start, end, size)
+        ]
+        first, lengths = np.array(pieces).T  # each (B,)
 
-        rows = np.zeros((len(x), len(v.ids)), np.float32) if self.exact_targets else None
-        if rows is not None:
-            touched = zip(
-                firsts.searchsorted(starts.ravel(), side="right") - 1, firsts.searchsorted(ends.ravel()), strict=True
-            )
-            needed = sorted({k for a, b in touched for k in range(a, b)})
-            for k, found in zip(needed, exact.next_rows(self.g, [strings[k] for k in needed]), strict=True):
-                rows[firsts[k] : firsts[k] + len(found)] = found
+        # Pad to a multiple of 8: some kernels are cached by shape.
+        T = min(size, 8 * math.ceil(lengths.max() / 8))
+        real = np.arange(T) < lengths[:, None]  # (B, T)
+        at = np.where(real, first[:, None] + np.arange(T), 0)  # (B, T) places in the text
+        x = torch.from_numpy(text.x[at])
+        y = torch.from_numpy(np.where(real, text.y[at], IGNORE))
+        rows = None
+        if targets:
+            table, row_at = targets
+            rows = torch.from_numpy(table[np.where(real, row_at[at], 0)])
+        return Batch(x, y, rows, torch.tensor(lengths))
 
-        batches = []
-        for step in zip(starts, ends, strict=True):  # a string longer than the block goes on in further rows
-            start, length = np.array(
-                [(at, min(size, b - at)) for a, b in zip(*step, strict=True) for at in range(a, b, size)]
-            ).T
-            places = np.arange(min(size, -(-length.max() // 8) * 8))  # few shapes, for kernels that are cached by shape
-            real = places < length[:, None]
-            at = np.where(real, start[:, None] + places, 0)
-            targets = None if rows is None else torch.from_numpy(rows[at] * real[..., None])
-            batches.append(
-                Batch(
-                    torch.from_numpy(x[at]),
-                    torch.from_numpy(np.where(real, y[at], IGNORE)),
-                    targets,
-                    torch.tensor(length),
-                )
-            )
-        return batches
+    def _jobs(self, step: int, until: float) -> Iterator[tuple[int, slice]]:
+        """(a pool, some of its steps): a whole pool at once, unless its exact targets would take too much memory."""
+        most = self.pool
+        if self.exact_targets:
+            most = max(1, int(_ROWS_AT_ONCE / self.tokens / len(self.g.columns)))
+        while step < until:
+            index, first = divmod(step, self.pool)
+            count = int(min(most, self.pool - first, until - step))
+            yield index, slice(first, first + count)
+            step += count
 
-    def batches(self, step: int = 0, rank: int = 0, world: int = 1, workers: int = 1) -> Generator[Batch, None, None]:
-        """The batches from `step` on, made ahead of need on `workers` threads."""
-        first, skip = divmod(step, self.pool)
-        with ThreadPoolExecutor(workers) as threads:
-            ahead = deque(threads.submit(self.make, first + k, rank, world) for k in range(workers))
-            for index in count(first + workers):
-                ready = ahead.popleft().result()
-                ahead.append(threads.submit(self.make, index, rank, world))
-                yield from ready[skip:]
-                skip = 0
+    def batches(
+        self,
+        step: int = 0,
+        rank: int = 0,
+        world: int = 1,
+        workers: int = 1,
+        until: float = math.inf,
+        stopped: Callable[[], bool] = lambda: False,
+    ) -> Generator[Batch, None, None]:
+        """The batches from `step` up to `until`, made ahead of need. They end early if `stopped()` during a wait.
+
+        Each worker is a thread. For exact targets it has a process too, which does not hold up the caller's Python.
+        """
+        jobs = self._jobs(step, until)
+        with ExitStack() as stack:
+            threads = stack.enter_context(ThreadPool(workers))
+            ahead: deque[tuple[AsyncResult[list[Batch]], _NextRows]] = deque()
+
+            def start_next(next_rows: _NextRows) -> None:
+                if job := next(jobs, None):
+                    ahead.append((threads.apply_async(self._make, (*job, rank, world, next_rows)), next_rows))
+
+            for _ in range(workers):
+                start_next(stack.enter_context(closing(exact.Worker(self.g))).next_rows)
+            while ahead:
+                result, next_rows = ahead.popleft()
+                began = time.monotonic()
+                while not result.ready() and not stopped():
+                    result.wait(0.1)
+                    if time.monotonic() - began > 20:
+                        warnings.warn(_SLOW, stacklevel=2)
+                if stopped():
+                    return
+                start_next(next_rows)
+                yield from result.get()
+
+
+def _exact_targets(text: _Text, starts: Array, ends: Array, next_rows: _NextRows) -> tuple[Array, Array]:
+    """The rows of the strings that these spans touch, after one of zeros; and for each place of the text, its row."""
+    lows = text.firsts.searchsorted(starts.ravel(), side="right") - 1
+    highs = text.firsts.searchsorted(ends.ravel())
+    needed = sorted({k for low, high in zip(lows, highs, strict=True) for k in range(low, high)})
+    found = next_rows([text.strings[k] for k in needed])
+    _, places = cfg.ranges(text.firsts[needed], np.array([len(rows) for rows in found]))
+    row_at = np.zeros(len(text.x), np.int64)
+    row_at[places] = 1 + np.arange(len(places))
+    return np.concatenate([np.zeros_like(found[0][:1]), *found], dtype=np.float32), row_at

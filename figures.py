@@ -1,6 +1,7 @@
 """Every figure, drawn from the results of the stage that its section names."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -98,39 +99,106 @@ def string_with_rows(
 
 
 def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], variants: Sequence[str]) -> None:
+    """Figure 3, from the lines of sample.compare. A cell shows one line, never a mean of several."""
     panels = [
         ("accuracy", "paper_accuracy", "accuracy at cut 0, %", ".1f", "viridis"),
         ("entropy", "true_entropy", "entropy, bits", ".1f", "Blues"),
         ("kl", "paper_kl", "KL, nats a token", ".5f", "viridis_r"),
     ]
-    names, shape = [lines[0]["grammar"] for lines in by_grammar], (len(by_grammar), len(variants))
-    title = "Figure 3: means over runs. In brackets, the grammar's entropy, and the paper's figure if it has one"
-    with plot.page(path, title, (1, 3), (4.2, 1 + 0.55 * len(names))) as axes:
+    cells = {}
+    for column, lines in enumerate(by_grammar):
+        for line in lines:
+            cells[variants.index(line.get("model", line["variant"])), column] = line
+    grammars = [lines[0]["grammar"] for lines in by_grammar]
+    models = [textwrap.fill(name, 36) for name in variants]
+    shape = (len(models), len(grammars))
+    width = 1.6 + 0.75 * len(grammars) + min(36, max(map(len, variants))) / 40
+    height = 0.8 + len(models) * max(0.55, 0.17 * max(name.count("\n") + 1 for name in models))
+    title = "Figure 3. ± is the spread between seeds. In brackets, the grammar's entropy or the paper's figure"
+    with plot.page(path, title, (1, 3), (width, height), sharey=True) as axes:
         for ax, (key, beside, label, form, colours) in zip(axes[0], panels, strict=True):
-            grid, notes = np.full(shape, np.nan), np.full(shape, "", object)
-            for i, j in np.ndindex(shape):
-                if cell := [line for line in by_grammar[i] if line["variant"] == variants[j]]:
-                    grid[i, j] = np.mean([line[key] for line in cell])
-                    notes[i, j] = "" if cell[0][beside] == "" else f"\n({cell[0][beside]:{form}})"
-            plot.heat_map(ax, grid, names, variants, form, notes=notes, cmap=colours)
+            grid = np.full(shape, np.nan)
+            notes = np.full(shape, "", object)
+            for place, line in cells.items():
+                grid[place] = line[key]
+                if line.get(key + "_spread", "") != "":
+                    notes[place] += f"\n± {line[key + '_spread']:{form}}"
+                if line[beside] != "":
+                    notes[place] += f"\n({line[beside]:{form}})"
+            plot.heat_map(ax, grid, models, grammars, form, notes=notes, cmap=colours)
             ax.set_title(label)
 
 
 # ---------------------------------------------------------------------------------------- probe.py
 
 
-def percentages(path: Path, title: str, panels: dict[str, tuple[Array, list[str], list[str]]]) -> None:
-    """A heat map for each (fractions, row names, column names)."""
-    columns, height = min(3, len(panels)), 1 + 0.24 * max(len(rows) for _, rows, _ in panels.values())
-    same_rows = len({tuple(rows) for _, rows, _ in panels.values()}) == 1  # then they are named once, on the left
-    width = 3.2 + 0.07 * max(len(row) for _, rows, _ in panels.values() for row in rows) / (columns if same_rows else 1)
+def percentages(
+    path: Path, title: str, panels: dict[str, tuple[Array, list[str], list[str]]], notes: Results | None = None
+) -> None:
+    """A heat map for each (fractions, row names, column names), perhaps with `notes` to put after its figures."""
+    columns = min(3, len(panels))
+    row_names = {tuple(rows) for _, rows, _ in panels.values()}
+    shared = len(row_names) == 1  # then they are named once, on the left
+    margin = 0.07 * max(len(row) for rows in row_names for row in rows)
+    width = 3.2 + (margin / columns if shared else margin)
+    height = 1 + (0.36 if notes else 0.24) * max(map(len, row_names))
     title += "\nIn %. NT2 is the highest level below the root."
-    with plot.page(path, title, (math.ceil(len(panels) / columns), columns), (width, height), sharey=same_rows) as axes:
+    with plot.page(path, title, (math.ceil(len(panels) / columns), columns), (width, height), sharey=shared) as axes:
         for ax in axes.flat[len(panels) :]:
             ax.axis("off")
         for ax, (name, (grid, rows, levels)) in zip(axes.flat, panels.items(), strict=False):
-            plot.heat_map(ax, 100 * grid, rows, levels, ".1f", vmin=0, vmax=100)
+            options = {"notes": notes[name]} if notes else {}
+            plot.heat_map(ax, 100 * grid, rows, levels, ".1f", vmin=0, vmax=100, **options)
             ax.set_title(name)
+
+
+def simplices(path: Path, title: str, g: Any, points: dict[int, tuple[int, Array, Array]]) -> None:
+    """True and recovered distributions, at each level where they are over three symbols. From (layer, true, recovered)."""
+    levels = [
+        k for k in sorted(points, reverse=True) if points[k][1].shape[1] == 3 and np.allclose(points[k][1].sum(1), 1)
+    ]
+    if not levels:
+        return
+    corners = np.array([[0, 0], [1, 0], [0.5, math.sqrt(0.75)]])
+    title += "\nA point is a token, coloured by its true belief. Each level is read from its best layer"
+    with plot.page(path, title, (2, len(levels)), (2.7, 2.6)) as axes:
+        for pair, level in zip(axes.T, levels, strict=True):
+            layer, true, recovered = points[level]
+            some = np.random.default_rng(0).permutation(len(true))[:6000]
+            for ax, name, p in zip(pair, ("true", f"recovered from layer {layer}"), (true, recovered), strict=True):
+                ax.fill(*corners.T, fill=False, color="0.6", linewidth=0.6)
+                ax.scatter(*(p[some] @ corners).T, s=14 if p is true else 2, c=true[some].clip(0, 1), linewidths=0)
+                for corner, a in zip(corners, np.flatnonzero(g.level == level), strict=False):
+                    ax.text(*(corner + 0.3 * (corner - corners.mean(0))), g.symbols[a], ha="center", va="center")
+                ax.set(title=f"NT{level}: {name}", xlim=(-0.3, 1.3), ylim=(-0.3, 1.15), aspect="equal")
+                ax.axis("off")
+
+
+# ---------------------------------------------------------------------------------------- patch.py
+
+
+def patches(path: Path, title: str, r: Results) -> None:
+    """A column of heat maps for each set of positions."""
+    rows = [
+        ("another", "moved", "model", "Another symbol: share of the way", ".2f"),
+        ("another", "moved", "untrained", "The same, untrained", ".2f"),
+        ("same", "added_kl", "model", "The same symbol: KL added", ".3f"),
+    ]
+    first = next(iter(r["another"].values()))["model"]["moved"]["mean"]
+    places, layers = list(first), len(first["all of it"])
+    title += ": the donor's states at one layer and some tokens of a subtree"
+    title += (
+        "\nThe share is of the way from the grammar's rows for the receiver to those for the donor. × marks no pairs"
+    )
+    size = (0.7 + 0.42 * len(r["another"]), 0.9 + 0.2 * layers)
+    with plot.page(path, title, (len(rows), len(places)), size, sharey=True) as axes:
+        for row, (kind, score, who, label, form) in zip(axes, rows, strict=True):
+            grids = np.array([[found[who][score]["mean"][place] for found in r[kind].values()] for place in places])
+            scale = plot.centred(grids if kind == "same" else np.ones(1))
+            for ax, place, grid in zip(row, places, grids, strict=True):
+                plot.heat_map(ax, grid.T, range(layers), [f"NT{level}" for level in r[kind]], form, **scale)
+                ax.set_title(place)
+            row[0].set_ylabel(f"{label}\nlayer")
 
 
 # ------------------------------------------------------------------------------------ attention.py
@@ -245,22 +313,30 @@ def correlations(path: Path, title: str, matrices: dict[str, Array], groups: dic
 
 
 def robustness(path: Path, runs: Sequence[Results], rows: Sequence[str], grid: Array, intervals: Array) -> None:
-    """Figure 8, from accuracies in % and their intervals as text, (rows, runs); and the mode switch."""
-    grammars, width = ", ".join(dict.fromkeys(r["grammar"] for r in runs)), 0.95 * len(runs)
+    """Figure 8, from accuracies in % and their errors as text, (rows, runs); and the mode switch."""
+    grammars = ", ".join(dict.fromkeys(r["grammar"] for r in runs))
     title = f"Figure 8: accuracy on {grammars} after training on clean or perturbed strings"
+
+    # Where the runs differ in more than their data, the models get letters.
+    models = list(dict.fromkeys(r.get("model", "") for r in runs))
+    letters = {name: f"{chr(ord('A') + k)}: " if len(models) > 1 else "" for k, name in enumerate(models)}
+    title += "".join(f"\n{letter}{name}" for name, letter in letters.items() if letter)
+    kinds = [letters[r.get("model", "")] + r["perturb"] for r in runs]
+
+    width = 1.05 * len(runs)
     with plot.page(path, title, (1, 2), (3 + width / 2, 4.5), width_ratios=[width, 3.4]) as ((left, right),):
-        names = [r["perturb"] + (f"\nγ = {r['gamma']:g}" if r["gamma"] else "") for r in runs]
+        names = [kind + (f"\nγ = {r['gamma']:g}" if r["gamma"] else "") for kind, r in zip(kinds, runs, strict=True)]
         plot.heat_map(left, grid, rows, names, ".1f", notes="\n" + intervals, vmin=0, vmax=100)
         left.set_xticks(range(len(names)), names)
-        left.set(title="Accuracy in %, over its 95% interval", xlabel="training data")
+        left.set(title="Accuracy in %, over its 95% interval or ± between seeds", xlabel="training data")
 
-        runs = sorted((r for r in runs if 1.0 in r["accuracy"]["none"]), key=lambda r: r["gamma"])
-        for k, kind in enumerate(dict.fromkeys(r["perturb"] for r in runs)):
-            alike = [r for r in runs if r["perturb"] == kind]
-            gammas, accuracy = [r["gamma"] for r in alike], np.array([r["accuracy"]["none"][1.0] for r in alike])
+        right.set(title="The mode switch: no prefix, τ = 1", ylabel="share of invalid strings")
+        right.set(xlabel="γ, the share of perturbed training strings", visible=1.0 in runs[0]["accuracy"]["none"])
+        for k, kind in enumerate(dict.fromkeys(kinds) if right.get_visible() else ()):
+            alike = sorted((r for r, other in zip(runs, kinds, strict=True) if other == kind), key=lambda r: r["gamma"])
+            gammas = [r["gamma"] for r in alike]
+            accuracy = np.array([r["accuracy"]["none"][1.0] for r in alike])
             low, high = np.array([r["accuracy_interval"]["none"][1.0] for r in alike]).T
             right.errorbar(gammas, 1 - accuracy, np.abs([high - accuracy, accuracy - low]), marker="o", label=kind)
             right.plot(gammas, [r.get("invalid_in_training", 0) for r in alike], "x:", color=f"C{k}")
             right.legend(title="dotted: the training data")
-        right.set(title="The mode switch: no prefix, τ = 1", ylabel="share of invalid strings", visible=bool(runs))
-        right.set_xlabel("γ, the share of perturbed training strings")

@@ -7,10 +7,12 @@ python implicit.py --ckpt out/implicit_cpu
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 
 if TYPE_CHECKING or not __package__:
     import checkpoint, configurator, figures, report
@@ -23,6 +25,7 @@ class Settings:
     ckpt: tuple[str, ...] = ("out/implicit_cpu",)  # runs that were trained with bags
     out_dir: str | None = None  # for the results; by default the run's folder
     seed: int = 0  # for the clustering
+    model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
 
     def __post_init__(self) -> None:
         configurator.require(self, "seed", 0)
@@ -58,11 +61,16 @@ def cluster(correlation: Array, k: int, rng: np.random.Generator) -> Array:
     return max(tries, key=lambda attempt: attempt[0])[1]
 
 
+def _pairs(labels: Array) -> int:
+    """How many pairs of things have the same label."""
+    return sum(math.comb(n, 2) for n in np.bincount(labels).tolist())
+
+
 def adjusted_rand(a: Array, b: Array) -> float:
     """1 if two partitions are the same, and near 0 if they are unrelated."""
-    both, in_a, in_b = (sum(math.comb(n, 2) for n in np.bincount(x).tolist()) for x in (a * (b.max() + 1) + b, a, b))
-    chance = in_a * in_b / math.comb(len(a), 2)
-    return (both - chance) / ((in_a + in_b) / 2 - chance)
+    in_both = _pairs(a * (b.max() + 1) + b)
+    chance = _pairs(a) * _pairs(b) / math.comb(len(a), 2)
+    return (in_both - chance) / ((_pairs(a) + _pairs(b)) / 2 - chance)
 
 
 def measure(correlation: Array, group: Array, seed: int) -> dict[str, float]:
@@ -78,34 +86,54 @@ def measure(correlation: Array, group: Array, seed: int) -> dict[str, float]:
     }
 
 
+def _embeddings(run: checkpoint.Run) -> Array:
+    """(the grammar's tokens, C), from the model's first table with a row for each id."""
+    for module in run.gpt.modules():
+        if isinstance(module, nn.Embedding) and module.num_embeddings == run.vocabulary.size:
+            return module.weight.detach().cpu().numpy()[list(run.vocabulary.ids[1:])]
+    raise configurator.Mistake(f"{run.variant} has no token embeddings to compare: add an nn.Embedding(vocab_size, C)")
+
+
 def study(s: Settings, run: checkpoint.Run, folder: Path) -> dict[str, Any]:
     g = run.g
     if not g.bags or len(g.tokens) > MAX_TOKENS:
-        raise ValueError(f"{run.folder} must be trained with bags (see --bags) of at most {MAX_TOKENS:,} tokens in all")
+        raise configurator.Mistake(
+            f"{run.folder} must be trained with bags (see --bags) of at most {MAX_TOKENS:,} tokens in all"
+        )
+
+    # Group the tokens by the bags that they are in.
     bags = [tuple(t for t in g.terminals if token in g.bags[t]) for token in g.tokens]
     sets = sorted(set(bags), key=lambda terminals: (len(terminals), terminals))
     if not 1 < len(sets) < len(bags):
-        raise ValueError(f"{run.folder}: the bags must split the tokens into two groups or more, not all of one token")
-    group = np.array([sets.index(terminals) for terminals in bags])
-    order, sizes, names = group.argsort(kind="stable"), np.bincount(group), ["+".join(terminals) for terminals in sets]
-    r: dict[str, Any] = {"grammar": g.name, "step": run.step, "groups": dict(zip(names, sizes, strict=True))}
+        raise configurator.Mistake(
+            f"{run.folder}: the bags must split the tokens into two groups or more, not all of one token"
+        )
+    group = np.array([sets.index(terminals) for terminals in bags])  # (tokens,)
+    sizes = dict(zip(map("+".join, sets), np.bincount(group), strict=True))
+    order = group.argsort(kind="stable")
+
+    r: dict[str, Any] = {"grammar": g.name, "step": run.step, "groups": sizes}
     matrices = {}
     for who, subject in (("model", run), ("untrained", run.untrained())):
-        correlation = np.corrcoef(subject.gpt.transformer.wte.weight.detach().numpy()[list(run.vocabulary.ids[1:])])
-        r[who], matrices[who] = measure(correlation, group, s.seed), correlation[np.ix_(order, order)]
+        correlation = np.corrcoef(_embeddings(subject))
+        r[who] = measure(correlation, group, s.seed)
+        matrices[who] = correlation[np.ix_(order, order)]
     title = f"{run.variant} on {g.name} with {len(g.tokens)} tokens"
-    figures.correlations(folder / "implicit.png", title, matrices, r["groups"])
+    figures.correlations(folder / "implicit.png", title, matrices, sizes)
     report.write_json(folder / "implicit.json", s, r)
     return r
 
 
 def implicit(s: Settings) -> None:
-    folders, _ = report.folders([checkpoint.load(path).folder for path in s.ckpt], s.out_dir)
+    runs = checkpoint.load_all(s.ckpt, models=s.model)
+    folders, _ = report.folders([run.folder for run in runs], s.out_dir)
+    results = [study(s, run, folder) for run, folder in zip(runs, folders, strict=True)]
+    groups = report.groups(runs)
     rows = [["run", "", *MEASURES.values()]]
-    for path, folder in zip(s.ckpt, folders, strict=True):
-        r = study(s, checkpoint.load(path), folder)
-        rows += [[path, who, *(f"{r[who][key]:.3f}" for key in MEASURES)] for who in ("model", "untrained")]
-    print(report.table(rows))
+    for group, who in product(groups, ("model", "untrained")):
+        spreads = [report.spread([results[k][who][key] for k in group.members]) for key in MEASURES]
+        rows.append([group.label, who, *(report.plus_minus(*spread, ".3f") for spread in spreads)])
+    print(report.table(rows) + (report.SPREAD if len(groups) < len(runs) else ""))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

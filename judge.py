@@ -2,38 +2,26 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from itertools import islice
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, data, exact, model
+    import cfg, checkpoint, data, exact, measures, model
 else:
-    from . import cfg, checkpoint, data, exact, model
+    from . import cfg, checkpoint, data, exact, measures, model
 
 Array = np.ndarray
-
-
-def interval(hits: int, n: int) -> tuple[float, float]:
-    """Wilson's 95% interval for a proportion."""
-    z = 1.959964
-    middle, half = hits + z * z / 2, z * math.sqrt(hits * (n - hits) / n + z * z / 4)
-    return max(0.0, (middle - half) / (n + z * z)), min(1.0, (middle + half) / (n + z * z))
-
-
-def mean_error(values: Sequence[float] | Array) -> tuple[float, float]:
-    """A mean and its standard error; NaN for what too few values leave undefined."""
-    x = np.asarray(values, float)
-    mean = float(x.mean()) if len(x) else math.nan
-    return mean, float(x.std(ddof=1)) / math.sqrt(len(x)) if len(x) > 1 and math.isfinite(mean) else math.nan
+interval, mean_error, divergence = measures.interval, measures.mean_error, measures.divergence
 
 
 def default_cut(g: cfg.Grammar) -> int:
     """The paper's 50 tokens or, where strings can be shorter, at most a quarter of the mean length."""
-    return 50 if g.length_range[0] > 50 else min(50, max(1, int(g.mean_length / 4)))
+    if g.length_range[0] > 50:
+        return 50
+    return min(50, max(1, int(g.mean_length / 4)))
 
 
 def length_limit(g: cfg.Grammar) -> int:
@@ -41,7 +29,38 @@ def length_limit(g: cfg.Grammar) -> int:
     if g.length_range[1] < g.max_length:
         return int(g.length_range[1])
     rng = data.random_stream(0, "limit")
-    return min(g.max_length - 1, 2 * max(len(string) for _ in range(20) for string in cfg.sample(g, 500, rng)))
+    longest = max(cfg.assemble(g, cfg.derive(g, 500, rng)).lengths.max() for _ in range(20))
+    return min(g.max_length - 1, 2 * int(longest))
+
+
+# ------------------------------------------------------------------------------------- batch sizes
+
+
+def at_once(size: float, device: torch.device, batch_mb: float | None = None) -> int:
+    """The rule for every batch of an analysis: as many things of `size` bytes as fit in `batch_mb` megabytes.
+
+    By default that is a quarter of a CUDA device's memory, 2000 on MPS, and 200 on a CPU, whose caches favour less.
+    """
+    if batch_mb is None and device.type == "cuda":
+        batch_mb = torch.cuda.get_device_properties(device).total_memory / 4e6
+    elif batch_mb is None:
+        batch_mb = 200 if device.type == "cpu" else 2000
+    return max(1, int(batch_mb * 1e6 / size))
+
+
+def pass_size(gpt: model.LanguageModel, batch_mb: float | None = None, logits: bool = True) -> int:
+    """Tokens in one forward pass. Each has activations, a few copies of a layer's attention, and perhaps logits."""
+    c = gpt.config
+    floats = 64 * c.n_embd + 8 * c.n_head * c.block_size
+    if logits:
+        floats += 4 * c.vocab_size
+    return at_once(4 * floats, gpt.device, batch_mb)
+
+
+def strings_at_once(g: cfg.Grammar, batch_mb: float | None = None) -> int:
+    """How many strings have their next-token rows in memory together. The DP gains nothing from over 1000."""
+    size = 20 * (g.mean_length + 1) * len(g.columns)
+    return min(1000, at_once(size, torch.device("cpu"), batch_mb))
 
 
 def by_length(strings: Sequence[Array], tokens: int) -> Iterator[list[int]]:
@@ -53,9 +72,7 @@ def by_length(strings: Sequence[Array], tokens: int) -> Iterator[list[int]]:
         order = order[rows:]
 
 
-def pass_size(gpt: model.GPT) -> int:
-    """Tokens in one forward pass: few enough for a CPU's cache, and for the logits of a large vocabulary."""
-    return min(4096 if gpt.device.type == "cpu" else 32768, 50_000_000 // gpt.config.vocab_size)
+# ---------------------------------------------------------------------------- predicting and drawing
 
 
 @torch.inference_mode()
@@ -64,18 +81,13 @@ def log_rows(run: checkpoint.Run, strings: Sequence[Array]) -> list[Array]:
 
     They are not renormalised: what the model gives to other tokens is lost to it.
     """
-    gpt, found = run.gpt, {}
-    for batch in by_length(strings, pass_size(gpt)):
-        x = run.vocabulary.pad([strings[k] for k in batch])[:, :-1].to(gpt.device)
-        logp = gpt.lm_head(gpt.hidden(x, [-1])[0]).log_softmax(-1)[..., list(run.vocabulary.ids)].cpu().double().numpy()
-        found.update({k: rows[: len(strings[k]) + 1] for k, rows in zip(batch, logp, strict=True)})
+    found = {}
+    for batch in by_length(strings, pass_size(run.gpt, run.batch_mb)):
+        x = run.vocabulary.pad([strings[k] for k in batch])[:, :-1].to(run.gpt.device)
+        logp = run.gpt.logits(x).log_softmax(-1)[..., list(run.vocabulary.ids)]  # (B, T, columns)
+        for k, rows in zip(batch, logp.cpu().double().numpy(), strict=True):
+            found[k] = rows[: len(strings[k]) + 1]
     return [found[k] for k in range(len(strings))]
-
-
-def divergence(true_rows: Array, logp: Array) -> Array:
-    """KL(truth || model) in nats at each position. The paper's KL is the mean over strings of its mean."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(true_rows > 0, true_rows * (np.log(true_rows) - logp), 0).sum(-1)
 
 
 class Samples(NamedTuple):
@@ -95,44 +107,96 @@ def complete(
     """Let the model finish each prefix, with up to `limit` tokens in all."""
     c, v = run.gpt.config, run.vocabulary
     generator = torch.Generator(run.gpt.device).manual_seed(int(rng.integers(1 << 62)))
-    stop = np.flatnonzero(v.to_grammar == 0).tolist()
-    cache = 8 * c.n_layer * c.n_embd * min(c.block_size, limit + 2) + 16 * v.size  # bytes for one row
-    size = max(1, min(2000, int((2e8 if run.gpt.device.type == "cpu" else 4e9) / cache)))
+    stop = np.flatnonzero(v.to_grammar == 0).tolist()  # EOS, and all that is no token of the grammar
+    cache = 8 * c.n_layer * c.n_embd * min(c.block_size, limit + 2)  # bytes of keys and values for one row
+    size = at_once(cache + 16 * v.size, run.gpt.device, run.batch_mb)
+
     rows, logp = [], []
     for first in range(0, len(prefixes), size):
         prompts = [[v.bos, *v.to_model[prefix].tolist()] for prefix in prefixes[first : first + size]]
-        drawn = run.gpt.generate(prompts, limit + 2, stop, temperature, generator)
-        rows += drawn[0]
-        logp += drawn[1]
+        new_rows, new_logp = run.gpt.generate(prompts, limit + 2, stop, temperature, generator)
+        rows += new_rows
+        logp += new_logp
+
     strings = [v.to_grammar[row[1:]] for row in rows]
     ended = np.array([len(row) > 1 and row[-1] == v.ids[0] for row in rows], bool)
     return Samples([string[string > 0] for string in strings], ended, -np.array(logp) / math.log(2))
 
 
-def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]]:
-    """A function that scores a run as it trains: on the same n clean strings each time, which training never sees."""
-    g, gpt = run.g, run.gpt
+# --------------------------------------------------------------------------------- during training
+
+
+@torch.inference_mode()
+def _fill_in(run: checkpoint.Run, n: int, seed: int) -> dict[str, float]:
+    """An encoder's scores on the masked tokens of n strings."""
+    block_size = run.gpt.config.block_size
+    stream = data.Stream(run.g, run.vocabulary, 4, block_size, packed=False, seed=seed, purpose="evaluate")
+    losses, hits = [], []
+    for batch in stream.batches(until=math.ceil(n / 4)):
+        x, y, _, lengths = batch.share(0, 1, run.gpt.device)
+        masked = y != data.IGNORE
+        logits = run.gpt(x, lengths)[masked]  # (masked tokens, vocab_size)
+        losses += torch.nn.functional.cross_entropy(logits, y[masked], reduction="none").tolist()
+        hits += (logits.argmax(-1) == y[masked]).tolist()
+    count = max(1, len(hits))
+    return {"loss": sum(losses) / count, "masked_accuracy": sum(hits) / count}
+
+
+def masked_scorer(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]] | None:
+    """A function that gives an encoder's KL at masked tokens, with the floor under its loss there, in nats a token.
+
+    It masks 15% of the tokens of n strings, and replaces none. None if the exact rows would be too slow or too large.
+    """
+    g, v = run.g, run.vocabulary
+    if g.root * len(g.columns) > 1e7 or (not g.layered and g.root * g.mean_length > 2000):
+        return None
+    rng = data.random_stream(seed, "masked")
+    fitting = [x for x in cfg.sample(g, n, rng) if len(x) <= min(run.gpt.config.block_size - 2, g.max_length)]
+    strings = [np.where(rng.random(len(x)) < data.MASK_RATE, 0, x) for x in fitting]
+    strings = [x for x in strings if not x.all()]
+    if not strings:
+        return None
+    true = exact.masked_rows(g, strings)
 
     @torch.inference_mode()
-    def fill_in() -> dict[str, float]:
-        stream = data.Stream(g, run.vocabulary, 4, gpt.config.block_size, packed=False, seed=seed, purpose="evaluate")
-        losses, hits = [], []
-        with closing(stream.batches()) as batches:
-            for batch in islice(batches, -(-n // 4)):
-                x, y, _, lengths = batch.share(0, 1, gpt.device)
-                logits, y = gpt(x, lengths)[y != data.IGNORE], y[y != data.IGNORE]
-                losses += torch.nn.functional.cross_entropy(logits, y, reduction="none").tolist()
-                hits += (logits.argmax(-1) == y).tolist()
-        return {"loss": sum(losses) / max(1, len(hits)), "masked_accuracy": sum(hits) / max(1, len(hits))}
+    def score() -> dict[str, float]:
+        totals = np.zeros((len(strings), 2))
+        for batch in by_length(strings, pass_size(run.gpt, run.batch_mb)):
+            x = v.pad([strings[k] for k in batch])
+            lengths = torch.tensor([len(strings[k]) + 2 for k in batch])
+            places = [1 + np.flatnonzero(strings[k] == 0) for k in batch]
+            for row, at in zip(x, places, strict=True):
+                row[at] = int(v.mask or 0)
+            logp = run.gpt(x.to(run.gpt.device), lengths.to(run.gpt.device)).log_softmax(-1)[..., list(v.ids)]
+            for k, rows, at in zip(batch, logp.cpu().double().numpy(), places, strict=True):
+                totals[k] = divergence(true[k], rows[at]).sum(), -divergence(true[k], np.zeros(1)).sum()
+        (kl, floor), (error, _) = measures.ratio(totals, np.array([[len(rows)] for rows in true]))
+        return {"kl": float(kl), "kl_error": float(error), "masked_floor": float(floor)}
 
-    if not gpt.config.causal:
-        return fill_in
+    return score
+
+
+def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]]:
+    """A function that scores a run as it trains: on the same n clean strings each time, which training never sees."""
+    if not run.gpt.config.causal:
+        exactly = masked_scorer(run, n, seed)
+        return lambda: _fill_in(run, n, seed) | ({"kl": exactly()["kl"]} if exactly else {})
+    g = run.g
     strings = cfg.sample(g, n, data.random_stream(seed, "evaluate"))
-    rows, limit = exact.next_rows(g, strings), length_limit(g)
-    floor = -float(divergence(np.concatenate(rows), np.zeros(1)).mean())  # the rows' entropy
+    limit = length_limit(g)
+    size = strings_at_once(g)
+
+    @lru_cache(maxsize=1)  # mostly one chunk holds them all, and the DP runs once
+    def true_rows(first: int) -> list[Array]:
+        return exact.next_rows(g, strings[first : first + size])
 
     def predict() -> dict[str, float]:
-        kl = [divergence(*pair) for pair in zip(rows, log_rows(run, strings), strict=True)]
+        kl, entropy = [], []  # for each string, at each position
+        for first in range(0, n, size):
+            for true, logp in zip(true_rows(first), log_rows(run, strings[first : first + size]), strict=True):
+                kl.append(divergence(true, logp))
+                entropy.append(-divergence(true, np.zeros(1)))
+        floor = float(np.concatenate(entropy).mean())
         samples = complete(run, [x[:0] for x in strings], limit, 1.0, data.random_stream(seed, "evaluate", 1))
         return {
             "loss": floor + float(np.concatenate(kl).mean()),

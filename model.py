@@ -79,6 +79,8 @@ class GPTConfig:
 
 # Called with a layer's number and its attention weights (B, heads, queries, keys); returns the weights to use.
 Hook = Callable[[int, Tensor], Tensor]
+# Called with a layer's number and its residual stream (B, T, C); returns the stream to go on with, or None to keep it.
+Edit = Callable[[int, Tensor], Tensor | None]
 
 
 class Cache:
@@ -400,6 +402,24 @@ class LanguageModel(nn.Module):
             kept = {layer: x[:, covered:] for layer, x in enumerate(states) if layer in wanted}
             parts.append(torch.stack([kept[layer] for layer in wanted]))
         return torch.cat(parts, 2)
+
+    def edited(self, idx: Tensor, edit: Edit) -> Tensor:
+        """Logits (B, T, vocab_size), while `edit` reads or replaces each of the states that `states` yields."""
+        owner: Any = getattr(self, "net", self)  # whose `forward` draws on its `states`
+        states = owner.states
+
+        def edited_states(*arguments: Any, **options: Any) -> Iterator[Tensor]:
+            for layer, x in enumerate(states(*arguments, **options)):
+                new = edit(layer, x)
+                if new is not None:
+                    x.copy_(new)  # in place, since the paused pass goes on from this very tensor
+                yield x
+
+        owner.states = edited_states
+        try:
+            return self(idx)
+        finally:
+            del owner.states
 
     @torch.inference_mode()
     def generate(

@@ -1,6 +1,7 @@
 """What every figure is made of: a page of axes, heat maps and parse trees."""
 
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,15 +21,27 @@ def page(path: Path, title: str, grid: tuple[int, int], size: tuple[float, float
     from matplotlib.figure import Figure
 
     style: Any = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with matplotlib.rc_context(style):
         width = max(6, size[0] * grid[1])
         lines = [part for line in title.splitlines() for part in textwrap.wrap(line, int(12.5 * width))]
         figure = Figure(figsize=(width, size[1] * grid[0] + 0.25 * len(lines)), layout="constrained")
         figure.suptitle("\n".join(lines), fontsize=10)
         yield figure.subplots(*grid, squeeze=False, **options)
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=100)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            figure.savefig(path, dpi=100)
+
+    # Pass matplotlib's warnings on, but those for missing glyphs as one.
+    missing = set()
+    for warning in caught:
+        if glyph := re.match(r"Glyph (\d+) ", str(warning.message)):
+            missing.add(chr(int(glyph[1])))
+        else:
+            warnings.warn(warning.message, stacklevel=3)
+    if missing:
+        advice = "name a font that has them under font.family in a file matplotlibrc"
+        warnings.warn(f"{path} shows boxes for {' '.join(sorted(missing)[:10])}: {advice}", stacklevel=3)
 
 
 def log_scale(ax: Any, axis: str) -> None:

@@ -2,6 +2,7 @@
 
 python probe.py --ckpt out/demo
 python probe.py --ckpt out/demo --layers all --snapshots true
+python probe.py --ckpt out/demo --target belief       regress the exact posterior instead
 python probe.py --ckpt out/a out/b                    the comparison table
 python probe.py config/probe_paper.py --ckpt out/cfg3f
 """
@@ -10,7 +11,7 @@ import math
 import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,12 +19,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, figures, probing, report
+    import beliefs, cfg, checkpoint, configurator, data, exact, figures, judge, probing, report
 else:
-    from . import cfg, checkpoint, configurator, data, figures, probing, report
+    from . import beliefs, cfg, checkpoint, configurator, data, exact, figures, judge, probing, report
 
 
 Mask = Literal["full", "tridiagonal", "diagonal"]
+_Target: Any = Literal[("tree", *beliefs.TARGETS)]
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,31 @@ class Settings:
     out_dir: str | None = None  # for the results; by default the run's folder
     seed: int = 0  # for the probes and their strings
     device: str = "auto"  # cpu, cuda or mps
+    batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
+    model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
+    target: _Target = (
+        "tree"  # the true ancestors and boundaries, or a quantity from beliefs.py to regress at each layer
+    )
 
     def __post_init__(self) -> None:
+        configurator.require(self, "batch_mb", 1)
         configurator.require(self, "num_samples heads position_size batch_size max_iters", 1)
         configurator.require(self, "fit_samples", 10)
         configurator.require(self, "learning_rate weight_decay seed", 0)
         if self.save and len(self.ckpt) > 1:
-            raise ValueError("--save takes one run at a time")
+            raise configurator.Mistake("--save takes one run at a time")
+        if self.target != "tree" and (self.snapshots or _solver(self) == "adamw" or self.masks != Settings.masks):
+            raise configurator.Mistake(
+                f"--target {self.target} is solved on one state: it takes no --snapshots, --masks or adamw"
+            )
         if self.solver == "lbfgs" and _for_adamw(self):
-            raise ValueError(f"--{_for_adamw(self)[0]} is a setting of --solver adamw: leave one of the two out")
+            raise configurator.Mistake(
+                f"--{_for_adamw(self)[0]} is a setting of --solver adamw: leave one of the two out"
+            )
         if self.fit_samples and _solver(self) == "adamw":
-            raise ValueError("--fit_samples is a setting of --solver lbfgs: adamw draws fresh strings at each step")
+            raise configurator.Mistake(
+                "--fit_samples is a setting of --solver lbfgs: adamw draws fresh strings at each step"
+            )
 
 
 Array = np.ndarray
@@ -130,12 +146,12 @@ def _margins(model: Results, untrained: Results) -> Results:
 
 def _chosen_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], int | None]:
     """The layers that the settings ask for, and the best layer if it is among them."""
-    depth = run.gpt.config.n_layer
+    depth = run.gpt.state_shape[0] - 1
     choices = {str(layer): [layer] for layer in range(depth + 1)}
     choices |= {"all": list(range(depth + 1)), "last": [depth], "-1": [depth], "best": []}
     words = " ".join(s.layers).replace(",", " ").split()
     if not words or set(words) - choices.keys():
-        raise ValueError(f"--layers takes best, last, all, or numbers from 0 to {depth}")
+        raise configurator.Mistake(f"--layers takes best, last, all, or numbers from 0 to {depth}")
     best = None
     if "best" in words:
         best = probing.best_layer(s, run)
@@ -145,20 +161,26 @@ def _chosen_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], int | N
 
 def save_states(path: Path, run: checkpoint.Run, layers: Sequence[int], test: probing.Examples) -> None:
     """An .npz with the strings end to end. The states are streamed into it, since they may not fit in memory."""
-    g, lengths = run.g, np.array([len(string) for string in test.strings])
-    labels = cfg.Labels(*(np.concatenate(parts, -1) for parts in zip(*test.labels, strict=True)))
+    lengths = np.array([len(string) for string in test.strings])
+    labels = cfg.Labels.joined(test.labels)
+    arrays: Results = {"layers": layers, "lengths": lengths, "tokens": np.concatenate(test.strings)}
+    arrays |= {"columns": run.g.columns, "symbols": run.g.symbols, "deepest": labels.deepest}
+    arrays |= {"ancestors": labels.symbols.T, "indices": labels.indices.T, "boundaries": labels.boundaries.T}
+    if run.g.layered:
+        found = exact.posteriors(run.g, test.strings, prefix=True)
+        arrays["posteriors"] = np.concatenate([p.ancestor for p in found], dtype=np.float32)
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb") as file:
-        np.savez(
-            file, layers=layers, lengths=lengths, tokens=np.concatenate(test.strings), columns=g.columns, symbols=g.symbols,
-            ancestors=labels.symbols.T, indices=labels.indices.T, boundaries=labels.boundaries.T, deepest=labels.deepest,
-        )  # fmt: skip
+        np.savez(file, **arrays)
+
+    rows = max(1, judge.pass_size(run.gpt, run.batch_mb, logits=False) // (lengths.max() + 2))
     with zipfile.ZipFile(path, "a") as archive, archive.open("hidden.npy", "w", force_zip64=True) as entry:
-        shape = (int(lengths.sum()), len(layers), run.gpt.config.n_embd)
+        shape = (int(lengths.sum()), len(layers), run.gpt.state_shape[1])
         np.lib.format.write_array_header_1_0(entry, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for first in range(0, len(lengths), 8):
-            hidden, _ = states(run, test.strings[first : first + 8], layers)
-            for x, n in zip(hidden.permute(1, 2, 0, 3).cpu().numpy(), lengths[first:], strict=False):
+        for first in range(0, len(lengths), rows):
+            hidden, _ = states(run, test.strings[first : first + rows], layers)
+            by_string = hidden.permute(1, 2, 0, 3).cpu().numpy()  # (B, T, layers, C)
+            for x, n in zip(by_string, lengths[first:], strict=False):
                 entry.write(x[:n].astype("<f4").tobytes())
     report.say(f"wrote {path}")
 
@@ -181,17 +203,29 @@ def lines(r: Results) -> dict[str, Results]:
     return rows | {label: r[key] for key, label in names.items() if key in r}
 
 
-def show(path: Path, title: str, panels: dict[str, dict[str, dict[int, float]]]) -> None:
+def show(
+    path: Path, title: str, panels: dict[str, dict[str, dict[int, float]]], spreads: Results | None = None
+) -> None:
     """Each panel (row -> level -> fraction) as a table and a heat map. Levels run from the leaves, as in the paper."""
     print(title)
-    grids = {}
+    grids, notes = {}, {}
     for name, rows in panels.items():
         levels = sorted({level for row in rows.values() for level in row}, reverse=True)
+        headings = [f"NT{level}" for level in levels]
         grid = np.array([[row.get(level, np.nan) for level in levels] for row in rows.values()])
-        grids[name] = (grid, list(rows), [f"NT{level}" for level in levels])
-        body = [[label, *map(report.percent, values)] for label, values in zip(rows, grid, strict=True)]
-        print(report.table([[f"{name}, %", *grids[name][2]], *body]))
-    figures.percentages(path, title, grids)
+        grids[name] = (grid, list(rows), headings)
+
+        table = [[f"{name}, %", *headings]]
+        beside = []
+        for label, values in zip(rows, grid, strict=True):
+            errors = [spreads[name][label].get(level, math.nan) if spreads else math.nan for level in levels]
+            beside.append(["" if math.isnan(error) else f"\n± {100 * error:.1f}" for error in errors])
+            table.append(
+                [label, *(report.plus_minus(100 * x, 100 * e, "z.1f") for x, e in zip(values, errors, strict=True))]
+            )
+        notes[name] = np.array(beside, object)
+        print(report.table(table))
+    figures.percentages(path, title, grids, notes if spreads else None)
 
 
 def _show_layer(folder: Path, title: str, r: Results) -> None:
@@ -244,9 +278,11 @@ def _show_snapshots(folder: Path, title: str, r: Results, mask: str) -> None:
 def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
     g = run.g
     if g.levels < 3 or not g.mean_length:
-        raise ValueError(f"{g.name} has no level between the root and the terminals, so there is nothing to probe")
+        raise configurator.Mistake(
+            f"{g.name} has no level between the root and the terminals, so there is nothing to probe"
+        )
     if s.snapshots and not run.snapshots():
-        raise ValueError(f"{run.folder} has no snapshots: train with --snapshot_interval")
+        raise configurator.Mistake(f"{run.folder} has no snapshots: train with --snapshot_interval")
     if _solver(s) == "adamw":
         report.say("note: AdamW can stop far short of what a linear probe reads: check a low figure with the defaults")
 
@@ -264,10 +300,14 @@ def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
     r["model"] = measure(s, run, layers, s.masks, test)
     r["untrained"] = measure(s, run.untrained(), layers, s.masks, test)
     r["margin"] = _margins(r["model"]["layers"], r["untrained"]["layers"])
+    if not run.gpt.config.causal and (scorer := judge.masked_scorer(run, min(200, s.num_samples), s.seed)):
+        masked = r["masked"] = scorer()
+        kl = report.plus_minus(masked["kl"], masked["kl_error"], ".4f")
+        print(f"At masked tokens this encoder's KL is {kl} nats, over a floor of {masked['masked_floor']:.4f}")
     if s.snapshots:
         r["snapshots"] = {}
         for path in run.snapshots():
-            earlier = checkpoint.load(path, s.device)
+            earlier = replace(checkpoint.load(path, s.device, models=s.model), batch_mb=s.batch_mb)
             r["snapshots"][earlier.step] = measure(s, earlier, [top], s.masks[:1], test)["layers"][top][s.masks[0]]
     report.write_json(folder / "probe.json", s, r)
 
@@ -285,18 +325,74 @@ def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
     return r
 
 
+def _regress_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
+    g = run.g
+    if not g.layered or g.levels < 3:
+        raise configurator.Mistake(
+            f"beliefs are by level, and {g.name} has no levels between its root and its terminals"
+        )
+    layers = list(range(run.gpt.state_shape[0])) if s.layers == Settings.layers else _chosen_layers(s, run)[0]
+    test = draw(g, s.num_samples, data.random_stream(s.seed, "test"))
+    if s.save:
+        save_states(Path(s.save), run, layers, test)
+    enough = max(500, math.ceil(200 * run.gpt.state_shape[1] / g.mean_length))  # 200 tokens for each weight
+    fit = cfg.sample(g, s.fit_samples or enough, data.random_stream(s.seed, "probe"))
+    found, points = beliefs.measure(run, beliefs.TARGETS[s.target], layers, fit, test.strings)
+    r = {"grammar": g.name, "variant": run.variant, "step": run.step, **found}
+    report.write_json(folder / f"probe_{s.target}.json", s, r)
+    title = f"The {s.target} of an ideal predictor, and what {run.variant} on {g.name} holds of it"
+    figures.simplices(folder / f"probe_{s.target}_simplex.png", title, g, points)
+    return r
+
+
+def _show_regressions(path: Path, title: str, seeds: Sequence[Results]) -> None:
+    """R² by layer and level: one run with its standard errors, or several with their spread."""
+    means: Results = defaultdict(dict)
+    errors: Results = defaultdict(dict)
+    for who in ("model", "untrained"):
+        rows = {f"layer {layer}": [r[who][layer] for r in seeds] for layer in seeds[0][who]}
+        if "next_row" in seeds[0]:
+            rows["next-token row alone"] = [r["next_row"] for r in seeds]
+        for row, found in rows.items():
+            spreads = {level: report.spread([x["r2"][level] for x in found]) for level in found[0]["r2"]}
+            means[f"R², {who}"][row] = {level: mean for level, (mean, _) in spreads.items()}
+            between = {level: spread for level, (_, spread) in spreads.items()}
+            errors[f"R², {who}"][row] = between if len(seeds) > 1 else found[0]["r2_error"]
+    show(path, f"{title}; {report.SPREAD if len(seeds) > 1 else '± is one standard error'}", means, errors)
+
+
+def _compare(s: Settings, folder: Path, groups: Sequence[report.Group], results: Sequence[Results]) -> None:
+    """Figures 4 and 5 with a row for each group of seeds, and one for their untrained twins."""
+    wanted = [("ancestor", s.masks[0]), *product(["ancestor_at_boundary"], s.masks[1:] or s.masks)]
+    means: Results = defaultdict(dict)
+    spreads: Results = defaultdict(dict)
+    for (key, mask), group, suffix in product(wanted, groups, ("", ", untrained")):
+        seeds = [lines(results[k])[mask + suffix][key] for k in group.members]
+        by_level = {level: report.spread([seed[level] for seed in seeds]) for level in seeds[0]}
+        panel, row = f"{MEASURES[key]}, {mask}", group.label + suffix
+        means[panel][row] = {level: mean for level, (mean, _) in by_level.items()}
+        spreads[panel][row] = {level: spread for level, (_, spread) in by_level.items()}
+    title = "Probes compared, at the highest layer probed"
+    if len(groups) < len(results):
+        show(folder / "probe_compare.png", f"{title}; {report.SPREAD}", means, spreads)
+    else:
+        show(folder / "probe_compare.png", title, means)
+
+
 def probe(s: Settings) -> None:
-    folders, top = report.folders([checkpoint.load(path).folder for path in s.ckpt], s.out_dir)
-    results = [
-        probe_run(s, checkpoint.load(path, s.device), folder) for path, folder in zip(s.ckpt, folders, strict=True)
-    ]
-    if len(results) > 1:
-        panels: dict[str, Results] = defaultdict(dict)
-        for key, mask in [("ancestor", s.masks[0]), *product(["ancestor_at_boundary"], s.masks[1:] or s.masks)]:
-            for path, r in zip(s.ckpt, results, strict=True):
-                for row, label in ((mask, f"{r['variant']} on {r['grammar']}"), (f"{mask}, untrained", "untrained")):
-                    panels[f"{MEASURES[key]}, {mask}"][f"{path}: {label}"] = lines(r)[row][key]
-        show(top / "probe_compare.png", "Probes compared", panels)
+    runs = checkpoint.load_all(s.ckpt, False, s.model, s.batch_mb)
+    for run in runs:
+        _ = run.gpt.state_shape  # a model that shows no states is refused now
+    folders, top = report.folders([run.folder for run in runs], s.out_dir)
+    analyse = probe_run if s.target == "tree" else _regress_run
+    results = [analyse(s, run, folder) for run, folder in zip(checkpoint.in_turn(runs, s.device), folders, strict=True)]
+    groups = report.groups(runs)
+    if s.target != "tree":
+        for group in groups:
+            path = folders[group.members[0]] / f"probe_{s.target}.png"
+            _show_regressions(path, f"{s.target} in {group.label}", [results[k] for k in group.members])
+    elif len(runs) > 1:
+        _compare(s, top, groups, results)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

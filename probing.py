@@ -7,6 +7,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,9 +19,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, data, exact, judge, measures, readout
+    import cfg, checkpoint, configurator, data, exact, judge, measures, readout
 else:
-    from . import cfg, checkpoint, data, exact, judge, measures, readout
+    from . import cfg, checkpoint, configurator, data, exact, judge, measures, readout
 
 Array = np.ndarray
 Results = dict[Any, Any]
@@ -99,14 +100,9 @@ def _scored(labels: Sequence[cfg.Labels], guesses: Sequence[_Guess]) -> Results:
     return results
 
 
-def _joined(labels: Sequence[cfg.Labels]) -> cfg.Labels:
-    """The labels of many strings, end to end."""
-    return cfg.Labels(*(np.concatenate(parts, -1) for parts in zip(*labels, strict=True)))
-
-
 def _majority(g: cfg.Grammar, seed: int, test: Examples) -> Results:
     """The scores of always giving each level's commonest answer."""
-    seen = _joined(draw(g, 500, data.random_stream(seed, "majority")).labels)
+    seen = cfg.Labels.joined(draw(g, 500, data.random_stream(seed, "majority")).labels)
     symbols, ends = seen.symbols[1:-1], seen.boundaries[1:-1]
     ancestor = np.array([[np.bincount(row, minlength=1).argmax()] for row in symbols])
     boundary = ends.mean(1, keepdims=True) > 0.5
@@ -146,11 +142,15 @@ def states(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int])
     return run.gpt.hidden(idx, layers, lengths + 2)[:, :, 1:-1], lengths
 
 
+def _passes(run: checkpoint.Run, strings: Sequence[Array]) -> Iterator[list[int]]:
+    return judge.by_length(strings, judge.pass_size(run.gpt, run.batch_mb, logits=False))
+
+
 def _end_to_end(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int]) -> Tensor:
     """The states of all the strings, in their order and without padding: (layers, tokens, C)."""
     edges = np.cumsum([0, *map(len, strings)]).tolist()
     found = None
-    for batch in tqdm(list(judge.by_length(strings, judge.pass_size(run.gpt))), "states", leave=False, disable=None):
+    for batch in tqdm(list(_passes(run, strings)), "states", leave=False, disable=None):
         hidden, _ = states(run, [strings[k] for k in batch], layers)
         if found is None:
             found = hidden.new_empty(len(layers), edges[-1], hidden.size(-1))
@@ -162,6 +162,7 @@ def _end_to_end(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[
 
 # ------------------------------------------------------------------------------- the solved probe
 
+_STATES_KEPT = 1.2e9  # bytes
 _CHECKED = 0.15  # the share of the fitting strings that only choose the penalty
 _FLOOR = 1e-9  # whitening lifts directions down to this share of the mean variance; float32's own noise is 1e-14
 
@@ -170,7 +171,7 @@ class _Tokens:
     """The labels of strings laid end to end, as classes counted from 0 within each level."""
 
     def __init__(self, g: cfg.Grammar, examples: Examples, device: torch.device) -> None:
-        labels = _joined(examples.labels)
+        labels = cfg.Labels.joined(examples.labels)
         lengths = np.array([len(string) for string in examples.strings])
         self.lengths = torch.tensor(lengths, device=device)
         self.sizes = [len(level) for level in classes(g)]
@@ -216,7 +217,7 @@ class _Fitter:
         fit = _sampled(self.windows, self.spans, y, chance * ~checks, self.seed)
         check = _sampled(self.windows, self.spans, y, (2 * chance).clip(max=1) * checks, self.seed)
         if not len(fit.x) or not len(check.x):
-            raise ValueError("too few of the fitting strings have tokens: raise --fit_samples")
+            raise configurator.Mistake("too few of the fitting strings have tokens: raise --fit_samples")
         found, narrower = {}, None
         for mask, heads in self.heads.items():
             fit_part, check_part = (c._replace(x=c.x[:, : heads * self.width].contiguous()) for c in (fit, check))
@@ -262,7 +263,7 @@ def _read_layer(fitter: _Fitter, hidden: Tensor, masks: Sequence[str], test: Exa
 
 
 def _fitting_strings(s: Settings, run: checkpoint.Run) -> Examples:
-    n = s.fit_samples or (6000 if run.gpt.config.n_embd >= 512 else 2000)
+    n = s.fit_samples or (6000 if run.gpt.state_shape[1] >= 512 else 2000)
     return draw(run.g, n, data.random_stream(s.seed, "probe"))
 
 
@@ -270,7 +271,8 @@ def solved(s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Seque
     fit = _fitting_strings(s, run)
     tokens = _Tokens(run.g, fit, run.gpt.device)
     count = len(tokens.checks)
-    together = max(1, 300_000_000 // max(1, count * run.gpt.config.n_embd))  # layers that share a pass, in 1.2 GB
+    layer_bytes = 4 * max(1, count) * run.gpt.state_shape[1]
+    together = max(1, int(_STATES_KEPT / layer_bytes))  # layers that share a pass
     results = {}
     for first in range(0, len(layers), together):
         some = layers[first : first + together]
@@ -285,7 +287,7 @@ def best_layer(s: Settings, run: checkpoint.Run) -> int:
     """The layer whose diagonal probe errs least at boundaries, over all levels. No test string has a say in it."""
     fit = draw(run.g, min(400, s.fit_samples or 400), data.random_stream(s.seed, "best layer"))
     tokens = _Tokens(run.g, fit, run.gpt.device)
-    layers = range(run.gpt.config.n_layer + 1)
+    layers = range(run.gpt.state_shape[0])
     errors = {}
     for layer, hidden in zip(layers, _end_to_end(run, fit.strings, layers), strict=True):
         fitter = _Fitter(hidden, tokens, ["diagonal"], run.g.mean_length, s.seed)
@@ -302,7 +304,7 @@ def best_layer(s: Settings, run: checkpoint.Run) -> int:
 
 
 def whiteners(s: Settings, run: checkpoint.Run, layers: Sequence[int]) -> dict[int, tuple[Tensor, Tensor]]:
-    n = math.ceil(max(4000, 10 * run.gpt.config.n_embd) / run.g.mean_length)
+    n = math.ceil(max(4000, 10 * run.gpt.state_shape[1]) / run.g.mean_length)
     strings = cfg.sample(run.g, n, data.random_stream(s.seed, "whiten"))
     return {layer: readout.whitener(x) for layer, x in zip(layers, _end_to_end(run, strings, layers), strict=True)}
 
@@ -330,7 +332,7 @@ class Probes(torch.nn.Module):
         self.base = torch.tensor([level[0] for level in classes(run.g)], device=run.gpt.device)  # each level's class 0
         self.white = whiteners(s, run, layers) if s.whiten else {}
 
-        width = run.gpt.config.n_embd
+        width = run.gpt.state_shape[1]
         heads = s.heads or (16 if width >= 512 else 8)
         shape = (judge.length_limit(run.g), heads, s.position_size or 4 * heads)
 
@@ -351,7 +353,7 @@ class Probes(torch.nn.Module):
     def forward(self, examples: Examples) -> Iterator[Reading]:
         """One pass of the model serves all the probes. They come one at a time, so that memory stays bounded."""
         device = self.run.gpt.device
-        for batch in judge.by_length(examples.strings, judge.pass_size(self.run.gpt)):
+        for batch in _passes(self.run, examples.strings):
             hidden, lengths = states(self.run, [examples.strings[k] for k in batch], self.layers)
             if not hidden.size(2):
                 continue
@@ -377,6 +379,17 @@ class Probes(torch.nn.Module):
                 loss = loss + losses.sum() + end_losses @ rarity
                 hits = (guess == symbols).sum() / len(self.sizes)
                 yield Reading(key, batch, loss, guess, odds > 0, hits, end_guess)
+
+
+@contextmanager
+def _tf32(device: torch.device) -> Iterator[None]:
+    """Let CUDA multiply with 10 bits of mantissa, which is several times faster."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def train_probes(s: Settings, probes: Probes, name: str) -> tuple[int, bool]:
@@ -419,7 +432,8 @@ def learned(
     """The scores, the steps taken, and whether accuracy had settled."""
     torch.manual_seed(s.seed)
     probes = Probes(s, run, layers, masks).to(run.gpt.device)
-    steps, settled = train_probes(s, probes, f"probes at step {run.step}")
+    with nullcontext() if s.whiten else _tf32(run.gpt.device):  # whitening would magnify the rounding
+        steps, settled = train_probes(s, probes, f"probes at step {run.step}")
 
     labels, guesses = defaultdict(list), defaultdict(list)
     with torch.no_grad():

@@ -36,7 +36,7 @@ test)
     install tests/requirements.txt
     ruff check .
     ruff format --check .
-    mypy ./*.py
+    mypy ./*.py examples/*.py
     pytest "${@:2}"
     ;;
 *)

@@ -39,17 +39,20 @@ class Settings:
     out_dir: str | None = None  # for the results; by default the run's folder, or out/ and the input's name
     seed: int = 0  # for samples and test strings
     device: str = "auto"  # cpu, cuda or mps
+    batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
+    model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
 
     def __post_init__(self) -> None:
+        configurator.require(self, "batch_mb", 1)
         configurator.require(self, "temperature show seed cuts", 0)
         configurator.require(self, "num_samples", 1)
         configurator.require(self, "max_length", 1, cfg.MAX_LENGTH - 1)
         if bool(self.input) != bool(self.grammar) or (self.probs and not self.input) or (self.input and self.ckpt):
-            raise ValueError(
+            raise configurator.Mistake(
                 "give either --ckpt, which knows its grammar, or both --grammar and --input (and perhaps --probs)"
             )
         if self.input and (self.prompt is not None or any(self.cuts) or self.num_samples or self.temperature != 1):
-            raise ValueError(
+            raise configurator.Mistake(
                 "--prompt, --cuts, --num_samples and --temperature need a --ckpt: every line of --input is scored as it is"
             )
 
@@ -57,7 +60,8 @@ class Settings:
 Array = np.ndarray
 Results = dict[str, Any]
 Example = tuple[Array, Array | None]  # a valid string, and the model's log rows on it
-VARIANTS = ("abs", "rel", "rot", "pos", "uni")
+_AVERAGED = {"accuracy": ".2f", "accuracy_at_cut": ".2f", "entropy": ".1f", "kl": ".5f"}  # over seeds, and how shown
+VARIANTS = ("abs", "rel", "rot", "pos", "uni")  # the paper's
 PAPER = {  # Figure 3, for each variant: accuracy in % at cut 0 and temperature 1, and KL
     "cfg3b": ((99.8, 99.8, 99.8, 99.9, 99.9), (0.00008, 0.00011, 0.00009, 0.00009, 0.00004)),
     "cfg3i": ((99.5, 99.8, 99.4, 99.8, 99.6), (0.00025, 0.00014, 0.00029, 0.00015, 0.00021)),
@@ -70,34 +74,39 @@ PAPER = {  # Figure 3, for each variant: accuracy in % at cut 0 and temperature 
 
 
 def chunk_size(g: cfg.Grammar) -> int:
-    return int(np.clip(10_000_000 / (g.mean_length + 1) / len(g.columns), 10, 1000))
+    return judge.strings_at_once(g)
 
 
 def score_run(s: Settings, run: checkpoint.Run, card: measures.Scorecard, examples: list[Example]) -> Iterator[str]:
     """Fill the scorecard from one of our runs, and yield a line of JSON for each invalid sample."""
-    g, rng, total = run.g, data.random_stream(s.seed, "sample"), s.num_samples or 2000
-    limit, cuts = s.max_length or judge.length_limit(g), set(s.cuts or [judge.default_cut(g)]) - {0}
+    g = run.g
+    rng = data.random_stream(s.seed, "sample")
+    total = s.num_samples or 2000
+    limit = s.max_length or judge.length_limit(g)
+    cuts = sorted(set(s.cuts or [judge.default_cut(g)]) - {0})
+    size = chunk_size(g)  # not from batch_mb, which must not change the test strings
     with tqdm(total=total, desc=str(run.folder), unit="string", disable=None) as bar:
-        for done in range(0, total, chunk_size(g)):
-            strings, trees = cfg.sample_trees(
-                g, min(chunk_size(g), total - done), data.random_stream(s.seed, "test", done)
-            )
+        for done in range(0, total, size):
+            # The model's rows on the grammar's strings.
+            strings, trees = cfg.sample_trees(g, min(size, total - done), data.random_stream(s.seed, "test", done))
             logp = judge.log_rows(run, strings)
             card.add_rows(strings, logp, trees.labels(g).split(trees.lengths))
-            examples[:] = examples or zip(strings[:50], logp, strict=False)
-            for cut in sorted(cuts):
-                card.add_verdicts(
-                    cut, judge.complete(run, [x[:cut] for x in strings], limit, s.temperature, rng).correct(g)
-                )
+            if not examples:
+                examples += zip(strings[:50], logp, strict=False)
+
+            # Its completions of their prefixes.
+            for cut in cuts:
+                completed = judge.complete(run, [x[:cut] for x in strings], limit, s.temperature, rng)
+                card.add_verdicts(cut, completed.correct(g))
+
+            # Its own strings.
             samples = judge.complete(run, [x[:0] for x in strings], limit, s.temperature, rng)
-            errors = card.add_samples(*samples)
+            errors = {error.pop("index"): error for error in card.add_samples(*samples)}
             for k, string in enumerate(samples.strings[: max(0, s.show - done)]):
-                print("invalid" if any(error["index"] == k for error in errors) else "valid  ", g.decode(string))
-            for error in errors:
-                k = error.pop("index")
-                yield json.dumps(
-                    {"sample": done + k + 1, **error, "string": g.decode(samples.strings[k])}, ensure_ascii=False
-                )
+                print("invalid" if k in errors else "valid  ", g.decode(string))
+            for k, error in errors.items():
+                line = {"sample": done + k + 1, **error, "string": g.decode(samples.strings[k])}
+                yield json.dumps(line, ensure_ascii=False)
             bar.update(len(strings))
 
 
@@ -106,79 +115,84 @@ def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
     try:
         with np.load(path) as file:
             (kind,) = {"probs", "logits"} & set(file)
-            names, table = file["columns"].astype(str).tolist(), file[kind].astype(np.float64)
+            names = file["columns"].astype(str).tolist()
+            table = file[kind].astype(np.float64)
     except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
-        raise ValueError(
-            f"{path}: expected an .npz with `columns` (an array of text) and either `probs` or `logits` (one array of numbers)"
-        ) from None
+        expected = "`columns` (an array of text) and either `probs` or `logits` (one array of numbers)"
+        raise configurator.Mistake(f"{path}: expected an .npz with {expected}") from None
     if odd := [column for column in g.columns if names.count(column) != 1]:
-        raise ValueError(f"{path}: `columns` must name {odd[0]!r} exactly once")
+        raise configurator.Mistake(f"{path}: `columns` must name {odd[0]!r} exactly once")
+
+    # Drop any padding.
     counts = np.array(lengths) + 1
     if table.ndim == 3 and len(table) == len(counts) and table.shape[1] >= counts.max():
         table = table[np.arange(table.shape[1]) < counts[:, None]]
-    if table.shape != (counts.sum(), len(names)):
-        raise ValueError(
-            f"{path}: `{kind}` has shape {table.shape}, but a row before each token and one after the last make {(int(counts.sum()), len(names))}"
+    shape = (int(counts.sum()), len(names))
+    if table.shape != shape:
+        raise configurator.Mistake(
+            f"{path}: `{kind}` has shape {table.shape}, but a row before each token and one after the last make {shape}"
         )
+
+    # Normalise over all the model's columns, and then keep the grammar's.
     with np.errstate(divide="ignore", invalid="ignore"):
         logp = np.log(table) if kind == "probs" else table
         total = np.logaddexp.reduce(logp, axis=1, keepdims=True)
-    if not np.isfinite(total).all() or (kind == "probs" and np.abs(total).max() > 0.01):
-        raise ValueError(
-            f"{path}: a row of `{kind}` "
-            + (
-                "does not sum to 1: save logits as `logits`, and keep every column"
-                if kind == "probs"
-                else "is not finite"
-            )
-        )
-    return cfg.pieces((logp - total)[:, [names.index(column) for column in g.columns]], counts)
+    if kind == "probs" and not (np.abs(total) <= 0.01).all():
+        advice = "save logits as `logits`, and keep every column"
+        raise configurator.Mistake(f"{path}: a row of `probs` does not sum to 1: {advice}")
+    if not np.isfinite(total).all():
+        raise configurator.Mistake(f"{path}: a row of `logits` is not finite")
+    ours = [names.index(column) for column in g.columns]
+    return cfg.pieces((logp - total)[:, ours], counts)
+
+
+def _bits(string: Array, logp: Array) -> float:
+    """Minus the log2 probability of a string and its end, under these rows."""
+    if not string.all():  # it has a symbol that the grammar lacks
+        return math.nan
+    return -logp[np.arange(len(logp)), np.append(string, 0)].sum() / math.log(2)
 
 
 def score_file(s: Settings, card: measures.Scorecard, examples: list[Example]) -> Iterator[str]:
     """Fill the scorecard from a file of strings, and yield a line of JSON for each invalid sample."""
-    g, rows = card.g, None
+    g = card.g
     chunks: Any = cfg.read_strings(g, str(s.input), chunk_size(g))
+    rows = None
     if s.probs and (chunks := list(chunks)):
         rows = iter(read_rows(s.probs, g, [len(string) for chunk in chunks for _, _, string in chunk]))
         report.say(
-            "note: the entropy is the model's only if it generated these strings, and KL is the paper's only if the grammar did"
+            "note: the entropy is the model's only if it generated these strings, "
+            "and KL is the paper's only if the grammar did"
         )
     for chunk in tqdm(chunks, desc=s.input, unit="chunk", disable=None):
         strings = [string for _, _, string in chunk]
         logp: list[Any] = [next(rows) if rows else None for _ in strings]
-        spent = [
-            -p[np.arange(len(p)), np.append(x, 0)].sum() if x.all() else math.nan
-            for x, p in zip(strings, logp, strict=True)
-            if rows
-        ]
-        errors = card.add_samples(strings, bits=np.array(spent) / math.log(2))
-        good = sorted(set(range(len(strings))) - {error["index"] for error in errors})
-        examples[:] = examples or [(strings[k], logp[k]) for k in good[:50]]
+        bits = list(map(_bits, strings, logp)) if rows else []
+        errors = {error.pop("index"): error for error in card.add_samples(strings, bits=np.array(bits))}
+        good = [k for k in range(len(strings)) if k not in errors]
+        if not examples:
+            examples += [(strings[k], logp[k]) for k in good[:50]]
         if rows:
             card.add_rows([strings[k] for k in good], [logp[k] for k in good])
-        for error in errors:
-            number, line, string = chunk[error.pop("index")]
+        for k, error in errors.items():
+            number, line, string = chunk[k]
             yield cfg.verdict(g, number, line, string, **error, string=line.strip())
     if not card.hits[0][1]:
-        raise ValueError(f"{s.input} holds no strings")
+        raise configurator.Mistake(f"{s.input} holds no strings")
 
 
 def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
-    g, prefix = run.g, run.g.encode(s.prompt or "")
+    g = run.g
+    prefix = g.encode(s.prompt or "")
     if not prefix.all():
-        raise ValueError(
-            f"the prompt holds {g.split(s.prompt or '')[prefix.argmin()]!r}, which is not a token of {g.name}"
-        )
-    if (possible := len(exact.next_rows(g, [prefix])[0])) <= len(prefix):
+        stranger = g.split(s.prompt or "")[prefix.argmin()]
+        raise configurator.Mistake(f"the prompt holds {stranger!r}, which is not a token of {g.name}")
+    possible = len(exact.next_rows(g, [prefix])[0])
+    if possible <= len(prefix):
         report.say(f"note: no valid string begins with the prompt's first {possible} tokens")
-    samples = judge.complete(
-        run,
-        [prefix] * (s.num_samples or 10),
-        s.max_length or judge.length_limit(g),
-        s.temperature,
-        data.random_stream(s.seed, "sample"),
-    )
+    limit = s.max_length or judge.length_limit(g)
+    rng = data.random_stream(s.seed, "sample")
+    samples = judge.complete(run, [prefix] * (s.num_samples or 10), limit, s.temperature, rng)
     print("\n".join(map(g.decode, samples.strings)))
     report.say(f"{samples.correct(g).sum()} of {len(samples.strings)} completions are valid")
 
@@ -188,8 +202,7 @@ def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
 
 def summary(r: Results) -> str:
     def pm(estimate: dict[str, float], digits: int) -> str:
-        mean, error = estimate["mean"], estimate["error"]
-        return "-" if math.isnan(mean) else f"{mean:z.{digits}f} ± {error:.{digits}f}"
+        return report.plus_minus(estimate["mean"], estimate["error"], f"z.{digits}f")
 
     rows = [["measure (± one standard error)", "model", "grammar"]]
     for cut, (low, high) in r["accuracy_interval"].items():
@@ -215,51 +228,106 @@ def summary(r: Results) -> str:
     if r["error_causes"]:
         positions = np.repeat(np.arange(len(r["first_error_counts"])), r["first_error_counts"])
         text += "invalid samples: " + ", ".join(f"{n} {cause}" for cause, n in r["error_causes"].items()) + "\n"
-        text += "quartiles of the first error's position: {:.0f}, {:.0f}, {:.0f}\n".format(
-            *np.percentile(positions, (25, 50, 75))
-        )
+        quartiles = ", ".join(f"{x:.0f}" for x in np.percentile(positions, (25, 50, 75)))
+        text += f"quartiles of the first error's position: {quartiles}\n"
     if r["edits"]:
         text += "substitutions needed (samples): " + ", ".join(f"{cost} ({n})" for cost, n in r["edits"].items()) + "\n"
     return text
 
 
 def comparison(name: str, variant: str, g: cfg.Grammar, r: Results, temperature: float) -> Results:
-    accuracy, kl = next((PAPER[known] for known in PAPER if cfg.load(known) == g), ((), ()))
-    k, cut, (low, high) = VARIANTS.index(variant), max(r["accuracy"]), r["accuracy_interval"][0]
+    """One run's line in a comparison, with the paper's figures if it has this variant on this grammar."""
+    paper_accuracy: float | str = ""
+    paper_kl: float | str = ""
+    for known, (accuracies, kls) in PAPER.items():
+        if variant in VARIANTS and cfg.load(known) == g:
+            paper_accuracy = accuracies[VARIANTS.index(variant)] if temperature == 1 else ""
+            paper_kl = kls[VARIANTS.index(variant)]
+    cut = max(r["accuracy"])
+    low, high = r["accuracy_interval"][0]
     return {
-        "run": name, "grammar": g.name + (" with bags" if g.bags else ""), "variant": variant, "temperature": temperature,
-        "accuracy": 100 * r["accuracy"][0], "low": 100 * low, "high": 100 * high,
-        "cut": cut, "accuracy_at_cut": 100 * r["accuracy"][cut],
-        "entropy": r["entropy"]["model"]["mean"], "true_entropy": r["entropy"]["truth"]["mean"],
-        "kl": r["kl"], "kl_error": r["kl_error"],
-        "paper_accuracy": accuracy[k] if accuracy and temperature == 1 else "", "paper_kl": kl[k] if kl else "",
-    }  # fmt: skip
+        "run": name,
+        "grammar": g.name + (" with bags" if g.bags else ""),
+        "variant": variant,
+        "temperature": temperature,
+        "accuracy": 100 * r["accuracy"][0],
+        "low": 100 * low,
+        "high": 100 * high,
+        "cut": cut,
+        "accuracy_at_cut": 100 * r["accuracy"][cut],
+        "entropy": r["entropy"]["model"]["mean"],
+        "true_entropy": r["entropy"]["truth"]["mean"],
+        "kl": r["kl"],
+        "kl_error": r["kl_error"],
+        "paper_accuracy": paper_accuracy,
+        "paper_kl": paper_kl,
+    }
 
 
-def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]]) -> None:
-    """Figure 3, from each run's grammar and `comparison`: a line for each, and heat maps of grammars by variants."""
-    heading, lines = list(runs[0][1]), [list(line.values()) for _, line in runs]
-    print(report.table([heading, *([f"{x:.4g}" if isinstance(x, float) else x for x in line] for line in lines)]))
-    report.write_csv(folder / "sample_compare.csv", [heading, *lines])
-    grammars = [g for k, (g, _) in enumerate(runs) if all(g != other for other, _ in runs[:k])]
-    by_grammar = [[line for other, line in runs if other == g] for g in grammars]
-    figures.grammars_by_variants(folder / "sample_compare.png", by_grammar, VARIANTS)
+def _over_seeds(group: report.Group, lines: list[Results]) -> Results:
+    """One line from those of a group's runs."""
+    line = lines[0] | {"run": " ".join(line["run"] for line in lines), "grammar": group.grammar}
+    line |= {"model": group.model(), "seeds": len(lines)}
+    for key in _AVERAGED:
+        line[key], spread = report.spread([other[key] for other in lines])
+        line[key + "_spread"] = "" if math.isnan(spread) else spread
+    if len(lines) > 1:  # these are one run's sampling errors, and say nothing of a mean over seeds
+        line |= {"low": "", "high": "", "kl_error": ""}
+    return line
+
+
+def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]], groups: Sequence[report.Group] = ()) -> None:
+    """Figure 3, from each run's grammar and `comparison`: a line for each group, and heat maps of grammars by models."""
+    if not groups:
+        groups = [report.Group(x["grammar"], x["variant"], {"run": x["run"]}, [k]) for k, (_, x) in enumerate(runs)]
+    lines = [_over_seeds(group, [runs[k][1] for k in group.members]) for group in groups]
+
+    rows = [
+        ["grammar", "model", "seeds", "accuracy, %", "from a prefix", "entropy", "KL", "paper: accuracy", "KL", "runs"]
+    ]
+    for line in lines:
+        spreads = {key: math.nan if line[key + "_spread"] == "" else line[key + "_spread"] for key in _AVERAGED}
+        cells = [report.plus_minus(line[key], spreads[key], form) for key, form in _AVERAGED.items()]
+        rows.append(
+            [
+                line["grammar"],
+                line["model"],
+                line["seeds"],
+                *cells,
+                line["paper_accuracy"],
+                line["paper_kl"],
+                line["run"],
+            ]
+        )
+    print(report.table(rows) + (report.SPREAD if len(lines) < len(runs) else ""))
+    report.write_csv(folder / "sample_compare.csv", [list(lines[0]), *(list(line.values()) for line in lines)])
+
+    grammars = dict.fromkeys(line["grammar"] for line in lines)
+    by_grammar = [[line for line in lines if line["grammar"] == name] for name in grammars]
+    models = list(dict.fromkeys(line["model"] for line in lines))
+    figures.grammars_by_variants(folder / "sample_compare.png", by_grammar, models)
 
 
 def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: Path) -> Results:
-    card, examples = measures.Scorecard(g, s.seed, s.edits), list[Example]()
-    title = (
-        f"{run.variant} on {g.name}, step {run.step}, temperature {s.temperature:g}"
-        if run
-        else f"{s.input} against {g.name}"
-    )
+    title = f"{s.input} against {g.name}"
+    if run:
+        title = f"{run.variant} on {g.name}, step {run.step}, temperature {s.temperature:g}"
     print(title)
+
+    # Score it. The invalid samples go to disk as they are found.
+    card = measures.Scorecard(g, s.seed, s.edits)
+    examples: list[Example] = []
+    errors = score_run(s, run, card, examples) if run else score_file(s, card, examples)
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "sample_errors.partial", "w", encoding="utf-8") as file:
-        for error in score_run(s, run, card, examples) if run else score_file(s, card, examples):
-            print(error, file=file)
-    Path(file.name).replace(folder / "sample_errors.jsonl")
-    r: Results = card.results() | ({"step": run.step, "variant": run.variant} if run else {})
+    partial = folder / "sample_errors.partial"
+    with open(partial, "w", encoding="utf-8") as file:
+        file.writelines(error + "\n" for error in errors)
+    partial.replace(folder / "sample_errors.jsonl")
+    r: Results = card.results()
+    if run:
+        r |= {"step": run.step, "variant": run.variant}
+
+    # Report it.
     print(summary(r))
     report.write_json(folder / "sample.json", s, r)
     figures.scorecard(folder / "sample.png", title, r)
@@ -267,31 +335,30 @@ def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: P
         figures.marginals(folder / "sample_marginals.png", title, r["marginals"])
     if examples:
         string, logp = min(examples, key=lambda example: abs(len(example[0]) - 60))
-        tree, true = exact.parse(g, [string])[0] or [], exact.next_rows(g, [string])[0]
-        figures.string_with_rows(folder / "sample_string.png", title, tree, g.columns, string, true, logp)
+        (tree,) = exact.parse(g, [string])
+        (true,) = exact.next_rows(g, [string])
+        figures.string_with_rows(folder / "sample_string.png", title, tree or [], g.columns, string, true, logp)
     return r
 
 
 def sample(s: Settings) -> None:
     if s.input and s.grammar:
-        judge_one(
-            s,
-            cfg.load(s.grammar),
-            None,
-            Path(s.out_dir or Path("out") / f"{Path(s.input).stem.strip('-') or 'stdin'}_scores"),
-        )
+        name = Path(s.input).stem.strip("-") or "stdin"
+        judge_one(s, cfg.load(s.grammar), None, Path(s.out_dir or f"out/{name}_scores"))
         return
-    paths, done = s.ckpt or ("out/demo",), []
-    folders, top = report.folders([checkpoint.load(path, causal=True).folder for path in paths], s.out_dir)
-    for path, folder in zip(paths, folders, strict=True):
-        run = checkpoint.load(path, s.device)
+
+    paths = s.ckpt or ("out/demo",)
+    runs = checkpoint.load_all(paths, True, s.model, s.batch_mb)
+    folders, top = report.folders([run.folder for run in runs], s.out_dir)
+    lines = []
+    for run, path, folder in zip(checkpoint.in_turn(runs, s.device), paths, folders, strict=True):
         if s.prompt is not None:
             complete_prompt(s, run)
         else:
             r = judge_one(s, run.g, run, folder)
-            done.append((run.g, comparison(path, run.variant, run.g, r, s.temperature)))
-    if len(done) > 1:
-        compare(top, done)
+            lines.append((run.g, comparison(path, run.variant, run.g, r, s.temperature)))
+    if len(lines) > 1:
+        compare(top, lines, report.groups(runs))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

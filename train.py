@@ -8,13 +8,11 @@ The defaults are a small model with exact targets and Muon; config/paper.py has 
 
 import json
 import math
-import os
-import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,12 +20,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, families, figures, gpt2, judge, model, muon, report
+    import adapter, cfg, checkpoint, configurator, data, figures, judge, launch, model, muon, report, start
 else:
-    from . import cfg, checkpoint, configurator, data, families, figures, gpt2, judge, model, muon, report
+    from . import adapter, cfg, checkpoint, configurator, data, figures, judge, launch, model, muon, report, start
+
+_Variant: Any = Literal[tuple(model.VARIANTS)]
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Settings:
     seed: int = 0  # for the weights and the data
     # data
     grammar: str = "demo"  # a built-in name, or the path of a grammar file
+    mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
     bags: str | None = None  # make the grammar implicit: disjoint, overlap, or a file with lines such as `1: cat dog`
     bag_tokens: int = 300  # how many tokens to deal out
     bag_weights: Literal["uniform", "rank"] = "uniform"  # rank draws a bag's k-th token with weight 1/k
@@ -51,10 +53,9 @@ class Settings:
     objective: Literal["next", "masked"] = "next"  # masked trains an encoder to fill in tokens
     exact_targets: bool = True  # learn the grammar's exact next-token row, not the one sampled token
     # model
-    attention: Literal["abs", "rel", "rot", "pos", "uni"] = "rot"  # see model.py
-    size: Literal["tiny", "paper"] = (
-        "tiny"  # layers, heads, width: 4, 4, 64 or 12, 12, 768; uni has 8 heads, of width 64 or 1024
-    )
+    model: str | None = None  # your own in place of our GPT, as my_net.py:Net; see docs/models.md
+    attention: _Variant = "rot"  # see model.py
+    size: Literal["tiny", "paper"] = "tiny"  # layers, heads, width: 4, 4, 64 or 12, 12, 768; uni has 8 heads, and 1024
     n_layer: int | None = None  # overrides size
     n_head: int | None = None  # overrides size
     n_embd: int | None = None  # overrides size
@@ -64,7 +65,7 @@ class Settings:
     bias: bool = False  # in linear layers and norms
     dropout: float = 0.0  # on embeddings, attention weights and each block's outputs
     # optimizer
-    max_iters: int = 2400  # steps
+    max_iters: int = 2400  # steps; raise it to go on with a finished run
     learning_rate: float = 3e-3  # AdamW's peak rate
     muon_rate: float = 0.006  # Muon's peak rate, for the hidden matrices; 0 leaves them to AdamW
     muon_momentum: float = 0.9  # Muon's
@@ -79,115 +80,25 @@ class Settings:
     eval_samples: int = 200  # strings for an evaluation; 0 only saves
     snapshot_interval: int = 0  # steps between copies of the weights in out_dir/snapshots; 0 for none
     gradient_accumulation_steps: int = 1  # pieces in which a process takes its share of a batch, to save memory
-    data_workers: int = 1  # threads that make batches, in each process
+    data_workers: int = 1  # how many make batches at once, for each process
     device: str = "auto"  # cpu, cuda, cuda:1 or mps; auto takes the best present
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the training passes; auto takes the fastest
     compile: bool = False  # use torch.compile
 
     def __post_init__(self) -> None:
-        configurator.require(
-            self, "batch_size n_layer n_head n_embd max_iters eval_interval gradient_accumulation_steps data_workers", 1
-        )
-        configurator.require(
-            self,
-            "seed bag_seed learning_rate muon_rate weight_decay grad_clip warmup_iters eval_samples snapshot_interval",
-            0,
-        )
+        configurator.require(self, "batch_size n_layer n_head n_embd max_iters eval_interval", 1)
+        configurator.require(self, "gradient_accumulation_steps data_workers", 1)
+        configurator.require(self, "seed bag_seed learning_rate muon_rate weight_decay grad_clip warmup_iters", 0)
+        configurator.require(self, "eval_samples snapshot_interval", 0)
+        configurator.require(self, "mean_length", 0.001, cfg.MAX_LENGTH)
         configurator.require(self, "gamma rotary_fraction dropout muon_momentum beta1 beta2 decay_fraction", 0, 1)
         configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
 
 
-SHAPES = {"tiny": (4, 4, 64), "paper": (12, 12, 768), "tiny uni": (4, 8, 64), "paper uni": (12, 8, 1024)}
-FREE = """out_dir overwrite grammar bags eval_interval eval_samples snapshot_interval gradient_accumulation_steps
-data_workers device dtype compile""".split()  # what may differ on resuming; the grammar is compared by its rules
-STAGES = ("sample", "probe", "attention", "implicit", "robust")
-RESULTS = ["log.jsonl", "log.png", "with_bags.cfg", "sample_errors.jsonl", "sample_compare.csv", "snapshots/step*.pt"]
-RESULTS += [stage + ending for stage in STAGES for ending in (".json", ".png", "_*.png")]
-
-# ---------------------------------------------------------------------------------- starting a run
-
-
-def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
-    masked, longest = s.objective == "masked", g.length_range[1]
-    layers, heads, width = SHAPES.get(f"{s.size} {s.attention}", SHAPES[s.size])
-    config = model.GPTConfig(
-        block_size=s.block_size or (int(longest) + 2 if longest <= 4094 else 512),
-        n_layer=s.n_layer or layers, n_head=s.n_head or heads, n_embd=s.n_embd or width,
-        attention=s.attention, rotary_fraction=s.rotary_fraction, canon=s.canon.upper(),
-        activation=s.activation, dropout=s.dropout, bias=s.bias, causal=not masked,
-    )  # fmt: skip
-    old = None if s.init_from in ("scratch", "resume", *gpt2.NAMES) else checkpoint.load(s.init_from)
-    source = old.gpt if old else gpt2.pretrained(s.init_from) if s.init_from in gpt2.NAMES else None
-    wide = s.tokenizer == "gpt2" or (source is not None and source.config.vocab_size == gpt2.END_OF_TEXT + 1)
-    if wide and masked:
-        raise ValueError("GPT-2's vocabulary has no MASK token: an encoder needs --tokenizer compact")
-    v = gpt2.vocabulary(g) if wide else data.Vocabulary.compact(g, masked)
-    if source:
-        config = inherited(s, config, source.config)
-        report.say(f"the architecture is that of {s.init_from}: {config}")
-    torch.manual_seed(s.seed)
-    gpt = model.GPT(replace(config, vocab_size=v.size))
-    if source:
-        weights = source.state_dict()
-        if old and not (wide and old.vocabulary.size == v.size):  # a token that both grammars have keeps its embedding
-            known = dict(zip([*old.g.columns, None], [*old.vocabulary.ids, old.vocabulary.bos], strict=True))
-            pairs = [
-                (i, known[token])
-                for token, i in zip([*g.columns, None], [*v.ids, v.bos], strict=True)
-                if token in known
-            ]
-            embedding = gpt.lm_head.weight.detach().clone()
-            for i, j in pairs + ([(-1, -1)] if masked else []):
-                embedding[i] = weights["lm_head.weight"][j]
-            weights["lm_head.weight"] = weights["transformer.wte.weight"] = embedding
-        if config.attention == "abs":
-            weights["transformer.wpe.weight"] = weights["transformer.wpe.weight"][: config.block_size]
-        gpt.load_state_dict(weights)
-    return checkpoint.Run(g, v, gpt, asdict(s), 0, [])
-
-
-def inherited(s: Settings, asked: model.GPTConfig, source: model.GPTConfig) -> model.GPTConfig:
-    """The architecture of init_from. A setting that asks for another is refused, not ignored."""
-    for key in ("attention", "n_layer", "n_head", "n_embd", "rotary_fraction", "canon", "activation", "bias"):
-        unused = key == "rotary_fraction" and source.attention != "rot"
-        if getattr(s, key) not in (getattr(Settings, key), getattr(source, key)) and not unused:
-            raise ValueError(
-                f"{s.init_from} has {key} {getattr(source, key)!r}, and init_from keeps the architecture: set --{key} to that"
-            )
-    if source.causal != asked.causal:
-        raise ValueError(f"{s.init_from} was trained with the other --objective")
-    if source.attention in ("rot", "uni"):  # no weight depends on the context's length
-        return replace(source, block_size=asked.block_size, dropout=s.dropout)
-    size = s.block_size or source.block_size
-    if size > source.block_size or (size < source.block_size and source.attention != "abs"):
-        raise ValueError(f"{s.init_from} has weights for a block_size of {source.block_size}: set --block_size to that")
-    return replace(source, block_size=size, dropout=s.dropout)
-
-
-def open_run(s: Settings, folder: Path) -> checkpoint.Run:
-    """The run in the folder if these settings made it, or a new one."""
-    g = cfg.load(s.grammar)
-    if s.bags:
-        g = cfg.Grammar(
-            g.rules,
-            g.start,
-            families.bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.bag_seed, cfg.read_lines),
-            g.name,
-        )
-    if s.init_from != "resume" and (s.overwrite or not (folder / "ckpt.pt").exists()):
-        return new_run(s, g)
-    run = checkpoint.load(folder)
-    before = asdict(Settings()) | run.settings
-    changes = ["another grammar"] if run.g != g else []
-    for key, value in asdict(s).items():
-        if key not in FREE and value != before[key] and (key, value) != ("init_from", "resume"):
-            changes.append(f"{key} {before[key]!r}, not {value!r}")
-    if changes or (run.optimizer is None and run.step < s.max_iters):
-        raise ValueError(
-            f"{folder} holds a different run ({'; '.join(changes) or 'weights only'}): give another --out_dir, or --overwrite true"
-        )
-    return run
-
+# These live in start.py and launch.py, and are public here too.
+new_run, inherited, open_run = start.new_run, start.inherited, start.open_run
+SHAPES, FREE, STAGES, RESULTS = start.SHAPES, start.FREE, start.STAGES, start.RESULTS
+processes, deferred_signals = launch.processes, launch.deferred_signals
 
 # ---------------------------------------------------------------------------------------- one step
 
@@ -203,69 +114,95 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def schedule(s: Settings, step: int) -> float:
     """The share of the peak rates at a step, counted from 0."""
-    return min(1, (step + 1) / max(1, s.warmup_iters), (s.max_iters - step) / max(1, s.decay_fraction * s.max_iters))
+    rising = (step + 1) / max(1, s.warmup_iters)
+    falling = (s.max_iters - step) / max(1, s.decay_fraction * s.max_iters)
+    return min(1, rising, falling)
+
+
+def _optimizers(s: Settings, gpt: model.LanguageModel, dtype: torch.dtype) -> list[Any]:
+    """AdamW, and then Muon if it has any weights."""
+    c = gpt.config
+    roles = muon.roles(gpt, c.vocab_size, c.block_size, c.n_embd)
+    for_muon = []
+    if s.muon_rate:
+        for_muon = [{"params": roles[role], "filters": role == "filters"} for role in ("matrices", "filters")]
+        for_muon = [group for group in for_muon if group["params"]]
+
+    decayed = set(roles["tables"] if s.muon_rate else roles["tables"] + roles["matrices"] + roles["filters"])
+    for_adamw = [
+        {"params": [p for p in gpt.parameters() if p in decayed], "weight_decay": s.weight_decay},
+        {"params": roles["rest"], "weight_decay": 0.0},
+    ]
+    adamw = torch.optim.AdamW(for_adamw, s.learning_rate, (s.beta1, s.beta2), fused=True)
+    if not for_muon:
+        return [adamw]
+    dtype = torch.float32 if dtype == torch.float16 else dtype
+    return [adamw, muon.Muon(for_muon, s.muon_rate, s.weight_decay, s.muon_momentum, dtype)]
 
 
 class Learner:
-    """A model with its optimizers, which takes steps."""
+    """A model with its optimizers, which takes steps. The summed loss is divided by `scale`."""
 
     def __init__(self, s: Settings, run: checkpoint.Run, scale: float) -> None:
-        self.s, self.gpt, self.scale, self.device = s, run.gpt, scale, run.gpt.device
-        self.dtype, self.columns = (
-            pick_dtype(s.dtype, self.device),
-            torch.tensor(run.vocabulary.ids, device=self.device),
-        )
-        hidden, decayed, rest = (list[torch.Tensor]() for _ in range(3))
-        for name, p in run.gpt.named_parameters():
-            if p.dim() < 2 or "canon" in name or "by_distance" in name:
-                rest.append(p)
-            else:
-                (hidden if s.muon_rate and ".h." in name else decayed).append(p)
-        groups = [{"params": decayed, "weight_decay": s.weight_decay}, {"params": rest, "weight_decay": 0.0}]
-        self.optimizers: list[Any] = [torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), fused=True)]
-        if hidden:
-            self.optimizers.append(
-                muon.Muon(
-                    hidden,
-                    s.muon_rate,
-                    s.weight_decay,
-                    s.muon_momentum,
-                    torch.float32 if self.dtype == torch.float16 else self.dtype,
-                )
-            )
+        self.s = s
+        self.scale = scale
+        self.gpt = run.gpt
+        self.device = run.gpt.device
+        self.dtype = pick_dtype(s.dtype, self.device)
+        self.columns = torch.tensor(run.vocabulary.ids, device=self.device)
+        self.own = isinstance(run.gpt, adapter.Adapter)
+
+        # The optimizers, as the checkpoint left them.
+        self.optimizers = _optimizers(s, run.gpt, self.dtype)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         for part, state in zip([*self.optimizers, self.scaler], run.optimizer or [], strict=False):
             if state:  # a scaler that was off has none
                 part.load_state_dict(state)
-        self.ddp = torch.nn.parallel.DistributedDataParallel(run.gpt) if dist.is_initialized() else None
-        self.forward: Any = torch.compile(self.ddp or run.gpt) if s.compile else self.ddp or run.gpt
+
+        # Our GPT uses all its weights and never changes a buffer. We cannot know that of anyone else's model.
+        self.ddp = None
+        if dist.is_initialized():
+            self.ddp = DistributedDataParallel(run.gpt, find_unused_parameters=self.own)
+            self.ddp.broadcast_buffers = self.own
+        self.forward: Any = self.ddp or run.gpt
+        if s.compile:
+            launch.require_compiler(self.device)
+            self.forward = torch.compile(self.forward)
 
     def state(self) -> list[dict[str, Any]]:
         return [part.state_dict() for part in [*self.optimizers, self.scaler]]
 
     def step(self, batch: data.Batch, step: int) -> torch.Tensor:
         """Learn from this process's share of a batch. Returns its share of the loss."""
-        s, parts, total = self.s, self.s.gradient_accumulation_steps, torch.zeros((), device=self.device)
-        world, rank = (dist.get_world_size(), dist.get_rank()) if self.ddp else (1, 0)
-        if s.dropout:  # so that a resumed run drops the same units
+        s = self.s
+        world = dist.get_world_size() if self.ddp else 1
+        if s.dropout or self.own:  # so that a resumed run drops the same units
+            rank = dist.get_rank() if self.ddp else 0
             torch.manual_seed(int(data.random_stream(s.seed, f"dropout {rank}", step).integers(1 << 62)))
+
+        # Add up the gradient, a piece at a time. The processes exchange it after the last.
+        total = torch.zeros((), device=self.device)
+        parts = s.gradient_accumulation_steps
         for k in range(parts):
             piece = batch.share(k, parts, self.device)
             with self.ddp.no_sync() if self.ddp and k < parts - 1 else nullcontext():
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    logits = self.forward(piece.x, piece.lengths)
+                    logits = self.forward(piece.x, piece.lengths)  # (B, T, vocab_size)
                 loss = piece.loss(logits, self.columns) / self.scale
                 self.scaler.scale(loss * world).backward()  # DDP takes the mean over processes, and we want the sum
             total += loss.detach()
-        for optimizer, rate in zip(self.optimizers, (s.learning_rate, s.muon_rate), strict=False):
+
+        # Clip it.
+        for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-            for group in optimizer.param_groups:
-                group["lr"] = rate * schedule(s, step)
-        norm = torch.nn.utils.clip_grad_norm_(
-            self.gpt.parameters(), s.grad_clip or math.inf, foreach=self.device.type != "mps"
-        )
-        if not self.scaler.is_enabled() or norm.isfinite():  # an overflow in float16 must stop both optimizers
-            for optimizer in self.optimizers:
+        limit = s.grad_clip or math.inf
+        norm = torch.nn.utils.clip_grad_norm_(self.gpt.parameters(), limit, foreach=self.device.type != "mps")
+
+        # Follow it. An overflow in float16 must stop both optimizers.
+        if not self.scaler.is_enabled() or norm.isfinite():
+            for optimizer, peak in zip(self.optimizers, (s.learning_rate, s.muon_rate), strict=False):
+                for group in optimizer.param_groups:
+                    group["lr"] = peak * schedule(s, step)
                 optimizer.step()
         self.scaler.update()
         self.gpt.zero_grad()
@@ -275,43 +212,11 @@ class Learner:
 # --------------------------------------------------------------------------------------- the loop
 
 
-@contextmanager
-def processes(name: str) -> Iterator[tuple[torch.device, int, int]]:
-    """Join torchrun's other processes, if there are any. Yields (device, rank, their number)."""
-    device, world = checkpoint.pick_device(name), int(os.environ.get("WORLD_SIZE", 1))
-    if world == 1:
-        yield device, 0, 1
-        return
-    if device.type == "cuda":
-        device = checkpoint.pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
-        torch.cuda.set_device(device)
-    device = device if device.type == "cuda" else torch.device("cpu")  # MPS cannot take part
-    patience = timedelta(hours=1)  # the others wait while rank 0 evaluates
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
-    try:
-        yield device, dist.get_rank(), world
-    finally:
-        dist.destroy_process_group()
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, so that the step can end and the run be saved."""
-    received: list[int] = []
-    before = {
-        kind: signal.signal(kind, lambda number, _: received.append(number)) for kind in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield received
-    finally:
-        for kind, handler in before.items():
-            signal.signal(kind, handler)
-
-
 def write(run: checkpoint.Run, learner: Learner) -> None:
     """The checkpoint first. The log is written from it, so a killed run never repeats a line."""
     checkpoint.save(replace(run, optimizer=learner.state()), run.folder / "ckpt.pt")
-    (run.folder / "log.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in run.log), encoding="utf-8")
+    lines = [json.dumps(entry) + "\n" for entry in run.log]
+    (run.folder / "log.jsonl").write_text("".join(lines), encoding="utf-8")
     if run.log:
         figures.curves(run.folder / "log.png", f"{run.variant} on {run.g.name}", run.log)
 
@@ -319,8 +224,8 @@ def write(run: checkpoint.Run, learner: Learner) -> None:
 def record(s: Settings, run: checkpoint.Run, tokens: float, evaluate: Callable[[], dict[str, float]]) -> str:
     """Add an evaluation to the run's log, and return it as a line to show."""
     checkpoint.require_finite(run)
-    run.gpt.eval()
     total, targets = np.sum(run.losses, 0).tolist()
+    run.gpt.eval()
     scores = {"train_loss": total / max(1, targets), **evaluate()}
     run.gpt.train()
     run.log.append({"step": run.step, "tokens": round(run.step * tokens), "seconds": round(run.seconds, 2), **scores})
@@ -329,71 +234,138 @@ def record(s: Settings, run: checkpoint.Run, tokens: float, evaluate: Callable[[
     return f"step {run.step}/{s.max_iters}, {left} left: " + ", ".join(f"{key} {x:.4g}" for key, x in scores.items())
 
 
+def _advice(s: Settings, run: checkpoint.Run, times: list[tuple[float, float]]) -> str | None:
+    """What the pace shows, from each step's (seconds of waiting for data, seconds in all). The first is warm-up."""
+    if len(times) == 3 and run.gpt.device.type == "cpu":
+        hours = min(whole for _, whole in times) * (s.max_iters - run.step) / 3600
+        if hours > 3:
+            return f"note: this run will take {hours:,.0f} hours on a CPU. config/cfg3b_cpu.py suits one"
+    if len(times) in (100, 1000, 10_000):
+        waited, whole = np.sum(times[1:], 0)
+        if waited > 0.15 * whole and waited > 1:
+            return f"note: {waited / whole:.0%} of the time goes on waiting for data: raise --data_workers if cores are free"
+    return None
+
+
 def loop(s: Settings, run: checkpoint.Run, learner: Learner, stream: data.Stream, rank: int, world: int) -> None:
-    evaluate = judge.evaluator(run, s.eval_samples, s.seed) if rank == 0 and s.eval_samples else dict
+    """Train up to max_iters, or until a signal comes. Rank 0 saves and evaluates."""
+    keeper = start.Keeper(run, stream) if rank == 0 else None
+    evaluate = judge.evaluator(run, s.eval_samples, s.seed) if keeper and s.eval_samples else dict
     bar = tqdm(total=s.max_iters, initial=run.step, disable=True if rank else None, unit="step", smoothing=0.05)
-    with bar, deferred_signals() as received, closing(stream.batches(run.step, rank, world, s.data_workers)) as batches:
-        while run.step < s.max_iters:
-            began = time.perf_counter()
-            batch = next(batches)
-            loss = learner.step(batch, run.step) * stream.scale
-            counts = [int((batch.y != data.IGNORE).sum()), len(received)]  # all must stop at the same step
-            shared = torch.cat([loss[None], loss.new_tensor(counts)])
-            if world > 1:
-                dist.all_reduce(shared)
-            value, targets, stop = shared.tolist()
-            if not math.isfinite(value):
-                raise ValueError(f"the loss is {value}; the last good checkpoint is kept: lower the learning rate")
-            run.step, run.seconds = run.step + 1, run.seconds + time.perf_counter() - began
-            run.losses.append((value, targets))
-            bar.update()
-            if rank == 0:
-                due, snap = (
-                    k and (run.step % k == 0 or run.step == s.max_iters) for k in (s.eval_interval, s.snapshot_interval)
-                )
-                try:
-                    if due:
+    times: list[tuple[float, float]] = []
+
+    def is_due(interval: int) -> bool:
+        return bool(interval and run.losses) and (run.step % interval == 0 or run.step == s.max_iters)
+
+    def save() -> None:
+        if keeper:
+            keeper.make_way()
+            write(run, learner)
+
+    with bar, launch.deferred_signals() as received:
+        batches = stream.batches(run.step, rank, world, s.data_workers, s.max_iters, lambda: bool(received))
+        with closing(batches):
+            while True:
+                # Evaluate. Save before it, since a job that is told to stop has only seconds left.
+                if keeper and is_due(s.eval_interval) and not received:
+                    if s.eval_samples:
+                        save()
+                    with launch.until_signal(received):
                         bar.write(record(s, run, stream.tokens, evaluate), file=sys.stderr)
-                    if snap:
-                        checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
-                finally:  # an evaluation that fails must not cost the steps before it
-                    if due or stop:
-                        write(run, learner)
-            if stop:
-                again = "the same command without --overwrite" if s.overwrite else "the same command"
-                raise SystemExit(1 if rank else f"stopped and saved at step {run.step}: {again} resumes")
+                    save()
+                if run.step == s.max_iters:
+                    break
+
+                # Get a batch. If any process has had a signal, all stop at this step.
+                began = time.perf_counter()
+                batch = next(batches, None)
+                waited = time.perf_counter() - began
+                (signals,) = launch.summed([len(received)], learner.device)
+                if signals or batch is None:
+                    break
+
+                # Learn from it.
+                loss = float(learner.step(batch, run.step)) * stream.scale
+                targets = int((batch.y != data.IGNORE).sum())
+                loss, count = launch.summed([loss, targets], learner.device)
+                if not math.isfinite(loss):
+                    raise configurator.Mistake(
+                        f"the loss is {loss}; the last checkpoint is kept: lower the learning rate"
+                    )
+                run.step += 1
+                run.losses.append((loss, count))
+                times.append((waited, time.perf_counter() - began))
+                run.seconds += times[-1][1]
+
+                bar.update()
+                if keeper and (advice := _advice(s, run, times)):
+                    bar.write(advice, file=sys.stderr)
+                if keeper and is_due(s.snapshot_interval):
+                    checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
+        if run.losses:  # a signal came
+            save()
+
+
+def _begin(s: Settings, run: checkpoint.Run, learner: Learner, world: int) -> None:
+    """Say what is to be trained, and make its folder ready."""
+    size = sum(p.numel() for p in run.gpt.parameters())
+    machine = f"{str(learner.dtype).removeprefix('torch.')} on {world} x {learner.device.type}"
+    report.say(f"{run.folder}: {run.variant} on {run.g.name}, {size:,} parameters, {machine}")
+    if run.optimizer is None and not run.step:
+        start.clear(run.folder, s.overwrite)
+    elif run.step < s.max_iters:
+        report.say(f"resuming at step {run.step}")
+    elif not run.losses:
+        report.say("this run is already finished: raise --max_iters to go on")
+        return
+
+    planned = run.settings["max_iters"]
+    if s.max_iters > planned:
+        was = schedule(replace(s, max_iters=planned), run.step)
+        report.say(
+            f"max_iters rises from {planned} to {s.max_iters}, and the schedule is now that of the longer run: "
+            f"the rates go from {was:.0%} to {schedule(s, run.step):.0%} of their peak, and reach 0 at its end. "
+            "If they had begun to fall, the result will differ from that of a run which was this long from the start"
+        )
+        run.extended.append((run.step, planned))
+        run.settings["max_iters"] = s.max_iters
+    write(run, learner)
+    if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
+        (run.folder / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
 
 
 def train(s: Settings) -> checkpoint.Run:
     folder = Path(s.out_dir or Path("out") / Path(s.grammar).stem.lower())
-    with processes(s.device) as (device, rank, world):
-        if s.batch_size < (shares := world * s.gradient_accumulation_steps):
-            raise ValueError(f"batch_size must be at least {shares}: the processes times gradient_accumulation_steps")
-        run = replace(open_run(s, folder), folder=folder)
+    with launch.sole_use(folder), launch.processes(s.device) as (device, rank, world):
+        # Open the run and its data, and refuse now whatever would fail later.
+        shares = world * s.gradient_accumulation_steps
+        if s.batch_size < shares:
+            raise configurator.Mistake(
+                f"batch_size must be at least {shares}: the processes times gradient_accumulation_steps"
+            )
+        run = replace(start.open_run(s, folder), folder=folder)
         shape = (s.batch_size, run.gpt.config.block_size, s.packed)
         stream = data.Stream(run.g, run.vocabulary, *shape, s.exact_targets, s.perturb, s.gamma, s.seed)
-        if world > 1:
-            steps: list[Any] = [None] * world
-            dist.all_gather_object(steps, run.step)
-            if len(set(steps)) > 1:
-                raise ValueError(f"the nodes see different checkpoints in {folder}: put it on a shared disk")
+        if run.step < s.max_iters:
+            start.require_short_strings(s, stream, s.max_iters - run.step)
+        if isinstance(run.gpt, adapter.Adapter):
+            adapter.check(run.gpt)
+        if launch.summed([run.step], device) != [world * run.step]:
+            raise configurator.Mistake(f"the nodes see different checkpoints in {folder}: put it on a shared disk")
+
         run.gpt.to(device).train()
         learner = Learner(s, run, stream.scale)
         if rank == 0:
-            size, dtype = sum(p.numel() for p in run.gpt.parameters()), str(learner.dtype).removeprefix("torch.")
-            report.say(
-                f"{folder}: {run.variant} on {run.g.name}, {size:,} parameters, {dtype} on {world} x {device.type}"
-            )
-            if run.step:
-                report.say(f"resuming at step {run.step}" if run.step < s.max_iters else "this run is already finished")
-            elif s.overwrite:  # the old run's results must not pass for the new one's
-                for stale in [path for pattern in RESULTS for path in folder.glob(pattern)]:
-                    stale.unlink()
-            write(run, learner)
-            if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
-                (folder / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
-        if run.step < s.max_iters:
+            _begin(s, run, learner, world)
+        if run.step < s.max_iters or run.losses:
             loop(s, run, learner, stream, rank, world)
+        launch.summed([0], device)  # nobody leaves before rank 0 has saved
+
+    if rank == 0 and (run.step < s.max_iters or run.losses):
+        again = "the same command without --overwrite" if s.overwrite else "the same command"
+        raise SystemExit(f"stopped and saved at step {run.step}: {again} resumes")
+    if run.step < s.max_iters:
+        raise SystemExit(1)
     run.gpt.eval()
     return run
 

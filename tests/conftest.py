@@ -6,6 +6,12 @@ import train
 torch.set_num_threads(1)  # the models here are too small to share out
 
 
+@pytest.fixture(autouse=True)
+def no_trace_at_home(tmp_path_factory, monkeypatch):
+    """The files that were given to --model are remembered in a cache folder."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A short real run on a small layered grammar."""

@@ -17,10 +17,12 @@ import data
 import exact
 import families
 import model
+import train
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 VARIANTS = ["abs", "rel", "rot", "pos", "uni"]
+TORCHRUN = "-m torch.distributed.run --nproc_per_node=2 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:0 --local_addr=127.0.0.1".split()
 TINY = "--n_layer 1 --n_embd 32 --batch_size 4 --eval_samples 0 --dtype float32 --device cpu".split()
 
 
@@ -169,3 +171,8 @@ def exact_log_rows(g, strings):
         full[: len(rows)] = np.log(rows.clip(1e-12))
         found.append(full)
     return found
+
+
+def fit(folder, *flags):
+    train.main([*TINY, "--max_iters", "4", "--out_dir", str(folder), *map(str, flags)])
+    return checkpoint.load(folder)

@@ -16,7 +16,7 @@ import train
 
 import helpers
 
-STAGES = ["cfg", "exact", "train", "sample", "probe", "attention", "implicit", "robust", "gpt2", "bench"]
+STAGES = ["cfg", "exact", "train", "sample", "probe", "attention", "implicit", "robust", "patch", "gpt2", "bench"]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_lists():
         ("--n_layers 2", "did you mean 'n_layer'"),
         ("--max_iters 1.5", "whole number"),
         ("--max_iters 0", "at least 1"),
-        ("--attention alibi", "one of abs"),
+        ("--attention linear", "one of abs"),
         ("--seed", "needs a value"),
         ("config/none.py", "no config file"),
         ("--grammar cfg3z", "cfg3b"),

@@ -18,11 +18,7 @@ import sample
 import train
 
 import helpers
-
-
-def fit(folder, *flags):
-    train.main([*helpers.TINY, "--max_iters", "4", "--out_dir", str(folder), *map(str, flags)])
-    return checkpoint.load(folder)
+from helpers import fit
 
 
 def test_a_short_run_learns(trained):
@@ -79,10 +75,8 @@ def test_other_kinds_of_run(flags, tmp_path):
 
 def test_two_processes_equal_one(tmp_path):
     flags = ["--batch_size", "7", "--max_iters", "5", "--eval_samples", "2"]
-    launch = "-m torch.distributed.run --nproc_per_node=2 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:0 --local_addr=127.0.0.1 train.py"
-    done = helpers.script(
-        *launch.split(), *helpers.TINY, *flags, "--gradient_accumulation_steps", 2, "--out_dir", tmp_path / "two"
-    )
+    halves = ["--gradient_accumulation_steps", 2, "--out_dir", tmp_path / "two"]
+    done = helpers.script(*helpers.TORCHRUN, "train.py", *helpers.TINY, *flags, *halves)
     assert done.returncode == 0, done.stderr
     one, two = fit(tmp_path / "one", *flags), checkpoint.load(tmp_path / "two")
     torch.testing.assert_close(one.gpt.state_dict(), two.gpt.state_dict(), atol=2e-5, rtol=0)

@@ -1,0 +1,244 @@
+"""Your own model in one file: `python train.py --model my_net.py:Net`. See docs/models.md.
+
+    class Net(nn.Module):
+        def __init__(self, config): ...   # a Config
+        def forward(self, idx): ...       # (B, T) ids to (B, T, vocab_size) logits
+        def states(self, idx): ...        # optional: yields (B, T, C) for each layer, from the embeddings up
+        def step(self, idx, cache): ...   # optional: (logits, cache) for the tokens that follow a cache, or None
+
+A checkpoint names the class, and holds none of its code. The file is run only if you have given it to --model.
+"""
+
+import contextlib
+import copy
+import hashlib
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or not __package__:
+    import configurator, model
+else:
+    from . import configurator, model
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab_size: int
+    block_size: int  # no row is longer
+    n_layer: int
+    n_head: int
+    n_embd: int
+    dropout: float = 0.0
+    causal: bool = True  # always
+
+
+class _Cache:
+    """Stands in a model.Cache for the user's own, whose rows we cannot pick out. After a drop it is filled again."""
+
+    def __init__(self, contents: Any = None) -> None:
+        self.contents = contents
+
+    def index_select(self, *_: Any) -> "_Cache":
+        return _Cache()
+
+
+class Adapter(model.LanguageModel):
+    """The user's `net`, with what the stages ask of our GPT."""
+
+    def __init__(self, net: nn.Module, config: Config, name: str) -> None:
+        super().__init__()
+        self.net: Any = net
+        self.config = config
+        self.name = name  # file.py:Class
+
+    def fresh(self) -> "Adapter":
+        return Adapter(type(self.net)(self.config), self.config, self.name)
+
+    def forward(self, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
+        return self.net(idx)
+
+    def states(self, idx: Tensor, lengths: Tensor | None = None) -> Iterator[Tensor]:
+        if not callable(getattr(self.net, "states", None)):
+            raise configurator.Mistake(
+                f"{self.name} shows no hidden states: add a method states(self, idx) that yields (B, T, C) for each "
+                "layer, from the embeddings up. The run need not be trained again"
+            )
+        return iter(self.net.states(idx))
+
+    @cached_property
+    def state_shape(self) -> tuple[int, int]:
+        idx = _some_tokens(self.config, 2).to(self.device)
+        with torch.no_grad():
+            shapes = [tuple(x.shape) for x in self.states(idx)]
+        if len(set(shapes)) != 1 or shapes[0][:-1] != idx.shape:
+            raise configurator.Mistake(
+                f"{self.name}: states must all be (B, T, C) with one C, but are {shapes} for idx (2, 2)"
+            )
+        return len(shapes), shapes[0][-1]
+
+    def _next_logits(self, idx: Tensor, cache: model.Cache) -> Tensor:
+        context = cache.append("tokens", idx[:, None, :, None])[:, 0, :, 0].contiguous()  # (B, all tokens so far)
+        cache.length += idx.size(1)
+        if not callable(getattr(self.net, "step", None)):
+            return self.net(context)[:, -1]
+        store: dict[str, Any] = cache.store
+        earlier = store.get("own", _Cache()).contents
+        logits, contents = self.net.step(context if earlier is None else idx, earlier)
+        store["own"] = _Cache(contents)
+        return logits[:, -1]
+
+    @torch.no_grad()
+    def fingerprint(self) -> Tensor:
+        """A few outputs, by which we can tell later whether the class still computes what it did."""
+        training = self.training
+        logp = self.eval()(_some_tokens(self.config, 8).to(self.device)).log_softmax(-1)
+        self.train(training)
+        return logp[..., :16].float().cpu().clone()
+
+
+def _some_tokens(config: Config, length: int) -> Tensor:
+    """Two rows of arbitrary ids, the same on every machine."""
+    places = torch.arange(2 * min(length, config.block_size)).view(2, -1)
+    return places * (places + 3) // 2 % config.vocab_size
+
+
+# ------------------------------------------------------------------------------- finding the class
+
+
+def _split(name: str) -> tuple[Path, str]:
+    file, _, cls = name.rpartition(":")
+    if not file.endswith(".py") or not cls.isidentifier():
+        raise configurator.Mistake(f"--model takes a file and a class in it, as in my_net.py:Net; got {name!r}")
+    shipped = Path(__file__).parent / file  # an installed package carries examples/ with it
+    if not Path(file).exists() and file.startswith("examples/") and shipped.exists():
+        return shipped, cls
+    return Path(file), cls
+
+
+def _approval(name: str) -> Path:
+    """An empty file in the user's cache folder, which says that they once gave this class to --model.
+
+    It lies outside every run, so nothing that comes with a run can forge it.
+    """
+    file, cls = _split(name)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "nanocfg" / "models" / hashlib.sha256(os.fsencode(f"{file.resolve()}:{cls}")).hexdigest()
+
+
+def build(name: str, config: Config) -> Adapter:
+    """Run the user's file, and make its class with fresh weights."""
+    file, cls = _split(name)
+    if not file.is_file():
+        raise configurator.Mistake(f"no file {file}: give --model as file.py:{cls}, from the working folder")
+    approval = _approval(name)
+    with contextlib.suppress(OSError):  # then later stages ask for --model again
+        approval.parent.mkdir(parents=True, exist_ok=True)
+        approval.touch()
+
+    # The file may import those beside it. They come last on the path, so that they hide none of ours.
+    if str(file.resolve().parent) not in sys.path:
+        sys.path.append(str(file.resolve().parent))
+    spec: Any = importlib.util.spec_from_file_location(f"_model_{approval.name[:12]}", file)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+    classes = {key: x for key, x in vars(module).items() if isinstance(x, type) and issubclass(x, nn.Module)}
+    if cls not in classes:
+        raise configurator.Mistake(f"{file} has no nn.Module named {cls}; it has {', '.join(classes) or 'none'}")
+    return Adapter(classes[cls](config), config, name)
+
+
+def restore(saved: dict[str, Any], given: Sequence[str], path: Path) -> Adapter:
+    """A checkpoint's model. `given` are the values of --model, which say where its class is now."""
+    name = str(saved["architecture"])
+    same_class = [other for other in given if _split(other)[1] == _split(name)[1]]
+    if same_class and name not in given:
+        name = same_class[0]
+    elif name not in given and not _approval(name).exists():
+        raise configurator.Mistake(
+            f"{path} needs the class {name!r}, and a checkpoint is not allowed to choose code to run: "
+            "if you trust that file, give it once with --model"
+        )
+
+    gpt = build(name, Config(**saved["config"]))
+    try:
+        gpt.net.load_state_dict(saved["model"])
+    except RuntimeError as error:
+        detail = " ".join(str(error).split())[:300]
+        raise configurator.Mistake(f"the weights in {path} do not fit {name} as it is now: {detail}") from None
+    if not torch.allclose(gpt.fingerprint(), saved["fingerprint"], rtol=0.02, atol=0.02):
+        warnings.warn(f"{name} does not compute what it did when {path} was saved: was it edited?", stacklevel=2)
+    _check_step(gpt.eval())
+    return gpt
+
+
+# ------------------------------------------------------------------------------------- checking it
+
+
+def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    """Whether two sets of logits agree, as a share of their spread."""
+    a, b = a.log_softmax(-1).clamp(min=-30), b.log_softmax(-1).clamp(min=-30)
+    return not bool((a - b).abs().max() > tolerance * (a.std() + 1e-2))
+
+
+@torch.no_grad()
+def check(gpt: Adapter) -> None:
+    """Refuse a model whose outputs have the wrong shape, or depend on tokens that it should not see."""
+    c = gpt.config
+    idx = _some_tokens(c, c.block_size)
+    logits = gpt.eval()(idx)
+    if not isinstance(logits, Tensor) or logits.shape != (*idx.shape, c.vocab_size):
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise configurator.Mistake(
+            f"{gpt.name}: forward must return logits alone, {(*idx.shape, c.vocab_size)}, not {found}"
+        )
+
+    with torch.random.fork_rng(devices=[]):
+        # Weights that start at 0 would hide a leak, so shake a copy's.
+        gpt = copy.deepcopy(gpt)
+        torch.manual_seed(0)
+        for p in gpt.parameters():
+            p.add_(torch.randn_like(p), alpha=0.05)
+
+        def outputs(tokens: Tensor) -> Tensor:
+            torch.manual_seed(0)  # the same dropout each time
+            return copy.deepcopy(gpt)(tokens)
+
+        for mode in ("eval", "train"):  # batch norm leaks only in training
+            gpt.train(mode == "train")
+            whole = outputs(idx)
+            for cut in sorted({1, min(c.block_size // 2 | 1, c.block_size - 1), c.block_size - 1}):
+                changed = torch.cat([idx[:, :cut], (idx[:, cut:] + 1) % c.vocab_size], 1)
+                leaks = not _close(whole[:, :cut], outputs(changed)[:, :cut], 1e-4)
+                if mode == "eval":  # a row's length would give away when its string ends
+                    leaks = leaks or not _close(whole[:, :cut], outputs(idx[:, :cut].contiguous()), 3e-3)
+                if leaks:
+                    raise configurator.Mistake(
+                        f"{gpt.name} can see the future: in {mode} mode, its first {cut} of {c.block_size} outputs depend "
+                        "on the tokens after them. Mask its attention, pad convolutions on the left, and normalise "
+                        "each position alone"
+                    )
+    _check_step(gpt.eval())
+
+
+@torch.no_grad()
+def _check_step(gpt: Adapter) -> None:
+    """A cache that is wrong would lower the accuracy without a sign."""
+    if not callable(getattr(gpt.net, "step", None)):
+        return
+    idx = _some_tokens(gpt.config, 12)
+    first = min(3, idx.size(1) - 1)
+    cache = model.Cache(idx.size(1))
+    stepped = [gpt._next_logits(part, cache) for part in (idx[:, :first], *idx[:, first:].split(1, 1))]
+    if not _close(gpt(idx)[:, first - 1 :], torch.stack(stepped, 1), 3e-3):
+        raise configurator.Mistake(f"{gpt.name}: step gives other logits than forward: mend it, or remove it")

@@ -1,0 +1,212 @@
+"""Patching, beliefs and masked tokens, against enumeration and against models whose answers are known."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import adapter
+import beliefs
+import cfg
+import checkpoint
+import data
+import exact
+import judge
+import patch
+import probe
+
+import helpers
+
+# The first subtree's symbol shows only in its first token, and decides the token after it.
+CARRY = cfg.parse("S -> A X | B Y\nA -> a p q | a q q\nB -> b p q | b q q\nX -> x\nY -> y")
+
+
+class Carrier(torch.nn.Module):
+    """Layer 1 copies the first token to the subtree's last, and the output reads only that. Its rows are exact."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.size = config.vocab_size
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+
+    def states(self, idx):
+        x = torch.nn.functional.one_hot(idx, self.size).float()
+        yield x
+        x = x.clone()
+        x[:, 3:4] = x[:, 1:2]
+        yield x
+
+    def forward(self, idx):
+        *_, x = self.states(idx)
+        logits = torch.zeros_like(x)
+        for seen, next_token in (("a", CARRY.ids["x"]), ("b", CARRY.ids["y"]), ("x", 0), ("y", 0)):
+            logits[..., next_token] += 40 * x[..., CARRY.ids[seen]]
+        return logits
+
+
+def own_run(g, cls):
+    v = data.Vocabulary.compact(g)
+    config = adapter.Config(v.size, 200, 1, 1, v.size)
+    return checkpoint.Run(g, v, adapter.Adapter(cls(config), config, "test.py:Net"), {}, 0, [])
+
+
+def test_patching_finds_where_a_known_model_keeps_the_symbol():
+    r = patch.study(patch.Settings(num_samples=20), own_run(CARRY, Carrier))
+    moved = r["another"][2]["model"]["moved"]["mean"]
+    expected = {"last token": [0, 1], "last two": [0, 1], "the rest": [1, 0], "all of it": [1, 1], "before it": [0, 0]}
+    for place, by_layer in expected.items():
+        assert moved[place] == pytest.approx(by_layer, abs=1e-6)
+        assert r["same"][2]["model"]["added_kl"]["mean"][place] == pytest.approx([0, 0], abs=1e-6)
+    assert np.isnan(r["same"][2]["model"]["moved"]["mean"]["all of it"]).all()
+
+
+def test_a_model_that_leans_on_the_wrong_token_shows_added_kl():
+    class Leaning(Carrier):
+        def forward(self, idx):
+            *_, x = self.states(idx)
+            logits = super().forward(idx)
+            logits[:, 3:4] *= x[:, 2:3, [CARRY.ids["p"]]]  # it gives up unless the second token is p
+            return logits
+
+    run = own_run(CARRY, Leaning)
+    pairs = [p for p in patch.minimal_pairs(CARRY, 2, 40, True) if p.receiver[1] == CARRY.ids["p"]]
+    added = patch.measure(run, patch.trials(CARRY, pairs, 1))["added_kl"]["mean"]
+    assert added["last two"][1] == pytest.approx(np.log(run.vocabulary.size), abs=1e-5) and added["last token"][1] == 0
+
+
+@pytest.mark.parametrize("same", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_pairs_and_their_rows_against_enumeration(seed, same, trained):
+    g = helpers.small_layered(seed) if seed else checkpoint.load(trained).g
+    language = helpers.language(g)
+    pairs = [pair for level in range(2, g.levels) for pair in patch.minimal_pairs(g, level, 8, same, seed)]
+    assert pairs or seed
+    for pair, receiver, donor, receiver_rows, donor_rows in patch.trials(g, pairs, 4):
+        start, end = pair.start, len(pair.donor)
+        assert (receiver[:start] == donor[:start]).all() and (receiver[end:] == donor[end:]).all()
+        assert (receiver != donor).any() and (pair.symbols[0] == pair.symbols[1]) == same
+        for string, symbol, rows in zip((receiver, donor), pair.symbols, (receiver_rows, donor_rows), strict=True):
+            subtree = cfg.Grammar(g.rules, symbol)
+            assert cfg.valid(subtree, [subtree.encode(g.decode(string[start:end]))])[0]
+            assert rows == pytest.approx(np.array(helpers.rows_from(language, tuple(string), len(g.columns)))[end:])
+
+
+@pytest.mark.parametrize("variant", helpers.VARIANTS)
+def test_all_of_the_donors_states_give_the_donors_logits(variant):
+    gpt = helpers.random_gpt(variant, canon="AC")
+    receiver, donor = torch.randint(4, (2, 3, 9))
+    seen = []
+    with torch.no_grad():
+        assert torch.equal(gpt.edited(donor, lambda _, x: seen.append(x)), gpt(donor))
+        for target, state in enumerate(seen):
+            logits = gpt.edited(receiver, lambda layer, x: state if layer == target else None)  # noqa: B023
+            torch.testing.assert_close(logits, gpt(donor))
+
+
+def test_the_commands(trained, tmp_path, capsys):
+    patch.main(["--ckpt", str(trained), "--num_samples", "30", "--out_dir", str(tmp_path)])
+    found = json.loads((tmp_path / "patch.json").read_text())["another"]["3"]
+    assert (
+        found["model"]["moved"]["mean"]["all of it"][0]
+        > 0.9
+        > 0.2
+        > found["untrained"]["moved"]["mean"]["all of it"][0]
+    )
+    assert (tmp_path / "patch.png").exists() and "nan" not in capsys.readouterr().out
+
+    probe.main(
+        f"--ckpt {trained} --target belief --num_samples 50 --out_dir {tmp_path} --save {tmp_path}/x.npz".split()
+    )
+    r = json.loads((tmp_path / "probe_belief.json").read_text())
+    assert r["model"]["2"]["r2"]["2"] > r["untrained"]["2"]["r2"]["2"] > r["model"]["0"]["r2"]["2"]
+    with np.load(tmp_path / "x.npz") as saved:
+        assert saved["posteriors"].sum(1) == pytest.approx(np.full(len(saved["hidden"]), 4))
+
+
+def test_without_levels_and_with_other_models(tmp_path):
+    helpers.fit(tmp_path, "--grammar", "parentheses", "--model", "examples/lstm.py:LSTM")
+    patch.main(["--ckpt", str(tmp_path), "--num_samples", "5"])
+    assert any(found["pairs"] for found in json.loads((tmp_path / "patch.json").read_text())["same"].values())
+    assert "has no levels" in helpers.refusal(probe.main, "--ckpt", tmp_path, "--target", "belief")
+
+    class Bypassing(Carrier):
+        def states(self, idx):
+            return (x.clone() for x in super().states(idx))
+
+        def forward(self, idx):
+            return list(self.states(idx))[-1]
+
+    with pytest.raises(ValueError, match="state 0 .* does not decide"):
+        patch._require_editable(own_run(CARRY, Bypassing))
+
+
+def test_a_planted_belief_is_read_at_its_true_size():
+    g = cfg.load("demo")
+
+    class Believer(torch.nn.Module):
+        """Layer 1 holds level 3's belief, 1,000 times fainter than its noise. Layer 2 has it under noise of equal size."""
+
+        def __init__(self, config):
+            super().__init__()
+            self.mix = torch.nn.Parameter(torch.randn(6, 6))
+
+        def states(self, idx):
+            p = torch.zeros(*idx.shape, 3)
+            for row, ids in zip(p, idx[:, 1:].numpy(), strict=True):
+                string = ids[ids > 0]
+                row[1 : 1 + len(string)] = torch.tensor(beliefs.belief(g, [string[:200]])[3]) if string.size else 0
+            noise = torch.randn(*idx.shape, 3)
+            yield torch.cat([noise, noise], -1)
+            yield torch.cat([p / 1000, noise], -1) @ self.mix
+            yield torch.cat([p + spread * (noise - noise.mean(-1, keepdim=True)), 0 * p], -1)
+
+    fit, test = cfg.sample(g, 100, 0), cfg.sample(g, 60, 1)
+    values = beliefs.belief(g, fit)[3]
+    spread = float(np.sqrt(values.var(0).sum() / 2))
+    torch.manual_seed(0)
+    run = own_run(g, Believer)
+    run.gpt.state_shape = (3, 6)
+    run.untrained = lambda: run
+    r, points = beliefs.measure(run, beliefs.belief, [0, 1, 2], fit, test)
+    assert [r["model"][layer]["r2"][3] for layer in range(3)] == pytest.approx([0, 1, 0.5], abs=0.04)
+    assert points[3][0] == 1 and r["next_row"]["r2"][3] < 0.9
+
+
+@pytest.mark.parametrize("bags", [False, True])
+@pytest.mark.parametrize("text", [cfg.to_text(helpers.small_layered(1)), "S -> a S b [1] | S c [1] | a [1] | ε [3]"])
+def test_masked_tokens_against_enumeration(text, bags):
+    g = cfg.parse(text)
+    if bags:
+        g = cfg.Grammar(g.rules, bags={t: {"u": 1 + k, "v": 2} for k, t in enumerate(g.terminals)})
+    rng = np.random.default_rng(0)
+    strings = [np.where(rng.random(len(x)) < 0.3, 0, x) for x in cfg.sample(g, 30) if len(x) < 16]
+    assert sum((x == 0).sum() > 1 for x in strings)
+    for string, rows in zip(strings, exact.masked_rows(g, strings), strict=True):
+        places = np.flatnonzero(string == 0)
+        fillings = [1 + np.array(filling, int) for filling in np.ndindex(*[len(g.tokens)] * len(places))]
+        filled = np.tile(string, (len(fillings), 1))
+        filled[:, places] = fillings
+        p = 2 ** cfg.log2p(g, list(filled))
+        expected = [np.bincount(filled[:, i], p / p.sum(), len(g.columns)) for i in places]
+        assert rows.ravel() == pytest.approx(np.ravel(expected), abs=1e-9)
+
+
+def test_the_masked_command(tmp_path, capsys):
+    (tmp_path / "g").write_text("S -> a b [3] | a c [1] | b b [4]")
+    (tmp_path / "x").write_text("a <mask>\n<mask> a")
+    exact.main(["masked", "--grammar", str(tmp_path / "g"), "--input", str(tmp_path / "x")])
+    first, second = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (
+        first["positions"] == [2]
+        and first["probs"][0] == pytest.approx([0, 0, 0.75, 0.25])
+        and not any(second["probs"][0])
+    )
+
+
+def test_an_encoder_that_guesses_has_the_kl_of_guessing(tmp_path):
+    run = helpers.fit(tmp_path, "--objective", "masked", "--exact_targets", "false", "--eval_samples", 4)
+    assert run.log[-1]["kl"] > 0.5
+    run.gpt.lm_head.weight.data.zero_()
+    scores = judge.masked_scorer(run, 20, 0)()
+    assert scores["kl"] + scores["masked_floor"] == pytest.approx(np.log(run.vocabulary.size), abs=1e-5)
