@@ -18,7 +18,8 @@ so that id t is also column t of a next-token row, whose column 0 is the end of 
     command line   main, which also needs configurator.py
 
 What is not needed for these has a file of its own, which is imported only when it is used: formats.py and ebnf.py
-for other notations, lengths.py for --mean_length, families.py for random and bags, and treebank.py for induce.
+for other notations, lengths.py for --mean_length, conditional.py for --length, families.py for random and bags,
+and treebank.py for induce.
 """
 
 import ast
@@ -34,7 +35,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import islice, pairwise, product, repeat, takewhile, zip_longest
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -62,6 +63,10 @@ class Settings:
     bag_tokens: int = 300  # bags: how many tokens to deal out
     bag_weights: Literal["uniform", "rank"] = "uniform"  # bags: rank draws a bag's k-th token with weight 1/k
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
+    length: int | None = None  # sample: only strings of this many tokens, drawn exactly; any mean length will do
+    rhm: tuple[
+        int, ...
+    ] = ()  # random: the Random Hierarchy Model, as v m s L: symbols, rules each, their length, levels
 
     def __post_init__(self) -> None:
         if min(self.seed, self.num_samples) < 0:
@@ -1222,7 +1227,15 @@ def sample_command(s: Settings) -> None:
     rng = np.random.default_rng(s.seed)
 
     # Always draw whole chunks, so that more samples extend fewer. A chunk is bounded in tokens and in nodes.
-    chunk = max(1, int(min(50_000 / (g.mean_length + 1), 1_000_000 / g.counts.sum())))
+    if s.length is None:
+        chunk = max(1, int(min(50_000 / (g.mean_length + 1), 1_000_000 / g.counts.sum())))
+        draw = partial(sample, g, chunk, rng)
+    elif s.labels:
+        raise GrammarError("--length gives strings without trees: exact.py parse finds their likeliest")
+    else:
+        sampler = _beside("conditional").ByLength(g, s.length)
+        chunk = max(1, 20_000 // (s.length + 1))
+        draw = partial(sampler.sample, [s.length] * chunk, rng)
     counts = [min(chunk, s.num_samples - done) for done in range(0, s.num_samples, chunk)]
     if s.tokens:
         bos = len(g.columns)
@@ -1230,7 +1243,7 @@ def sample_command(s: Settings) -> None:
             raise GrammarError("--tokens writes no labels, and at most 65,534 distinct tokens")
         with open(s.tokens, "wb") as file:
             for n in counts:
-                parts = [part for string in sample(g, chunk, rng)[:n] for part in ([bos], string, [0])]
+                parts = [part for string in draw()[:n] for part in ([bos], string, [0])]
                 file.write(np.concatenate(parts).astype("<u2").tobytes())
         print(f"{s.tokens}: vocab_size {bos + 1}, EOS is 0, BOS is {bos}", file=sys.stderr)
     elif s.labels:
@@ -1240,7 +1253,7 @@ def sample_command(s: Settings) -> None:
                 print(_labelled(g, string, labels))
     else:
         for n in counts:
-            print("\n".join(map(g.decode, sample(g, chunk, rng)[:n])))
+            print("\n".join(map(g.decode, draw()[:n])))
 
 
 def check_command(s: Settings) -> None:
@@ -1262,6 +1275,11 @@ def _print_new(g: Grammar, s: Settings) -> None:
 
 
 def _random_command(s: Settings) -> None:
+    if s.rhm:
+        if len(s.rhm) != 4:
+            raise GrammarError("--rhm takes four numbers, v m s L, as in --rhm 16 4 2 3")
+        _print_new(Grammar(_beside("families").random_hierarchy(*s.rhm, s.seed)), s)
+        return
     shape = (s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols)
     _print_new(Grammar(_beside("families").layered(*shape, s.seed)), s)
 

@@ -7,15 +7,17 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 if TYPE_CHECKING or not __package__:
-    import adapter, cfg, configurator, data, model
+    import adapter, cfg, conditional, configurator, data, model
 else:
-    from . import adapter, cfg, configurator, data, model
+    from . import adapter, cfg, conditional, configurator, data, model
 
 FORMAT = 2  # 2 adds runs of a user's own model. Those of our GPT are still written as 1
 _SHIPPED = Path(__file__).parent / "pretrained"
@@ -38,12 +40,25 @@ class Run:
     )  # (step, the old max_iters) each time that it was raised
     job: str | None = None  # what Slurm or torchrun called the job that began the run
     batch_mb: float | None = None  # for analyses, and not saved: see judge.at_once
+    corpus: list[np.ndarray] = field(default_factory=list)  # the strings of train_file
 
     @property
     def variant(self) -> str:
         if isinstance(self.gpt, adapter.Adapter):
             return type(self.gpt.net).__name__
         return self.gpt.config.attention if self.gpt.config.causal else "encoder"
+
+    @cached_property
+    def source(self) -> conditional.Source | None:
+        """What the run trains on, unless that is fresh strings from the whole grammar."""
+        length, depth, n = (self.settings.get(key) for key in ("max_length", "max_depth", "train_strings"))
+        if length is None and depth is None and not n and not self.corpus:
+            return None
+        source = conditional.Source(self.g, length, depth)
+        source.corpus = self.corpus
+        if n:
+            source.fix(n, self.settings["seed"])
+        return source
 
     def untrained(self) -> "Run":
         """GPT_rand: the same architecture with fresh weights."""
@@ -124,6 +139,8 @@ def save(run: Run, path: Path, half: bool = False) -> None:
         "extended": run.extended,
         "job": run.job,
     }
+    if run.corpus:  # end to end, with a 0 after each
+        contents["corpus"] = torch.from_numpy(np.concatenate([np.append(x, 0) for x in run.corpus], dtype=np.int32))
     if own:  # the class's name and a few of its outputs, never its code
         contents |= {"architecture": run.gpt.name, "fingerprint": run.gpt.fingerprint()}
 
@@ -190,7 +207,11 @@ def load(path: str | Path, device: str = "cpu", causal: bool = False, models: Se
     g = cfg.parse(saved["grammar"], saved["grammar_name"])
     vocabulary = data.Vocabulary(**saved["vocabulary"])
     keys = ("settings", "step", "log", "optimizer", "seconds", "losses", "extended", "job")
-    return Run(g, vocabulary, gpt, folder=folder, **{key: saved[key] for key in keys if key in saved})
+    run = Run(g, vocabulary, gpt, folder=folder, **{key: saved[key] for key in keys if key in saved})
+    if "corpus" in saved:
+        tokens = saved["corpus"].long().numpy()
+        run.corpus = cfg.pieces(tokens[tokens > 0], np.diff(np.flatnonzero(tokens == 0), prepend=-1) - 1)
+    return run
 
 
 def load_all(

@@ -128,15 +128,16 @@ def _read_flag(words: list[str], kinds: dict[str, Any]) -> _Assignment:
     if key not in kinds:
         raise Mistake(unknown("setting", key, kinds))
     many = typing.get_origin(kinds[key]) is tuple
+    is_switch = kinds[key] in (bool, bool | None)
     values = [text] if equals else []
     while words and (many or not values):
-        is_config = words[0].endswith(".py") and (bool(values) or kinds[key] is bool)
+        is_config = words[0].endswith(".py") and (bool(values) or is_switch)
         if words[0].startswith("--") or is_config:
             break
         values.append(words.pop(0))
     if values:
         return "--", key, values if many else values[0]
-    if kinds[key] is bool:
+    if is_switch:
         return "--", key, True
     raise Mistake(f"--{key} needs a value")
 

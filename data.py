@@ -20,9 +20,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
-    import cfg, configurator, exact
+    import cfg, conditional, configurator, exact
 else:
-    from . import cfg, configurator, exact
+    from . import cfg, conditional, configurator, exact
 
 Array = np.ndarray
 IGNORE = -1  # a target that carries no loss
@@ -146,6 +146,7 @@ class Stream:
     gamma: float = 0.0  # the fraction of strings that are perturbed
     seed: int = 0
     purpose: str = "train"  # streams for different purposes share no random numbers
+    source: conditional.Source | None = None  # where the strings come from, if not from the whole grammar
 
     def __post_init__(self) -> None:
         if self.exact_targets and self.gamma:
@@ -157,9 +158,13 @@ class Stream:
         self.draw(1, random_stream(self.seed, "check"))  # refuse now what cannot be sampled
 
     @property
+    def mean_length(self) -> float:
+        return (self.source or self.g).mean_length
+
+    @property
     def tokens(self) -> float:
         """The mean number of tokens in a batch."""
-        row = self.block_size if self.packed else self.g.mean_length + 1
+        row = self.block_size if self.packed else self.mean_length + 1
         return self.batch_size * row
 
     @property
@@ -174,7 +179,7 @@ class Stream:
         return max(least, int(50_000 / self.tokens))
 
     def draw(self, n: int, rng: np.random.Generator) -> list[Array]:
-        strings = cfg.sample(self.g, n, rng)
+        strings = self.source.draw(n, rng) if self.source else cfg.sample(self.g, n, rng)
         if self.gamma:
             chosen = np.flatnonzero(rng.random(n) < self.gamma)
             for k, string in zip(chosen, perturbed(self.g, self.perturb, len(chosen), rng), strict=True):
@@ -197,11 +202,11 @@ class Stream:
     def _windows(self, rng: np.random.Generator) -> tuple[_Text, Array, Array]:
         """A text, and where its windows start and end: each (pool, batch_size)."""
         n = self.pool * self.batch_size
-        skip = int(rng.integers(8 * int(self.g.mean_length + 2)))  # so that the first too starts anywhere in a string
+        skip = int(rng.integers(8 * int(self.mean_length + 2)))  # so that the first too starts anywhere in a string
         strings: list[Array] = []
         missing = skip + n * self.block_size + 1
         while missing > 0:
-            more = self.draw(int(missing / (self.g.mean_length + 1)) + 2, rng)
+            more = self.draw(int(missing / (self.mean_length + 1)) + 2, rng)
             missing -= sum(len(string) + 1 for string in more)
             strings += more
         starts = skip + self.block_size * np.arange(n).reshape(self.pool, -1)

@@ -62,6 +62,26 @@ def layered(
     return rules
 
 
+def random_hierarchy(v: int, m: int, s: int, levels: int, seed: int = 0) -> dict[str, dict[tuple[str, ...], float]]:
+    """The Random Hierarchy Model (Cagnetta et al., 2024): v symbols a level, each with m rules of s symbols.
+
+    No right side is used twice. Our root picks one of the v classes, so the grammar has `levels` + 2 levels.
+    """
+    if min(v, m, s, levels) < 1 or s > 30 or m > v ** (s - 1):
+        raise cfg.GrammarError("a random hierarchy needs 1 <= m <= v^(s - 1), so that its right sides can differ")
+    if v * levels >= cfg.MAX_NONTERMINALS or v**s > 2**62 or levels * math.log(s) > math.log(cfg.MAX_LENGTH):
+        raise cfg.GrammarError(f"the limits are {cfg.MAX_NONTERMINALS:,} nonterminals and {cfg.MAX_LENGTH:,} tokens")
+    rng = np.random.default_rng(seed)
+    names = [[str(height * v + k + 1) for k in range(v)] for height in range(levels + 1)]  # from the terminals up
+    names[0] = ["'" + name for name in names[0]]
+    rules: cfg.Rules = {str((levels + 1) * v + 1): {(a,): 1 for a in names[-1]}}
+    for height in range(levels, 0, -1):
+        sides = rng.choice(v**s, (v, m), replace=False)  # each is a number of s digits in base v
+        for a, numbers in zip(names[height], sides.tolist(), strict=True):
+            rules[a] = {tuple(names[height - 1][n // v**place % v] for place in range(s)): 1 for n in numbers}
+    return rules
+
+
 def bags(
     terminals: Sequence[str],
     source: str,

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,10 @@ LEVEL = "level (2 is the highest)"
 
 def curves(path: Path, title: str, log: Sequence[Results]) -> None:
     panels = [
-        ("nats a token", {"train_loss": "training batches", "loss": "fresh strings", "floor": "the grammar's floor"}),
+        (
+            "nats a token",
+            {"train_loss": "training batches", "loss": "held-out strings", "floor": "the grammar's floor"},
+        ),
         ("nats a token", {"kl": "KL"}),
         ("accuracy", {"accuracy": "valid samples", "masked_accuracy": "masked tokens"}),
     ]
@@ -96,6 +100,29 @@ def string_with_rows(
             ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
         plot.tree(axes[0, 0], tree, [columns[t] for t in string])
         axes[-1, 0].set_xlabel("position")
+
+
+def by_size(path: Path, title: str, kind: str, curves: dict[str, tuple[int | None, list[Results]]]) -> None:
+    """KL and accuracy by length or depth. A curve is (the bound in training, each seed's size -> scores)."""
+    title += (
+        f", by {kind}. Shaded: the training range. Bars: one standard error and a 95% interval, or the seeds' spread"
+    )
+    with plot.page(path, title, (1, 2), (4.6, 3.4)) as ((left, right),):
+        for label, (_, seeds) in curves.items():
+            sizes = list(seeds[0])
+            kl, accuracy = (np.array([[r[size][key] for size in sizes] for r in seeds]) for key in ("kl", "accuracy"))
+            if len(seeds) > 1:
+                kl_error, accuracy_error = kl.std(0, ddof=1), accuracy.std(0, ddof=1)
+            else:
+                kl_error = [x["kl_error"] for x in seeds[0].values()]
+                accuracy_error = np.abs(np.array([x["accuracy_interval"] for x in seeds[0].values()]).T - accuracy)
+            left.errorbar(sizes, kl.mean(0), kl_error, marker=".", label=label)
+            right.errorbar(sizes, 100 * accuracy.mean(0), 100 * accuracy_error, marker=".")
+        for ax, bound in product((left, right), {bound for bound, _ in curves.values() if bound is not None}):
+            ax.axvspan(0, bound, color="black", alpha=0.08, linewidth=0)
+        left.set(xlabel=kind, ylabel="KL, nats a token")
+        right.set(xlabel=kind, ylabel="valid completions, %", ylim=(-3, 103))
+        left.legend()
 
 
 def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], variants: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,9 +10,9 @@ import numpy as np
 import torch
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, data, exact, measures, model
+    import cfg, checkpoint, conditional, data, exact, measures, model
 else:
-    from . import cfg, checkpoint, data, exact, measures, model
+    from . import cfg, checkpoint, conditional, data, exact, measures, model
 
 Array = np.ndarray
 interval, mean_error, divergence = measures.interval, measures.mean_error, measures.divergence
@@ -131,6 +132,10 @@ def _fill_in(run: checkpoint.Run, n: int, seed: int) -> dict[str, float]:
     """An encoder's scores on the masked tokens of n strings."""
     block_size = run.gpt.config.block_size
     stream = data.Stream(run.g, run.vocabulary, 4, block_size, packed=False, seed=seed, purpose="evaluate")
+    if run.source:
+        unseen = conditional.Source(run.g)
+        unseen.corpus = run.source.held_out(n, data.random_stream(seed, "evaluate"))
+        stream = replace(stream, source=unseen)
     losses, hits = [], []
     for batch in stream.batches(until=math.ceil(n / 4)):
         x, y, _, lengths = batch.share(0, 1, run.gpt.device)
@@ -176,11 +181,35 @@ def masked_scorer(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[s
     return score
 
 
+def nats(string: Array, logp: Array) -> float:
+    """Minus the log probability of a string and its end, under these rows."""
+    return -logp[np.arange(len(logp)), np.append(string, 0)].sum()
+
+
+def _held_out_evaluator(
+    run: checkpoint.Run, source: conditional.Source, n: int, seed: int
+) -> Callable[[], dict[str, float]]:
+    """For limited data the grammar's rows are not the truth, so the loss and its floor are those of the tokens drawn."""
+    strings = source.held_out(n, data.random_stream(seed, "evaluate"))
+    targets = sum(len(string) + 1 for string in strings)
+    floor = -source.log2p(strings).sum() * math.log(2) / targets
+    limit = length_limit(run.g)
+
+    def predict() -> dict[str, float]:
+        loss = sum(map(nats, strings, log_rows(run, strings))) / targets
+        samples = complete(run, [x[:0] for x in strings], limit, 1.0, data.random_stream(seed, "evaluate", 1))
+        return {"loss": float(loss), "floor": float(floor), "accuracy": float(samples.correct(run.g).mean())}
+
+    return predict
+
+
 def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]]:
     """A function that scores a run as it trains: on the same n clean strings each time, which training never sees."""
     if not run.gpt.config.causal:
-        exactly = masked_scorer(run, n, seed)
+        exactly = None if run.source else masked_scorer(run, n, seed)
         return lambda: _fill_in(run, n, seed) | ({"kl": exactly()["kl"]} if exactly else {})
+    if run.source:
+        return _held_out_evaluator(run, run.source, n, seed)
     g = run.g
     strings = cfg.sample(g, n, data.random_stream(seed, "evaluate"))
     limit = length_limit(g)

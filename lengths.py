@@ -95,6 +95,25 @@ def tail(g: cfg.Grammar, n: int) -> float:
     return min(1.0, chance) if chance > 1e-11 else 0.0
 
 
+def conditioned(rules: cfg.Rules, start: str, g: cfg.Grammar) -> cfg.Grammar | None:
+    """`rules` are some of g's, renamed and with its weights. This is the PCFG of their trees, or None if they have none."""
+    alive = cfg.finishing(rules)
+    if start not in alive:
+        return None
+    kept = {a: {rhs: p for rhs, p in rules[a].items() if all(b[0] == "'" or b in alive for b in rhs)} for a in rules}
+    part = cfg.Grammar({a: kept[a] for a in kept if a in alive}, start, name=g.name)
+    weights = np.array([kept[a][rhs] for a in part.nonterminals for rhs in part.rules[a]])
+    p = _System(part).tilted(weights, 0.0)
+    if p is None:
+        raise cfg.GrammarError(f"{g.name}: these trees are too rare, or too long, to be weighed")
+    return cfg.Grammar(_reweighted(part, p), start, {t: g.bags[t] for t in part.terminals if g.bags}, g.name)
+
+
+def _reweighted(g: cfg.Grammar, p: Array) -> cfg.Rules:
+    weights = iter(p.tolist())
+    return {a: {rhs: next(weights) for rhs in g.rules[a]} for a in g.nonterminals}
+
+
 def tilt(g: cfg.Grammar, mean_length: float) -> cfg.Grammar:
     """The same rules with weights that give this mean, as in a Boltzmann sampler (Duchon et al., 2004).
 
@@ -123,6 +142,4 @@ def tilt(g: cfg.Grammar, mean_length: float) -> cfg.Grammar:
     if p is None or not math.isclose(mean, mean_length, rel_tol=1e-4):
         raise cfg.GrammarError(f"{g.name}: no tilt of its weights gives a mean length of {mean_length:g}")
 
-    weights = iter(p.tolist())
-    tilted = {a: {rhs: next(weights) for rhs in g.rules[a]} for a in g.nonterminals}
-    return cfg.Grammar(g.rules | tilted, g.start, g.bags, g.name)
+    return cfg.Grammar(g.rules | _reweighted(g, p), g.start, g.bags, g.name)

@@ -5,6 +5,7 @@ import json
 import math
 import statistics
 import sys
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -121,6 +122,8 @@ def _recipe(run: Any, keys: Sequence[str]) -> dict[str, Any]:
     if not c["causal"]:
         recipe["attention"] = c["attention"]
     recipe |= {key: run.settings.get(key) for key in keys}
+    if run.corpus:  # one path may have held other strings
+        recipe["train_file"] = f"{recipe['train_file']} ({zlib.crc32(b'|'.join(x.tobytes() for x in run.corpus)):08x})"
     recipe["stopped_at"] = None if run.step == run.settings.get("max_iters") else run.step
     recipe["extended_at"] = ",".join(f"{step}/{planned}" for step, planned in run.extended)
     return recipe

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # bash run.sh        install, train the demo and run every analysis on it
+# bash run.sh depth  install, then train three architectures on shallow brackets and test them on deep ones
 # bash run.sh test   install, then run ruff, mypy and pytest
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -32,6 +33,15 @@ print(f"""What the demo found:
 The figures are out/demo/*.png.""")
 PY
     ;;
+depth)
+    install requirements.txt
+    for seed in 0 1; do
+        python train.py config/depth.py --seed $seed --out_dir out/depth/rot$seed
+        python train.py config/depth.py --seed $seed --out_dir out/depth/abs$seed --attention abs
+        python train.py config/depth.py --seed $seed --out_dir out/depth/lstm$seed --model examples/lstm.py:LSTM
+    done
+    python sample.py --ckpt out/depth/{rot,abs,lstm}{0,1} --num_samples 200 --out_dir out/depth/results
+    ;;
 test)
     install tests/requirements.txt
     ruff check .
@@ -40,7 +50,7 @@ test)
     pytest "${@:2}"
     ;;
 *)
-    echo "usage: bash run.sh [test]" >&2
+    echo "usage: bash run.sh [depth | test]" >&2
     exit 2
     ;;
 esac

@@ -3,6 +3,7 @@
 python sample.py --ckpt out/demo
 python sample.py --ckpt out/demo --prompt "1 2 3"
 python sample.py --ckpt out/a out/b out/c                          Figure 3
+python sample.py --ckpt out/demo --grammar other.cfg               out of distribution; or --input strings.txt
 python sample.py --grammar cfg3f --input strings.txt [--probs rows.npz]   any other model
 """
 
@@ -18,9 +19,9 @@ import numpy as np
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, exact, figures, judge, measures, report
+    import cfg, checkpoint, configurator, data, exact, figures, generalise, judge, measures, report
 else:
-    from . import cfg, checkpoint, configurator, data, exact, figures, judge, measures, report
+    from . import cfg, checkpoint, configurator, data, exact, figures, generalise, judge, measures, report
 
 
 @dataclass(frozen=True)
@@ -33,28 +34,32 @@ class Settings:
     show: int = 3  # samples to print above the report
     edits: bool = False  # also find the fewest substitutions that mend each invalid sample (slow)
     max_length: int | None = None  # a longer sample is wrong; by default see judge.length_limit
-    grammar: str | None = None  # with --input: the grammar to hold it against
-    input: str | None = None  # a file of another model's samples; - is standard input
+    grammar: str | None = None  # the grammar to hold --input against, or to judge a run by in place of its own
+    input: str | None = None  # another model's samples or, with --ckpt, the test strings; - is standard input
     probs: str | None = None  # with --input: an .npz of that model's next-token rows on those strings
     out_dir: str | None = None  # for the results; by default the run's folder, or out/ and the input's name
     seed: int = 0  # for samples and test strings
     device: str = "auto"  # cpu, cuda or mps
     batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
     model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
+    lengths: tuple[int, ...] = ()  # also score strings of these lengths; by default up to twice a run's max_length
+    depths: tuple[int, ...] = ()  # also score strings of these depths; by default up to twice a run's max_depth
+    block_size: int | None = None  # another context than in training, if no weight depends on it
 
     def __post_init__(self) -> None:
         configurator.require(self, "batch_mb", 1)
         configurator.require(self, "temperature show seed cuts", 0)
         configurator.require(self, "num_samples", 1)
         configurator.require(self, "max_length", 1, cfg.MAX_LENGTH - 1)
-        if bool(self.input) != bool(self.grammar) or (self.probs and not self.input) or (self.input and self.ckpt):
-            raise configurator.Mistake(
-                "give either --ckpt, which knows its grammar, or both --grammar and --input (and perhaps --probs)"
-            )
-        if self.input and (self.prompt is not None or any(self.cuts) or self.num_samples or self.temperature != 1):
-            raise configurator.Mistake(
-                "--prompt, --cuts, --num_samples and --temperature need a --ckpt: every line of --input is scored as it is"
-            )
+        configurator.require(self, "lengths depths", 0)
+        configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
+        if (not self.ckpt and bool(self.input) != bool(self.grammar)) or (self.probs and (self.ckpt or not self.input)):
+            raise configurator.Mistake("give either --ckpt, or both --grammar and --input (and perhaps --probs)")
+        for key in ("prompt", "cuts", "num_samples", "temperature", "lengths", "depths", "block_size"):
+            if self.input and not self.ckpt and getattr(self, key) not in (getattr(Settings, key), (0,)):
+                raise configurator.Mistake(
+                    f"--{key} and the like need a --ckpt: every line of --input is scored as it is"
+                )
 
 
 Array = np.ndarray
@@ -77,20 +82,45 @@ def chunk_size(g: cfg.Grammar) -> int:
     return judge.strings_at_once(g)
 
 
-def score_run(s: Settings, run: checkpoint.Run, card: measures.Scorecard, examples: list[Example]) -> Iterator[str]:
-    """Fill the scorecard from one of our runs, and yield a line of JSON for each invalid sample."""
+def _test_strings(s: Settings, run: checkpoint.Run, given: Sequence[Array]) -> Iterator[tuple[int, list[Array], Any]]:
+    """In chunks: how many samples to draw, the strings to test on, and their labels if they are known."""
+    size = chunk_size(run.g)  # not from batch_mb, which must not change the strings
+    total = s.num_samples or len(given) or 2000
+    for done in range(0, max(total, len(given)), size):
+        count = max(0, min(size, total - done))
+        if given:
+            yield count, list(given[done : done + size]), None
+            continue
+        rng = data.random_stream(s.seed, "test", done)
+        if run.source and run.source.corpus and not s.grammar:
+            yield count, run.source.held_out(count, rng), None
+        else:
+            strings, trees = cfg.sample_trees(run.g, count, rng)
+            yield count, strings, trees.labels(run.g).split(trees.lengths)
+
+
+def score_run(
+    s: Settings,
+    run: checkpoint.Run,
+    card: measures.Scorecard,
+    examples: list[Example],
+    given: Sequence[Array] = (),
+    drawn: list[Array] | None = None,
+) -> Iterator[str]:
+    """Fill the scorecard from one of our runs, and yield a line of JSON for each invalid sample.
+
+    `given` strings stand in for the grammar's. The samples that ended are added to `drawn`.
+    """
     g = run.g
     rng = data.random_stream(s.seed, "sample")
-    total = s.num_samples or 2000
     limit = s.max_length or judge.length_limit(g)
     cuts = sorted(set(s.cuts or [judge.default_cut(g)]) - {0})
-    size = chunk_size(g)  # not from batch_mb, which must not change the test strings
-    with tqdm(total=total, desc=str(run.folder), unit="string", disable=None) as bar:
-        for done in range(0, total, size):
-            # The model's rows on the grammar's strings.
-            strings, trees = cfg.sample_trees(g, min(size, total - done), data.random_stream(s.seed, "test", done))
+    done = 0
+    with tqdm(total=s.num_samples or len(given) or 2000, desc=str(run.folder), unit="string", disable=None) as bar:
+        for count, strings, labels in _test_strings(s, run, given):
+            # The model's rows on the test strings.
             logp = judge.log_rows(run, strings)
-            card.add_rows(strings, logp, trees.labels(g).split(trees.lengths))
+            card.add_rows(strings, logp, labels)
             if not examples:
                 examples += zip(strings[:50], logp, strict=False)
 
@@ -100,14 +130,40 @@ def score_run(s: Settings, run: checkpoint.Run, card: measures.Scorecard, exampl
                 card.add_verdicts(cut, completed.correct(g))
 
             # Its own strings.
-            samples = judge.complete(run, [x[:0] for x in strings], limit, s.temperature, rng)
-            errors = {error.pop("index"): error for error in card.add_samples(*samples)}
+            samples = judge.complete(run, [np.zeros(0, np.int64)] * count, limit, s.temperature, rng)
+            errors = {error.pop("index"): error for error in card.add_samples(*samples)} if count else {}
             for k, string in enumerate(samples.strings[: max(0, s.show - done)]):
                 print("invalid" if k in errors else "valid  ", g.decode(string))
             for k, error in errors.items():
                 line = {"sample": done + k + 1, **error, "string": g.decode(samples.strings[k])}
                 yield json.dumps(line, ensure_ascii=False)
-            bar.update(len(strings))
+            if drawn is not None:
+                drawn += [string for string, ended in zip(samples.strings, samples.ended, strict=True) if ended]
+            done += count
+            bar.update(count)
+
+
+def _score_given(run: checkpoint.Run, lines: Sequence[str], path: Path) -> list[Array]:
+    """Write each line's probability under the model and under the grammar. Returns the valid strings."""
+    g = run.g
+    rows = [(number, line, g.encode(line)) for number, line in enumerate(lines, 1) if line.strip()]
+    valid = []
+    with open(path, "w", encoding="utf-8") as file:
+        for first in range(0, len(rows), chunk_size(g)):
+            chunk = rows[first : first + chunk_size(g)]
+            strings = [string for _, _, string in chunk]
+            for row, true, logp in zip(chunk, cfg.log2p(g, strings), judge.log_rows(run, strings), strict=True):
+                is_valid = bool(true > -math.inf)
+                scores = {"log2p": true if is_valid else None, "model_log2p": report.plain(-_bits(row[2], logp))}
+                print(cfg.verdict(g, *row, valid=is_valid, **scores), file=file)
+                if is_valid:
+                    valid.append(row[2])
+    report.say(
+        f"wrote {path}. KL and completions are scored on the {len(valid)} of its {len(rows)} strings that are valid"
+    )
+    if not valid:
+        raise configurator.Mistake(f"none of the strings is valid under {g.name}, so they have no KL")
+    return valid
 
 
 def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
@@ -150,7 +206,7 @@ def _bits(string: Array, logp: Array) -> float:
     """Minus the log2 probability of a string and its end, under these rows."""
     if not string.all():  # it has a symbol that the grammar lacks
         return math.nan
-    return -logp[np.arange(len(logp)), np.append(string, 0)].sum() / math.log(2)
+    return judge.nats(string, logp) / math.log(2)
 
 
 def score_file(s: Settings, card: measures.Scorecard, examples: list[Example]) -> Iterator[str]:
@@ -308,7 +364,26 @@ def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]], groups: Seque
     figures.grammars_by_variants(folder / "sample_compare.png", by_grammar, models)
 
 
-def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: Path) -> Results:
+def _beyond(s: Settings, run: checkpoint.Run, drawn: list[Array], folder: Path, title: str) -> Results:
+    """What limited training data calls for, or the settings do: novelty, and scores by length and by depth."""
+    r: Results = {}
+    if not s.grammar and run.source and run.source.corpus:
+        r["novelty"] = generalise.novelty(run.source, drawn, s.seed)
+        print(generalise.novelty_table(r["novelty"]))
+    n = min(200, s.num_samples or 200)
+    for kind, sizes, score in (("length", s.lengths, generalise.by_length), ("depth", s.depths, generalise.by_depth)):
+        bound = run.settings.get(f"max_{kind}")
+        if (sizes or bound is not None) and (found := score(run, sizes, n, s.temperature, s.seed)):
+            r[f"by_{kind}"] = found
+            print(generalise.size_table(kind, bound, found))
+            figures.by_size(folder / f"sample_{kind}.png", title, kind, {run.variant: (bound, [found])})
+    return r
+
+
+def judge_one(
+    s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: Path, lines: Sequence[str] = ()
+) -> Results:
+    """Judge a run, perhaps on these `lines` of --input; or without one, the file itself."""
     title = f"{s.input} against {g.name}"
     if run:
         title = f"{run.variant} on {g.name}, step {run.step}, temperature {s.temperature:g}"
@@ -317,8 +392,10 @@ def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: P
     # Score it. The invalid samples go to disk as they are found.
     card = measures.Scorecard(g, s.seed, s.edits)
     examples: list[Example] = []
-    errors = score_run(s, run, card, examples) if run else score_file(s, card, examples)
+    drawn: list[Array] = []
     folder.mkdir(parents=True, exist_ok=True)
+    given = _score_given(run, lines, folder / "sample_strings.jsonl") if run and s.input else []
+    errors = score_run(s, run, card, examples, given, drawn) if run else score_file(s, card, examples)
     partial = folder / "sample_errors.partial"
     with open(partial, "w", encoding="utf-8") as file:
         file.writelines(error + "\n" for error in errors)
@@ -326,9 +403,11 @@ def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: P
     r: Results = card.results()
     if run:
         r |= {"step": run.step, "variant": run.variant}
-
-    # Report it.
     print(summary(r))
+    if run:
+        r |= _beyond(s, run, drawn, folder, title)
+
+    # Keep it.
     report.write_json(folder / "sample.json", s, r)
     figures.scorecard(folder / "sample.png", title, r)
     if r["marginals"]["by_level"]:
@@ -341,24 +420,53 @@ def judge_one(s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: P
     return r
 
 
+def _compare_sizes(folder: Path, runs: Sequence[checkpoint.Run], results: Sequence[Results]) -> None:
+    for kind in ("length", "depth"):
+        curves = {}
+        for group in report.groups(runs):
+            seeds = [results[k][f"by_{kind}"] for k in group.members if f"by_{kind}" in results[k]]
+            if seeds:
+                curves[group.label] = (runs[group.members[0]].settings.get(f"max_{kind}"), seeds)
+        if curves:
+            figures.by_size(folder / f"sample_compare_{kind}.png", "Models compared", kind, curves)
+
+
+def _name(path: str) -> str:
+    return Path(path).stem.strip("-") or "stdin"
+
+
 def sample(s: Settings) -> None:
-    if s.input and s.grammar:
-        name = Path(s.input).stem.strip("-") or "stdin"
-        judge_one(s, cfg.load(s.grammar), None, Path(s.out_dir or f"out/{name}_scores"))
+    if s.input and s.grammar and not s.ckpt:
+        judge_one(s, cfg.load(s.grammar), None, Path(s.out_dir or f"out/{_name(s.input)}_scores"))
         return
 
     paths = s.ckpt or ("out/demo",)
     runs = checkpoint.load_all(paths, True, s.model, s.batch_mb)
-    folders, top = report.folders([run.folder for run in runs], s.out_dir)
-    lines = []
-    for run, path, folder in zip(checkpoint.in_turn(runs, s.device), paths, folders, strict=True):
+    groups = report.groups(runs)
+    if s.block_size:
+        runs = [generalise.with_context(run, s.block_size) for run in runs]
+    judged = runs
+    if s.grammar:
+        other = cfg.load(s.grammar)
+        judged = [generalise.on_grammar(run, other) for run in runs]
+    given = list(cfg.read_lines(s.input)) if s.input else []
+
+    # Results on other strings than the run's own go to a folder within its folder.
+    within = "on_" + "_".join(_name(path) for path in (s.grammar, s.input) if path) if s.grammar or s.input else ""
+    folders, top = report.folders([run.folder / within for run in runs], s.out_dir)
+    results, lines = [], []
+    for run, path, folder in zip(checkpoint.in_turn(judged, s.device), paths, folders, strict=True):
         if s.prompt is not None:
             complete_prompt(s, run)
-        else:
-            r = judge_one(s, run.g, run, folder)
-            lines.append((run.g, comparison(path, run.variant, run.g, r, s.temperature)))
+            continue
+        results.append(judge_one(s, run.g, run, folder, given))
+        line = comparison(path, run.variant, run.g, results[-1], s.temperature)
+        if within:  # the paper tests on what it trains on
+            line |= {"paper_accuracy": "", "paper_kl": ""}
+        lines.append((run.g, line))
     if len(lines) > 1:
-        compare(top, lines, report.groups(runs))
+        compare(top, lines, groups)
+        _compare_sizes(top, runs, results)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -3,6 +3,7 @@
 import math
 import shutil
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +11,30 @@ import numpy as np
 import torch
 
 if TYPE_CHECKING or not __package__:
-    import adapter, cfg, checkpoint, configurator, data, families, gpt2, launch, lengths, model, report
+    import adapter, cfg, checkpoint, conditional, configurator, data, families, gpt2, launch, lengths, model, report
 else:
-    from . import adapter, cfg, checkpoint, configurator, data, families, gpt2, launch, lengths, model, report
+    from . import (
+        adapter,
+        cfg,
+        checkpoint,
+        conditional,
+        configurator,
+        data,
+        families,
+        gpt2,
+        launch,
+        lengths,
+        model,
+        report,
+    )
 
 Settings = Any  # those of train.py
 SHAPES = {"tiny": (4, 4, 64), "paper": (12, 12, 768), "tiny uni": (4, 8, 64), "paper uni": (12, 8, 1024)}
-FREE = """out_dir overwrite grammar bags eval_interval eval_samples snapshot_interval gradient_accumulation_steps
-data_workers device dtype compile""".split()  # what may differ on resuming; the grammar is compared by its rules
+FREE = """out_dir overwrite grammar bags train_file eval_interval eval_samples snapshot_interval gradient_accumulation_steps
+data_workers device dtype compile""".split()  # what may differ on resuming; files are compared by their contents
 STAGES = ("sample", "probe", "attention", "implicit", "robust", "patch")
 _ANALYSES = [stage + ending for stage in STAGES for ending in (".json", ".png", "_*.png", "_compare.csv")]
-_ANALYSES += ["sample_errors.jsonl", "probe_*.json"]
+_ANALYSES += ["sample_errors.jsonl", "sample_strings.jsonl", "probe_*.json", "on_*/sample*"]
 RESULTS = ["log.jsonl", "log.png", "with_bags.cfg", "snapshots/step*.pt", *_ANALYSES]
 _GPT_ONLY = ("attention", "rotary_fraction", "canon", "activation", "bias")
 
@@ -95,6 +109,25 @@ def _inherit_weights(run: checkpoint.Run, source: model.GPT, old: checkpoint.Run
     run.gpt.load_state_dict(weights)
 
 
+def _corpus(s: Settings, g: cfg.Grammar) -> list[np.ndarray]:
+    """The strings of train_file. They need not be valid, but must be made of the grammar's tokens."""
+    strings = []
+    tokens = 0
+    for number, line, string in chain.from_iterable(cfg.read_strings(g, s.train_file) if s.train_file else ()):
+        if not string.all():
+            stranger = g.split(line)[string.argmin()]
+            raise configurator.Mistake(
+                f"{s.train_file}:{number}: {stranger} is no token of {g.name}: give its --grammar"
+            )
+        tokens += len(string) + 1
+        if tokens > conditional.MAX_TRAINING_TOKENS:
+            raise configurator.Mistake(f"{s.train_file} passes the limit of {conditional.MAX_TRAINING_TOKENS:,} tokens")
+        strings.append(string)
+    if s.train_file and not strings:
+        raise configurator.Mistake(f"{s.train_file} holds no strings")
+    return strings
+
+
 def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
     config = _config(s, g)
 
@@ -125,7 +158,7 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
     # Build the model.
     torch.manual_seed(s.seed)
     gpt = adapter.build(own_class, config) if own_class else model.GPT(config)
-    run = checkpoint.Run(g, vocabulary, gpt, asdict(s), step=0, log=[], job=launch.job())
+    run = checkpoint.Run(g, vocabulary, gpt, asdict(s), step=0, log=[], job=launch.job(), corpus=_corpus(s, g))
     if old and own_class:
         if (old.g.columns, old.vocabulary) != (g.columns, vocabulary):
             raise configurator.Mistake(
@@ -154,6 +187,9 @@ def _differences(s: Settings, g: cfg.Grammar, run: checkpoint.Run) -> list[str]:
     if s.mean_length and (g.symbols, g.rhs, g.bags) == (run.g.symbols, run.g.rhs, run.g.bags):
         same = np.allclose(g.prob, run.g.prob, rtol=1e-5)  # a tilt's last digits depend on the machine
     found = [] if same else ["another grammar"]
+    corpus = _corpus(s, g)
+    if len(corpus) != len(run.corpus) or not all(map(np.array_equal, corpus, run.corpus)):
+        found.append("other training strings")
     before = asdict(type(s)()) | run.settings
     for key, value in asdict(s).items():
         allowed = key in FREE or (key, value) == ("init_from", "resume") or (key == "max_iters" and value > before[key])
@@ -187,7 +223,9 @@ def open_run(s: Settings, folder: Path) -> checkpoint.Run:
 
 def require_short_strings(s: Settings, stream: data.Stream, steps: int) -> None:
     """Refuse a run that may well draw a string past the limit: it would draw the same one on every resume."""
-    g = stream.g
+    if stream.source and (stream.source.corpus or s.max_length):
+        return
+    g = stream.source.shallow if stream.source else stream.g
     strings_a_step = stream.tokens / (g.mean_length + 1)
     drawn = math.ceil(steps / stream.pool) * stream.pool * strings_a_step
     parsed = s.eval_samples + (steps * strings_a_step if s.exact_targets else 0)
@@ -196,7 +234,7 @@ def require_short_strings(s: Settings, stream: data.Stream, steps: int) -> None:
         if chance > 0.01:
             raise configurator.Mistake(
                 f"{g.name} has a heavy tail: with a chance of {chance:.0%}, this run would draw a string past the limit "
-                f"of {limit:,} tokens and could never finish. Give a --mean_length below its {g.mean_length:.3g}"
+                f"of {limit:,} tokens and could never finish. Give a --mean_length below its {stream.g.mean_length:.3g}, or a --max_length"
             )
 
 

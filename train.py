@@ -44,6 +44,10 @@ class Settings:
     bag_tokens: int = 300  # how many tokens to deal out
     bag_weights: Literal["uniform", "rank"] = "uniform"  # rank draws a bag's k-th token with weight 1/k
     bag_seed: int = 0  # for dealing them, so that runs with different seeds share one language
+    train_strings: int | None = None  # draw this many strings once, and train on those alone
+    train_file: str | None = None  # or on the strings in this file
+    max_length: int | None = None  # train only on strings of at most this many tokens
+    max_depth: int | None = None  # and only on trees nested at most this deep, as S is in ( S )
     gamma: float = 0.0  # the fraction of training strings that are perturbed
     perturb: Literal["terminal", "random_nt", "fixed_nt"] = "terminal"  # and how
     tokenizer: Literal["compact", "gpt2"] = "compact"  # the grammar's tokens alone, or among GPT-2's 50,257
@@ -51,7 +55,7 @@ class Settings:
     batch_size: int = 16  # windows or strings in a step, over all processes
     block_size: int | None = None  # the context; by default it fits the longest string, or is 512 if there is none
     objective: Literal["next", "masked"] = "next"  # masked trains an encoder to fill in tokens
-    exact_targets: bool = True  # learn the grammar's exact next-token row, not the one sampled token
+    exact_targets: bool | None = None  # learn the exact next-token row, not one token; on, unless the data is limited
     # model
     model: str | None = None  # your own in place of our GPT, as my_net.py:Net; see docs/models.md
     attention: _Variant = "rot"  # see model.py
@@ -93,6 +97,19 @@ class Settings:
         configurator.require(self, "mean_length", 0.001, cfg.MAX_LENGTH)
         configurator.require(self, "gamma rotary_fraction dropout muon_momentum beta1 beta2 decay_fraction", 0, 1)
         configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
+        configurator.require(self, "train_strings max_length", 1)
+        configurator.require(self, "max_depth", 0)
+
+        limits = [
+            key for key in ("train_file", "train_strings", "max_length", "max_depth") if getattr(self, key) is not None
+        ]
+        if limits and self.exact_targets:
+            cause = "would tell the model of strings that it is not to see: set --exact_targets false"
+            raise configurator.Mistake(f"with --{limits[0]}, the whole grammar's exact targets {cause}")
+        if limits and (self.gamma or (self.train_file and limits[1:])):
+            raise configurator.Mistake(f"--{limits[0]} does not go with --{'gamma' if self.gamma else limits[1]}")
+        if self.exact_targets is None:
+            object.__setattr__(self, "exact_targets", not limits)
 
 
 # These live in start.py and launch.py, and are public here too.
@@ -344,8 +361,8 @@ def train(s: Settings) -> checkpoint.Run:
                 f"batch_size must be at least {shares}: the processes times gradient_accumulation_steps"
             )
         run = replace(start.open_run(s, folder), folder=folder)
-        shape = (s.batch_size, run.gpt.config.block_size, s.packed)
-        stream = data.Stream(run.g, run.vocabulary, *shape, s.exact_targets, s.perturb, s.gamma, s.seed)
+        shape = (s.batch_size, run.gpt.config.block_size, s.packed, bool(s.exact_targets))
+        stream = data.Stream(run.g, run.vocabulary, *shape, s.perturb, s.gamma, s.seed, source=run.source)
         if run.step < s.max_iters:
             start.require_short_strings(s, stream, s.max_iters - run.step)
         if isinstance(run.gpt, adapter.Adapter):
