@@ -20,9 +20,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
-    import cfg, conditional, configurator, exact
+    import cfg, configurator, exact
 else:
-    from . import cfg, conditional, configurator, exact
+    from . import cfg, configurator, exact
+if TYPE_CHECKING:  # a copy of this file does without it
+    import conditional
 
 Array = np.ndarray
 IGNORE = -1  # a target that carries no loss
@@ -146,7 +148,7 @@ class Stream:
     gamma: float = 0.0  # the fraction of strings that are perturbed
     seed: int = 0
     purpose: str = "train"  # streams for different purposes share no random numbers
-    source: conditional.Source | None = None  # where the strings come from, if not from the whole grammar
+    source: "conditional.Source | None" = None  # where the strings come from, if not from the whole grammar
 
     def __post_init__(self) -> None:
         if self.exact_targets and self.gamma:

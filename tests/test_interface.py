@@ -127,3 +127,14 @@ def test_the_installed_package_runs_from_another_folder(tmp_path):
     done = helpers.script("-m", "nanocfg", "sample", *flags, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
     assert done.returncode == 0, done.stderr
     assert (work / "out/pretrained/cfg3b/sample.json").exists() and not list(site.rglob("sample.json"))
+
+
+@pytest.mark.parametrize(("page", "files"), [("analyses", "cfg exact data measures configurator"), ("library", "*")])
+def test_the_manuals_code_runs_on_copies_of_the_files(page, files, tmp_path):
+    for path in (path for name in files.split() for path in helpers.ROOT.glob(f"{name}.py")):
+        shutil.copy(path, tmp_path)
+    for folder in ("grammars", "pretrained/cfg3b"):
+        shutil.copytree(helpers.ROOT / folder, tmp_path / folder)
+    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs" / f"{page}.md").read_text("utf-8"), re.S)
+    done = helpers.script("-E", "-c", code, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
