@@ -159,25 +159,34 @@ def build(name: str, config: Config) -> Adapter:
 
 
 def restore(saved: dict[str, Any], given: Sequence[str], path: Path) -> Adapter:
-    """A checkpoint's model. `given` are the values of --model, which say where its class is now."""
+    """A checkpoint's model. `given` are the values of --model, which say where its class may be now."""
     name = str(saved["architecture"])
-    same_class = [other for other in given if _split(other)[1] == _split(name)[1]]
-    if same_class and name not in given:
-        name = same_class[0]
-    elif name not in given and not _approval(name).exists():
+    file, cls = _split(name)
+    names = [name] if name in given or (_approval(name).exists() and file.is_file()) else []
+    names += [other for other in given if other != name and _split(other)[1] == cls]
+    if not names:
         raise configurator.Mistake(
             f"{path} needs the class {name!r}, and a checkpoint is not allowed to choose code to run: "
             "if you trust that file, give it once with --model"
         )
 
-    gpt = build(name, Config(**saved["config"]))
-    try:
-        gpt.net.load_state_dict(saved["model"])
-    except RuntimeError as error:
-        detail = " ".join(str(error).split())[:300]
-        raise configurator.Mistake(f"the weights in {path} do not fit {name} as it is now: {detail}") from None
+    # Several files may have a class of this name. Take the one that computes what the saved one did.
+    misses = {}
+    for candidate in names:
+        gpt = build(candidate, Config(**saved["config"]))
+        try:
+            gpt.net.load_state_dict(saved["model"])
+        except RuntimeError as error:
+            detail = f"{candidate} as it is now: {' '.join(str(error).split())[:300]}"
+        else:
+            misses[gpt] = float((gpt.fingerprint() - saved["fingerprint"]).abs().nan_to_num().max())
+    if not misses:
+        raise configurator.Mistake(f"the weights in {path} do not fit {detail}")
+    gpt = min(misses, key=misses.__getitem__)
     if not torch.allclose(gpt.fingerprint(), saved["fingerprint"], rtol=0.02, atol=0.02):
-        warnings.warn(f"{name} does not compute what it did when {path} was saved: was it edited?", stacklevel=2)
+        warnings.warn(
+            f"{gpt.name} does not compute what {name} did when {path} was saved: was it edited?", stacklevel=2
+        )
     _check_step(gpt.eval())
     return gpt
 

@@ -36,7 +36,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import islice, pairwise, product, repeat, takewhile, zip_longest
+from itertools import islice, pairwise, repeat, takewhile, zip_longest
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -467,12 +467,31 @@ _SIGNS = {
     r"[\w)\]}>][*+?](?=[\s|)]|$)(?<!\+\+)|\) [*+?]\s*$": "a repetition, which is read if the terminals are quoted",
     r"(?<!\S)[({]\w\S*|\S*\w[)}](?!\S)|\[[^\s\d\].,+−-][^\s\]]*\]": "a group or class, which is read if the terminals are quoted",
     r"(?<!\S)(/\*|\(\*|//\s*[^\W\dA-Z]\w*(?=\s+\w|\s*$))": "a comment, which begins with #",
-    r"\|\s*(\.\.\.?|…)\s*\||(?<!\S)(\w\.\.\w|[aA]-[zZ]|[01]-9)(?!\S)": "a range, which must be written out with |",
+    r"(?<=\|)\s*(\.\.\.?|…)\s*\||(?<!\S)(\w\.\.\w|[aA]-[zZ]|[01]-9)(?!\S)": "a range, which must be written out with |",
     r"^\s*[\d.]+:(?=[^\W\d])": "a weight, which needs a space after it",
 }
-_EMPTY = re.compile(r"(?i)[<\\%$_*]*(eps|epsilon|varepsilon|[λ𝜀𝜖ɛєԑ∈∅])[>$_*]*|[<\\%](empty|lambda)>?")
+_EMPTY = re.compile(r"(?i)[<\\%$_*]*(eps|epsilon|varepsilon|[λ𝜀𝜖ɛєԑ∈∊∅])[>$_*]*|[<\\%](empty|lambda)>?")
 _MAYBE_EMPTY = re.compile(r"(?i)empty|lambda|nil|null|none|nothing|[&_^]")
 _NUMBER = re.compile(r"[(<{@:]?(p=)?(?P<number>-?(\d+\.?\d*|\.\d+)([eE]-?\d+)?(/\d+|%)?)[)>}]?")
+
+
+def _doubt_signs(lines: list[_Line], defined: set[str]) -> None:
+    for line in lines:
+        words = line.text.split()
+        indexed = {
+            w for x in words if re.match(r"\(\w", x) for y in (f"){x[1:]}", f"{x[1:]})") if y in words for w in (x, y)
+        }
+        for sign, meaning in _SIGNS.items():
+            for found in re.finditer(sign, line.text):
+                word = next(w[0] for w in re.finditer(r"\S+", line.text) if w.end() > found.start())
+                if found[0].endswith(":") or word not in defined | indexed:  # as in the brackets (1 S )1
+                    advice = "If it is a terminal, quote the terminals"
+                    raise GrammarError(f"{line.where}: {word} may be {meaning}. {advice}")
+
+        # Spaced brackets are terminals, but in these two cases more often meant as EBNF.
+        spans_a_bar = re.search(r" [(\[{] [^|()\[\]{}]+ \| [^()\[\]{}]+ [)\]}]", line.text)
+        if spans_a_bar or ("::=" in words and re.search(r" [\[{] .*[\w>] [\]}]", line.text)):
+            _warn(f"{line.where}: these brackets are read as terminals. Quote the terminals to have them read as EBNF")
 
 
 def _doubt_words(rules: list[_Rule]) -> None:
@@ -480,6 +499,8 @@ def _doubt_words(rules: list[_Rule]) -> None:
     words = {b.removeprefix("'") for rule in rules for b in (rule.lhs, *rule.rhs)}
     for rule in rules:
         alone = rule.rhs[0][1:] if len(rule.rhs) == 1 and rule.rhs[0][0] == "'" else ""
+        if rule.rhs == (rule.lhs,):
+            _warn(f"{rule.where}: {rule.lhs} has a rule, so this is a loop. If a word is meant, quote the terminals")
         question = f"{rule.where}: is {alone} the empty string? Write ε for that, or quote the terminals"
         if _EMPTY.fullmatch(alone):
             raise GrammarError(question)
@@ -530,11 +551,11 @@ def _doubt_classes(lines: list[_Line], rules: list[_Rule]) -> None:
     """[01] and [12] are EBNF's classes of digits, unless they can well be weights."""
     sizes = Counter(rule.lhs for rule in rules)
     by_place = {rule.where: rule for rule in rules}
-    all_weighted = all(rule.weight is not None for rule in rules)
+    is_counted = len(rules) > 1 and all(rule.weight is not None for rule in rules)
     for line in lines:
         for digits in (word for kind, word in line.tokens if kind == "weight" and len(word) > 1 and word.isdigit()):
             rule = by_place[line.where]
-            is_idle = sizes[rule.lhs] == 1 and (not rule.rhs or ("::=" in line.text and not all_weighted))
+            is_idle = sizes[rule.lhs] == 1 and (not rule.rhs or ("::=" in line.text and not is_counted))
             if digits[0] == "0" or is_idle:
                 ways = f"write [{int(digits)}.0] for a weight; for a class, quote the terminals and give no weights"
                 raise GrammarError(f"{line.where}: [{digits}] has two readings: {ways}")
@@ -570,13 +591,17 @@ def _parse_plain(text: str, name: str) -> Grammar:
     lines, quotes = _lines(text, name)
     rules, start = _rules(lines)
     defined = {rule.lhs for rule in rules if not rule.is_bag}
+    if rules and "::=" in lines[0].text and not any(rule.weight for rule in rules):
+        # Plain rules, but for one of W3C's character codes, or GBNF's escapes or its root.
+        is_gbnf = quotes and "root" in defined and not start
+        has_escapes = any("\\" in line.text for line in lines)
+        has_codes = any(re.match(r"x[0-9A-Fa-f]+\b", line.comment or "") for line in lines)
+        if has_codes or (is_gbnf and (has_escapes or rules[0].lhs != "root")):
+            raise GrammarError(f"{lines[0].where}: this is EBNF, which needs quoted terminals, formats.py and ebnf.py")
     _doubt_classes(lines, rules)
     _doubt_weights(rules, defined)
-    for line, (sign, meaning) in product([] if quotes else lines, _SIGNS.items()):
-        for found in re.finditer(sign, line.text):
-            word = next(w[0] for w in re.finditer(r"\S+", line.text) if w.end() > found.start())
-            if word not in defined or found[0].endswith(":"):
-                raise GrammarError(f"{line.where}: {word} may be {meaning}. If it is a terminal, quote the terminals")
+    if not quotes:
+        _doubt_signs(lines, defined)
 
     letters = all(len(a) == 1 for a in defined)
     in_angles = bool(rules) and rules[0].lhs.startswith("<")

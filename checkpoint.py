@@ -41,6 +41,7 @@ class Run:
     job: str | None = None  # what Slurm or torchrun called the job that began the run
     batch_mb: float | None = None  # for analyses, and not saved: see judge.at_once
     corpus: list[np.ndarray] = field(default_factory=list)  # the strings of train_file
+    parent: str | None = None  # a checksum of the weights of init_from
 
     @property
     def variant(self) -> str:
@@ -138,6 +139,7 @@ def save(run: Run, path: Path, half: bool = False) -> None:
         "losses": run.losses,
         "extended": run.extended,
         "job": run.job,
+        "parent": run.parent,
     }
     if run.corpus:  # end to end, with a 0 after each
         contents["corpus"] = torch.from_numpy(np.concatenate([np.append(x, 0) for x in run.corpus], dtype=np.int32))
@@ -206,7 +208,7 @@ def load(path: str | Path, device: str = "cpu", causal: bool = False, models: Se
 
     g = cfg.parse(saved["grammar"], saved["grammar_name"])
     vocabulary = data.Vocabulary(**saved["vocabulary"])
-    keys = ("settings", "step", "log", "optimizer", "seconds", "losses", "extended", "job")
+    keys = ("settings", "step", "log", "optimizer", "seconds", "losses", "extended", "job", "parent")
     run = Run(g, vocabulary, gpt, folder=folder, **{key: saved[key] for key in keys if key in saved})
     if "corpus" in saved:
         tokens = saved["corpus"].long().numpy()

@@ -218,6 +218,8 @@ class Stream:
         """A text, and where its strings start and end. A step gets strings of like length, which need little padding."""
         text = self._text(self.draw(self.pool * self.batch_size, rng), rng)
         by_length = text.spans.argsort(kind="stable").reshape(self.pool, -1)
+        if self.source and 0 < len(self.source.corpus) < len(text.spans):  # sorting would put copies together
+            by_length = np.arange(len(text.spans)).reshape(self.pool, -1)
         order = rng.permutation(by_length)  # (pool, batch_size)
         ends = text.firsts + text.spans
         if self.vocabulary.mask is None:  # nothing is predicted from EOS

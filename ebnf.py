@@ -35,6 +35,7 @@ _PATTERNS = {  # tried in this order
 _PLAIN_TEXT = r""""[^"\n]*"|'[^'\n]*'|‘[^’\n]*’|“[^”\n]*”"""
 _ESCAPED_TEXT = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|‘[^’\n]*’|“[^”\n]*”"""
 _ESCAPE = r"""\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\[nrt\\"'\[\]^/-]"""
+_WEIGHT = r"\s*(\d*\.\d+|\d+/\d+)\s*"
 _CLOSES = {"(": ")", "[": "]", "{": "}"}
 _UNREAD = {  # what these mean where they begin an item
     "/": "a regular expression (or ABNF's /) is not read: write it with quoted terminals, classes and |",
@@ -63,6 +64,8 @@ def _is_class(text: str, at: int, heads: set[str], defines: str) -> re.Match[str
     if not found:
         return None
     inside = found[1]
+    if re.fullmatch(_WEIGHT, inside):  # to be refused as such
+        return found
     if inside[-1] in "\"'" and text.startswith(inside[-1], found.end()):  # the ] is in quotes
         return None
     unquoted, quotes = re.subn(_ESCAPED_TEXT, " ", inside)
@@ -129,10 +132,15 @@ class _Reader:
 
         bodies = self.split(tokens)
         self.heads = {head for head, _ in bodies}
+        if len(bodies) > 1 and all(len(body) > 2 and body[1].text + body[-1].text == "{}" for _, body in bodies):
+            raise self.error(bodies[0][1][0], "{ } round every rule seems to be pest, a PEG: drop them, or write ( )*")
         self.has_options = any(token.text == "[" for token in tokens)
         for self.head, body in bodies:
             self.last = body[0]
             self.todo = body[:0:-1]
+            if self.peek() == "|" and self.todo[-1].line > self.last.line:
+                note = "nothing before this | is an empty rule: drop the | or, if you mean one, write ε"
+                self.notes.setdefault("|", f"{self.name}:{self.todo[-1].line}: {note}")
             self.rules.setdefault(self.head, {})
             for side in self.alternatives():
                 self.rules[self.head][side] = self.rules[self.head].get(side, 0) + 1
@@ -150,8 +158,9 @@ class _Reader:
         if words[0] == "start" and len(words) == 2:
             self.start = words[1]
         elif not re.fullmatch(r"""(import common\.|ignore )(WS|WS_INLINE|NEWLINE|" "|/(\\s| )\+?/)""", " ".join(words)):
-            cause = "stands for terminals that are not in the file, mostly regular expressions"
-            raise self.error(token, f"%{words[0]} {cause}: remove it, and write their rules")
+            raise self.error(
+                token, f"%{words[0]} is not read: remove it, and write rules for any terminals that it names"
+            )
         return True
 
     def split(self, tokens: list[_Token]) -> list[tuple[str, list[_Token]]]:
@@ -165,7 +174,7 @@ class _Reader:
                 first -= 1
             head = [t for t in tokens[max(0, first) : k] if t.text not in ("?", "!")]  # Lark's marks for its trees
             if not head or any(t.kind != "name" for t in head) or (len(head) > 1 and self.defines != "="):
-                raise self.error(token, f"expected one name before {self.defines}: quote it if it is a terminal")
+                raise self.error(token, f"expected one name before '{self.defines}': quote it if it is a terminal")
             starts.append((first, k, re.sub(r"\.\d+$", "", "_".join(t.text for t in head))))
         if not starts or starts[0][0] > 0:
             raise self.error(tokens[0], f'{tokens[0].text} is not understood: expected a rule such as s ::= "a" s?')
@@ -255,6 +264,8 @@ class _Reader:
             after_group = self.last.text in _CLOSES.values()
             sign = self.take()
             after = self.todo[-1] if self.todo else None
+            if sign.text == "*" and sign.spaced and after and not after.spaced and after.text not in "|)]},":
+                raise self.error(sign, "a * before its item is ABNF's: write it after, as in x*")
             is_infix = (
                 after and after.line == sign.line and after.kind in ("name", "text") and sign.spaced == after.spaced
             )
@@ -288,7 +299,10 @@ class _Reader:
 
     def symbol(self, token: _Token) -> _Side:
         if token.text.isdigit() and self.peek() == "*" and token.text not in self.heads:  # ISO's 3 * x
-            self.take()
+            if not self.take().spaced and self.todo and not self.todo[-1].spaced:
+                raise self.error(
+                    token, f"{token.text}*x is ABNF's 'at least': write x+ or, for exactly so many, {token.text} * x"
+                )
             return self.repeated(self.choice(self.atom(False)), int(token.text), int(token.text))
 
         # ISO's names may hold spaces: take the longest that has a rule.
@@ -341,7 +355,7 @@ class _Reader:
         if not "".join(words).isprintable():
             raise self.error(token, f"{token.text} holds a character that cannot be printed: leave it out")
         if text and words != [text]:
-            note = f"white space, as in {token.text}, only separates tokens: write _ for a token of its own"
+            note = f"white space, as in {token.text}, only separates tokens: write '_' for a token of its own"
             self.notes.setdefault(" ", f"{self.name}:{token.line}: {note}")
         return tuple("'" + word for word in words)
 
@@ -373,14 +387,14 @@ class _Reader:
             raise self.error(
                 token, f"{token.text} is a regular expression's shorthand: list the characters, as in [0-9]"
             )
-        if re.fullmatch(r"\s*(\d*\.\d+|\d+/\d+)\s*", inside):
+        if re.fullmatch(_WEIGHT, inside):
             raise self.error(
                 token, f"{token.text} is a weight, and EBNF has none: write plain rules, or drop the weights"
             )
         if inside.isalpha() and len(inside) > 2 and (self.has_options or len(set(inside)) < len(inside)):
             raise self.error(token, f"{inside} has no rule: mend its spelling, or list the characters with |")
         if re.fullmatch(r"[1-9]\d*", inside) and follows and self.peek() in ("", "|"):
-            note = f"{token.text} is read as a class of digits: for weights, give every alternative one such as [{inside}.0]"
+            note = f"{token.text} is read as a class of digits, since EBNF has no weights: for those, write plain rules"
             self.notes.setdefault("[", f"{self.name}:{token.line}: {note}")
 
         parts = re.findall(_ESCAPE + r"|\#x[0-9A-Fa-f]+|.", inside)

@@ -10,6 +10,8 @@ else:
 
 _PLAIN = "S -> 'up' S 'down' [0.25]"
 _FOREIGN = {  # a sign in some line -> what the file seems to be, and what to do
+    r"^Grammar with \d+ productions": "what NLTK prints: make this line %start S",
+    r"^\s*public <\w+>\s*=": "JSGF: keep the rules alone, with ::= for = and the words in quotes",
     r"^\s*%(%\s*$|token\b|left\b|union\b)": "yacc: keep the rules alone, without their actions, and quote the tokens",
     r"^\s*(lexer |parser )?grammar \w+;": "ANTLR: keep the rules alone, without this line and their actions",
     r"^\s*\[\w+\]\s*\|\|\|": f"cdec: write {_PLAIN}, with each weight as a probability and not its logarithm",
@@ -67,26 +69,44 @@ def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
     has_arrows = bool(re.search(_ARROW, rows[0][1]))
     pattern = _WITH_ARROW if has_arrows else _IN_COLUMNS
     matches = [pattern.fullmatch(text) for _, text, _ in rows]
-    if not any(matches if has_arrows else matches[:1]) or re.match(r"\s*\[\d+\]", rows[0][1]):  # W3C numbers its rules
+    has_priors = re.match(rf"\s*({_NUMBER}\s+){{2,}}\S+\s*-->", rows[0][1])
+    is_w3c = re.match(r"\s*\[\d+\]", rows[0][1])  # which numbers its rules
+    if is_w3c or not (has_priors or any(matches if has_arrows else matches[:1])):
         return None
+    if "-->" in rows[0][1]:  # Johnson's weight is 1 if it is left out, and further numbers are priors
+        priors = re.compile(rf"^(\s*{_NUMBER})(\s+{_NUMBER})+(?=\s+\S+\s*-->)")
+        if where := next((where for where, text, _ in rows if priors.match(text)), None):
+            cfg._warn(f"{where}: the first number is read as the weight, and the others are left out")
+        texts = [priors.sub(r"\1", text) for _, text, _ in rows]
+        matches = [pattern.fullmatch(text) or pattern.fullmatch(f"1 {text}") for text in texts]
     heads = {found["lhs"] for found in matches if found}
     if not has_arrows and all(map(str.isdigit, heads)) and "\t" not in rows[0][1].strip():
         raise cfg.GrammarError(f"{rows[0][0]}: is the first number a weight? Put tabs between columns, or write arrows")
 
     written = []
+    labelled = None  # the first line with a label
     for (where, text, comment), found in zip(rows, matches, strict=True):
         if not found:
+            cut = "" if comment is None else ", and # begins a comment"
             example = "0.5 S -> A b" if has_arrows else "0.5 S A b"
             raise cfg.GrammarError(
-                f"{where}: expected one weight and then a rule, as in {example}; got {text.strip()!r}"
+                f"{where}: expected one weight and then a rule, as in {example}; got {text.strip()!r}{cut}"
             )
         words, *label = re.split(r"\s*\t\s*", found["rhs"].strip()) if not has_arrows else [found["rhs"]]
         if len(label) > 1 or heads & set(label):
             raise cfg.GrammarError(f"{where}: a fourth column is a label: put spaces, not tabs, within a right side")
+        labelled = labelled or (where if label else None)
+        if "//" in words.split()[1:-1]:
+            cfg._warn(f"{where}: // is read as a terminal: a comment begins with #")
         if has_arrows and "|" in words.split() and "|" not in heads:
             raise cfg.GrammarError(f"{where}: one weight for several alternatives: give each a line, or write '|'")
         ((_, weight),) = cfg.alternatives([("weight", found["weight"])], where)
         written.append((found["lhs"], words.split(), weight, where, comment))
+
+    if len(written) > 2 and [weight for _, _, weight, *_ in written] == list(range(1, len(written) + 1)):
+        cfg._warn(f"{rows[0][0]}: 1, 2, 3 ... are read as weights: remove them if they only number the rules")
+    if labelled and all(len(words) < 2 for _, words, *_ in written):
+        cfg._warn(f"{labelled}: a fourth column is read as a label: put spaces, not tabs, within a right side")
 
     # Words stand as they are, 's and ? included. Quotes are quotes only round a whole word that has no rule.
     def is_quoted(word: str) -> bool:
@@ -103,6 +123,8 @@ def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
     rules = []
     for lhs, words, weight, where, comment in written:
         rhs = tuple(symbol(word, where) for word in words if word not in ("ε", "ϵ"))
+        if words == [lhs]:  # a tag that is spelled like its word, as punctuation is
+            rhs = ("'" + lhs,)
         rules.append(cfg._Rule(_nonterminal(lhs), rhs, weight, where, comment=comment))
     if not has_quotes:
         cfg._doubt_words(rules)

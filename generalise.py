@@ -1,8 +1,9 @@
 """Beyond the training data, for sample.py: longer and deeper strings, other grammars, and what is new in samples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +24,9 @@ def on_grammar(run: checkpoint.Run, g: cfg.Grammar) -> checkpoint.Run:
     if strangers := [token for token in g.tokens if token not in run.g.ids]:
         raise configurator.Mistake(f"{g.name} has the token {strangers[0]!r}, which {run.folder} does not know")
     ids = (run.vocabulary.ids[0], *(run.vocabulary.ids[run.g.ids[token]] for token in g.tokens))
-    return replace(run, g=g, vocabulary=replace(run.vocabulary, ids=ids))
+    judged = replace(run, g=g, vocabulary=replace(run.vocabulary, ids=ids))
+    judged.source = None  # nothing of g was trained on
+    return judged
 
 
 def with_context(run: checkpoint.Run, block_size: int) -> checkpoint.Run:
@@ -46,7 +49,7 @@ def with_context(run: checkpoint.Run, block_size: int) -> checkpoint.Run:
 # ---------------------------------------------------------------------------------- length and depth
 
 
-def _scores(run: checkpoint.Run, strings: list[Array], cuts: Array, temperature: float, seed: int) -> Results:
+def _scores(run: checkpoint.Run, strings: list[Array], cuts: Sequence[int], temperature: float, seed: int) -> Results:
     """KL on these strings, and the accuracy of completions from their first `cuts` tokens."""
     g = run.g
     rows = zip(exact.next_rows(g, strings), judge.log_rows(run, strings), strict=True)
@@ -58,42 +61,68 @@ def _scores(run: checkpoint.Run, strings: list[Array], cuts: Array, temperature:
     return found | {"accuracy_interval": measures.interval(hits, len(strings))}
 
 
+def _unseen(
+    draw: Callable[[], tuple[list[Array], Array]], n: int, source: conditional.Source | None, longest: float
+) -> tuple[list[Array], list[int]]:
+    """Up to n strings with their cuts, leaving out those that were trained on, and any over `longest`."""
+    kept: list[tuple[Array, int]] = []
+    for _ in range(20):
+        for string, cut in zip(*draw(), strict=True):
+            if len(string) <= longest and not (source and source.is_copy(string)):
+                kept.append((string, cut))
+        if len(kept) >= n:
+            break
+    return [string for string, _ in kept[:n]], [cut for _, cut in kept[:n]]
+
+
 def by_length(run: checkpoint.Run, sizes: Sequence[int], n: int, temperature: float, seed: int) -> Results:
-    """length -> scores on n strings of that length, completed from their middle. By default, up to twice the bound."""
+    """length -> scores on n strings of that length, completed from their middle. By default, up to twice the bound.
+
+    The strings keep within any bound on depth, so that only their length is new.
+    """
     bound = run.settings.get("max_length") or 0
     longest = max(sizes, default=min(2 * bound, run.g.max_length - 1))
-    sampler = conditional.ByLength(run.g, longest)
-    if not sizes:
-        possible = np.flatnonzero(sampler.log_chances > -np.inf)
-        if not len(possible):
-            return {}
+    shallow = run.source.shallow if run.source else run.g
+    sampler = conditional.ByLength(shallow, longest)
+    possible = np.flatnonzero(sampler.log_chances > -np.inf)
+    if not sizes and len(possible):
         sizes = [int(possible[np.abs(possible - longest * k / 8).argmin()]) for k in range(1, 9)]
+
+    def draw(size: int, rng: np.random.Generator) -> tuple[list[Array], Array]:
+        return conditional.in_tokens_of(run.g, shallow, sampler.sample([size] * n, rng)), np.full(n, size // 2)
+
     found = {}
     for size in sorted(set(sizes)):
-        strings = sampler.sample([size] * n, data.random_stream(seed, "length", size))
-        found[size] = _scores(run, strings, np.full(n, size // 2), temperature, seed)
+        strings, cuts = _unseen(partial(draw, size, data.random_stream(seed, "length", size)), n, run.source, size)
+        if strings:
+            found[size] = _scores(run, strings, cuts, temperature, seed)
     return found
 
 
 def by_depth(run: checkpoint.Run, depths: Sequence[int], n: int, temperature: float, seed: int) -> Results:
-    """depth -> scores on n strings of that depth, completed from their deepest point. By default, up to twice the bound."""
+    """depth -> scores on n strings of that depth, completed from their deepest point. By default, up to twice the bound.
+
+    The strings keep within any bound on length. A depth at which we find none is left out.
+    """
+    longest = (run.source and run.source.max_length) or run.g.max_length - 1
     found = {}
     for depth in sorted(set(depths or range(1, 2 * max(2, run.settings["max_depth"]) + 1))):
-        strings, cuts = conditional.of_depth(run.g, depth, n, data.random_stream(seed, "depth", depth))
+        draw = partial(conditional.of_depth, run.g, depth, n, data.random_stream(seed, "depth", depth))
+        strings, cuts = _unseen(draw, n, run.source, longest)
         if strings:
             found[depth] = _scores(run, strings, cuts, temperature, seed)
         elif depths:
-            raise configurator.Mistake(f"{run.g.name} has no tree of depth {depth}")
+            report.say(f"note: found no string of depth {depth} to test on")
     return found
 
 
 def size_table(kind: str, bound: int | None, found: Results) -> str:
-    rows: list[list[Any]] = [[kind, "", "KL, nats a token", "completed, % (95% interval)"]]
+    rows: list[list[Any]] = [[kind, "", "strings", "KL, nats a token", "completed, % (95% interval)"]]
     for size, x in found.items():
         low, high = x["accuracy_interval"]
         place = "" if bound is None else "trained on" if size <= bound else "beyond"
         kl = report.plus_minus(x["kl"], x["kl_error"], ".4f")
-        rows.append([size, place, kl, f"{100 * x['accuracy']:.1f} ({100 * low:.1f} to {100 * high:.1f})"])
+        rows.append([size, place, x["strings"], kl, f"{100 * x['accuracy']:.1f} ({100 * low:.1f} to {100 * high:.1f})"])
     return report.table(rows)
 
 

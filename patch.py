@@ -205,8 +205,10 @@ def measure(run: checkpoint.Run, some: Sequence[Trial]) -> Results:
         batch = [some[k] for k in numbers]
         for layer, place, before, after in _patches(run, batch):
             for (score, scorer), row in product(enumerate(scorers.values()), range(len(batch))):
-                cell = (numbers[row], score, list(PLACES).index(place), layer)
-                tallies[:, *cell] = scorer(batch[row], before[row], after[row])
+                pair = batch[row].pair
+                if PLACES[place](pair.start, len(pair.donor)):  # a pair with nothing to patch there has no say
+                    cell = (numbers[row], score, list(PLACES).index(place), layer)
+                    tallies[:, *cell] = scorer(batch[row], before[row], after[row])
     tallies[:, :, 0] *= tallies[1, :, 0].sum(0) > 1e-9 * len(some)  # rows that never differ leave no way to go
     found: Results = {}
     for name, means, errors in zip(scorers, *measures.ratio(*tallies), strict=True):

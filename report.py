@@ -76,7 +76,7 @@ def folders(runs: Sequence[Path], out_dir: str | None) -> tuple[list[Path], Path
 
 # Settings that change no result, or for which the grammar and the model's own config speak.
 _INCIDENTAL = """seed out_dir overwrite eval_interval eval_samples snapshot_interval gradient_accumulation_steps
-data_workers device dtype compile grammar model size objective attention n_layer n_head n_embd rotary_fraction canon
+data_workers device compile grammar model size objective attention n_layer n_head n_embd rotary_fraction canon
 activation bias dropout""".split()
 _SHAPE = "n_layer n_head n_embd rotary_fraction canon activation bias dropout".split()
 SPREAD = "± is the standard deviation between seeds"
@@ -124,6 +124,8 @@ def _recipe(run: Any, keys: Sequence[str]) -> dict[str, Any]:
     recipe |= {key: run.settings.get(key) for key in keys}
     if run.corpus:  # one path may have held other strings
         recipe["train_file"] = f"{recipe['train_file']} ({zlib.crc32(b'|'.join(x.tobytes() for x in run.corpus)):08x})"
+    if run.parent:  # and other weights
+        recipe["init_from"] = f"{recipe['init_from']} ({run.parent})"
     recipe["stopped_at"] = None if run.step == run.settings.get("max_iters") else run.step
     recipe["extended_at"] = ",".join(f"{step}/{planned}" for step, planned in run.extended)
     return recipe

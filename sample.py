@@ -19,9 +19,9 @@ import numpy as np
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, exact, figures, generalise, judge, measures, report
+    import cfg, checkpoint, conditional, configurator, data, exact, figures, generalise, judge, measures, report
 else:
-    from . import cfg, checkpoint, configurator, data, exact, figures, generalise, judge, measures, report
+    from . import cfg, checkpoint, conditional, configurator, data, exact, figures, generalise, judge, measures, report
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,10 @@ def _test_strings(s: Settings, run: checkpoint.Run, given: Sequence[Array]) -> I
             yield count, list(given[done : done + size]), None
             continue
         rng = data.random_stream(s.seed, "test", done)
-        if run.source and run.source.corpus and not s.grammar:
-            yield count, run.source.held_out(count, rng), None
+        if run.source and run.source.corpus:  # from the whole grammar, whatever bounds the training set had
+            whole = conditional.Source(run.g)
+            whole.corpus = run.source.corpus
+            yield count, whole.held_out(count, rng), None
         else:
             strings, trees = cfg.sample_trees(run.g, count, rng)
             yield count, strings, trees.labels(run.g).split(trees.lengths)
@@ -339,7 +341,7 @@ def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]], groups: Seque
     lines = [_over_seeds(group, [runs[k][1] for k in group.members]) for group in groups]
 
     rows = [
-        ["grammar", "model", "seeds", "accuracy, %", "from a prefix", "entropy", "KL", "paper: accuracy", "KL", "runs"]
+        ["grammar", "model", "seeds", "accuracy, %", "from a prefix", "entropy", "KL", "paper, %", "paper, KL", "runs"]
     ]
     for line in lines:
         spreads = {key: math.nan if line[key + "_spread"] == "" else line[key + "_spread"] for key in _AVERAGED}
@@ -367,7 +369,7 @@ def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]], groups: Seque
 def _beyond(s: Settings, run: checkpoint.Run, drawn: list[Array], folder: Path, title: str) -> Results:
     """What limited training data calls for, or the settings do: novelty, and scores by length and by depth."""
     r: Results = {}
-    if not s.grammar and run.source and run.source.corpus:
+    if run.source and run.source.corpus:
         r["novelty"] = generalise.novelty(run.source, drawn, s.seed)
         print(generalise.novelty_table(r["novelty"]))
     n = min(200, s.num_samples or 200)
@@ -449,6 +451,9 @@ def sample(s: Settings) -> None:
     if s.grammar:
         other = cfg.load(s.grammar)
         judged = [generalise.on_grammar(run, other) for run in runs]
+    if s.grammar or s.input:
+        tested = " and ".join(filter(None, (s.grammar, s.input)))
+        groups = [group._replace(grammar=f"{group.grammar}, tested on {tested}") for group in groups]
     given = list(cfg.read_lines(s.input)) if s.input else []
 
     # Results on other strings than the run's own go to a folder within its folder.

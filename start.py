@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import zlib
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
@@ -158,7 +159,13 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
     # Build the model.
     torch.manual_seed(s.seed)
     gpt = adapter.build(own_class, config) if own_class else model.GPT(config)
-    run = checkpoint.Run(g, vocabulary, gpt, asdict(s), step=0, log=[], job=launch.job(), corpus=_corpus(s, g))
+    corpus = _corpus(s, g)
+    if invalid := int((~cfg.valid(g, corpus[:200])).sum()):
+        report.say(f"note: {invalid} of the first {len(corpus[:200])} training strings are not valid under {g.name}")
+    run = checkpoint.Run(g, vocabulary, gpt, asdict(s), step=0, log=[], job=launch.job(), corpus=corpus)
+    if old:
+        checksums = [zlib.crc32(p.detach().numpy().tobytes()) for p in old.gpt.parameters()]
+        run.parent = f"{sum(checksums) % 2**32:08x}"
     if old and own_class:
         if (old.g.columns, old.vocabulary) != (g.columns, vocabulary):
             raise configurator.Mistake(
@@ -264,6 +271,13 @@ def clear(folder: Path, overwrite: bool) -> None:
     _set_aside(folder, [*RESULTS, "hf/*", "earlier/step*/*"], f"run{number}")
 
 
+def keep_copy(folder: Path, step: int) -> Path:
+    """Copy the checkpoint, which is of this step, to where that step's results go."""
+    kept = folder / "earlier" / f"step{step}" / "ckpt.pt"
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copy(folder / "ckpt.pt", kept))
+
+
 class Keeper:
     """Decides whether the checkpoint on disk may be replaced, by the loss on one fixed batch."""
 
@@ -294,9 +308,6 @@ class Keeper:
         if not loss <= 2 * max(guessing, self.loss):
             raise configurator.Mistake(f"{rise}; the checkpoint of step {self.step} is kept: lower the learning rate")
         if self.step and loss > 1.25 * self.loss + 0.1:  # it may yet recover
-            kept = run.folder / "earlier" / f"step{self.step}" / "ckpt.pt"
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(run.folder / "ckpt.pt", kept)
-            report.say(f"note: {rise}, so the older checkpoint is kept as {kept}")
+            report.say(f"note: {rise}, so the older checkpoint is kept as {keep_copy(run.folder, self.step)}")
         _set_aside(run.folder, [*_ANALYSES, "hf/*"], f"step{self.step}")
         self.step, self.loss = run.step, loss

@@ -264,63 +264,86 @@ def _advice(s: Settings, run: checkpoint.Run, times: list[tuple[float, float]]) 
     return None
 
 
+class _Clerk:
+    """What rank 0 does between steps: show progress, take snapshots, save and evaluate."""
+
+    def __init__(self, s: Settings, run: checkpoint.Run, learner: Learner, stream: data.Stream) -> None:
+        self.s = s
+        self.run = run
+        self.learner = learner
+        self.tokens = stream.tokens
+        self.keeper = start.Keeper(run, stream)
+        self.scores = judge.evaluator(run, s.eval_samples, s.seed) if s.eval_samples else dict
+        self.bar = tqdm(total=s.max_iters, initial=run.step, disable=None, unit="step", smoothing=0.05)
+        self.times: list[tuple[float, float]] = []
+
+    def is_due(self, interval: int) -> bool:
+        step = self.run.step
+        return interval > 0 and (step % interval == 0 or step == self.s.max_iters)
+
+    def save(self) -> None:
+        self.keeper.make_way()
+        write(self.run, self.learner)
+
+    def evaluate_if_due(self, received: list[int]) -> None:
+        if received or not self.run.losses or not self.is_due(self.s.eval_interval):
+            return
+        if self.s.eval_samples:  # a job that is told to stop has only seconds left, so save first
+            self.save()
+        with launch.until_signal(received):
+            self.bar.write(record(self.s, self.run, self.tokens, self.scores), file=sys.stderr)
+        self.save()
+
+    def note_step(self, waited: float, seconds: float) -> None:
+        run = self.run
+        self.bar.update()
+        self.times.append((waited, seconds))
+        if advice := _advice(self.s, run, self.times):
+            self.bar.write(advice, file=sys.stderr)
+        if self.is_due(self.s.snapshot_interval):
+            checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
+
+    def finish(self) -> None:
+        self.bar.close()
+        if self.run.losses:  # a signal came between two evaluations
+            self.save()
+
+
 def loop(s: Settings, run: checkpoint.Run, learner: Learner, stream: data.Stream, rank: int, world: int) -> None:
-    """Train up to max_iters, or until a signal comes. Rank 0 saves and evaluates."""
-    keeper = start.Keeper(run, stream) if rank == 0 else None
-    evaluate = judge.evaluator(run, s.eval_samples, s.seed) if keeper and s.eval_samples else dict
-    bar = tqdm(total=s.max_iters, initial=run.step, disable=True if rank else None, unit="step", smoothing=0.05)
-    times: list[tuple[float, float]] = []
+    """Train up to max_iters, or until a signal comes."""
+    clerk = _Clerk(s, run, learner, stream) if rank == 0 else None
+    batches = stream.batches(run.step, rank, world, s.data_workers, s.max_iters, stopped=lambda: bool(received))
+    with launch.deferred_signals() as received, closing(batches):
+        if clerk:
+            clerk.evaluate_if_due(received)  # one that was cut short
 
-    def is_due(interval: int) -> bool:
-        return bool(interval and run.losses) and (run.step % interval == 0 or run.step == s.max_iters)
+        while run.step < s.max_iters:
+            # Get a batch. If any process has had a signal, all stop here.
+            began = time.perf_counter()
+            batch = next(batches, None)
+            waited = time.perf_counter() - began
+            (signals,) = launch.summed([len(received)], learner.device)
+            if signals or batch is None:
+                break
 
-    def save() -> None:
-        if keeper:
-            keeper.make_way()
-            write(run, learner)
+            # Learn from it.
+            own_loss = float(learner.step(batch, run.step)) * stream.scale
+            own_targets = int((batch.y != data.IGNORE).sum())
+            loss, targets = launch.summed([own_loss, own_targets], learner.device)
+            if not math.isfinite(loss):
+                raise configurator.Mistake(f"the loss is {loss}; the last checkpoint is kept: lower the learning rate")
 
-    with bar, launch.deferred_signals() as received:
-        batches = stream.batches(run.step, rank, world, s.data_workers, s.max_iters, lambda: bool(received))
-        with closing(batches):
-            while True:
-                # Evaluate. Save before it, since a job that is told to stop has only seconds left.
-                if keeper and is_due(s.eval_interval) and not received:
-                    if s.eval_samples:
-                        save()
-                    with launch.until_signal(received):
-                        bar.write(record(s, run, stream.tokens, evaluate), file=sys.stderr)
-                    save()
-                if run.step == s.max_iters:
-                    break
+            # Keep the books.
+            seconds = time.perf_counter() - began
+            run.step += 1
+            run.seconds += seconds
+            run.losses.append((loss, targets))
+            if clerk:
+                clerk.note_step(waited, seconds)
+                clerk.evaluate_if_due(received)
 
-                # Get a batch. If any process has had a signal, all stop at this step.
-                began = time.perf_counter()
-                batch = next(batches, None)
-                waited = time.perf_counter() - began
-                (signals,) = launch.summed([len(received)], learner.device)
-                if signals or batch is None:
-                    break
-
-                # Learn from it.
-                loss = float(learner.step(batch, run.step)) * stream.scale
-                targets = int((batch.y != data.IGNORE).sum())
-                loss, count = launch.summed([loss, targets], learner.device)
-                if not math.isfinite(loss):
-                    raise configurator.Mistake(
-                        f"the loss is {loss}; the last checkpoint is kept: lower the learning rate"
-                    )
-                run.step += 1
-                run.losses.append((loss, count))
-                times.append((waited, time.perf_counter() - began))
-                run.seconds += times[-1][1]
-
-                bar.update()
-                if keeper and (advice := _advice(s, run, times)):
-                    bar.write(advice, file=sys.stderr)
-                if keeper and is_due(s.snapshot_interval):
-                    checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
-        if run.losses:  # a signal came
-            save()
+        if clerk:
+            clerk.finish()
 
 
 def _begin(s: Settings, run: checkpoint.Run, learner: Learner, world: int) -> None:
@@ -336,19 +359,21 @@ def _begin(s: Settings, run: checkpoint.Run, learner: Learner, world: int) -> No
         report.say("this run is already finished: raise --max_iters to go on")
         return
 
+    write(run, learner)
+    if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
+        (run.folder / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
+
     planned = run.settings["max_iters"]
     if s.max_iters > planned:
         was = schedule(replace(s, max_iters=planned), run.step)
         report.say(
             f"max_iters rises from {planned} to {s.max_iters}, and the schedule is now that of the longer run: "
             f"the rates go from {was:.0%} to {schedule(s, run.step):.0%} of their peak, and reach 0 at its end. "
-            "If they had begun to fall, the result will differ from that of a run which was this long from the start"
+            "If they had begun to fall, the result will differ from that of a run which was this long from the start. "
+            f"The run as it stands is kept as {start.keep_copy(run.folder, run.step)}"
         )
         run.extended.append((run.step, planned))
         run.settings["max_iters"] = s.max_iters
-    write(run, learner)
-    if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
-        (run.folder / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
 
 
 def train(s: Settings) -> checkpoint.Run:

@@ -47,9 +47,15 @@ def _nodes(name: str, lines: list[str], escapes: bool) -> list[_Node]:
     pattern = re.compile(r"(?:\\[()]|[^\s()])+|[()]" if escapes else r"[^\s()]+|[()]")
     nodes: list[_Node] = []
     stack: list[_Node] = []
+    in_header = False
     for number, line in enumerate(lines, 1):
         where = f"{name}:{number}"
-        if not stack and line.lstrip().startswith(("#", "*x*")):  # comments between trees
+        if not stack and (in_header or line.lstrip().startswith(("/*", "/~*"))):  # CorpusSearch's
+            in_header = not line.rstrip().endswith(("*/", "*~/"))
+            continue
+        if not stack and re.match(
+            r"\s*(#|\*x\*|%%|</?\w.*>\s*$|\(\(\)\)\s*$)", line
+        ):  # comments, markup, a failed parse
             continue
         if not stack and (printed := re.match(r'\{"line": \d+, .*"tree": (null|"(\\.|[^"\\])*")', line)):
             line = json.loads(printed[1]) or ""  # a line from exact.py parse
@@ -98,6 +104,7 @@ def _drop_annotation(nodes: list[_Node]) -> set[int]:
     notes = [child for node in wrappers for child in node.subtrees if child.label in ("ID", "METADATA")]
     is_historical = bool(notes)  # those corpora have no -NONE-, and write traces and empty words bare
     notes += [node for node in nodes if node.label == "-NONE-" or (is_historical and node.label == "CODE")]
+    notes += [child for node in wrappers for child in node.subtrees if child.label == "CODE"]
     gone = set()
     for note in notes:  # the list grows
         gone.add(id(note))
@@ -120,6 +127,12 @@ def count_rules(files: Mapping[str, Iterable[str]], words: bool = False) -> Rule
     nodes = [node for name, lines in files.items() for node in _read(name, list(lines))]
     _unwrap_words(nodes)
     gone = _drop_annotation(nodes)
+
+    leaves = [node for node in nodes if node.words]
+    if leaves and all(re.match(r"\d+=.", node.words[0]) for node in leaves):
+        raise cfg.GrammarError(
+            f"{leaves[0].where}: numbered words mark discontinuous trees, which are not context-free"
+        )
 
     # Where words stand beside subtrees there are no tags. The trees are then derivations, like those of exact.py parse.
     mixed = next((node for node in nodes if node.words and node.subtrees), None)

@@ -94,6 +94,11 @@ def test_each_kind_of_file(name, tmp_path):
             "1\tS\tNP ran\tintransitive\n2\tNP\tit 's ?\n1 ROOT S .",
             "%start ROOT\nS -> NP 'ran'\nNP -> 'it' \"'s\" '?'\nROOT -> S '.'",
         ),
+        ("1 S NP .\n1 NP dog\n3 . .\n1 . ?", "S -> NP .\nNP -> 'dog'\n. -> '.' [3] | '?' [1]"),
+        ("3 S --> a S\nS --> b", "S -> 'a' S [3] | 'b' [1]"),
+        ("sign ::= '+' | #x2D", "sign -> '+' | '-'"),
+        ('a ::= "\\x41" | "b" root\nroot ::= a "!"', "%start root\na -> 'A' | 'b' root\nroot -> a '!'"),
+        ('root ::= "n" [12]', "root -> 'n' root.1\nroot.1 -> '1' | '2'"),
         ("0.3:S -> a\n0.7:S -> b", "S -> 'a' [0.3] | 'b' [0.7]"),
         ("0.2 S -> 'a' S\n.8 S -> 'b'", "S -> 'a' S [0.2] | 'b' [0.8]"),
         ("1e-1 S --> '' , \n0.3 S -->\n1 '' --> x", "S -> <''> ',' [1] | [3]\n<''> -> 'x'"),
@@ -106,7 +111,7 @@ def test_each_kind_of_file(name, tmp_path):
     ],
 )
 def test_notations(text, plain):
-    found, expected = cfg.parse(text), cfg.parse(plain)
+    found, expected = quietly(cfg.parse, text), cfg.parse(plain)
     assert (found.symbols, found.rhs) == (expected.symbols, expected.rhs) and np.allclose(found.prob, expected.prob)
 
 
@@ -214,6 +219,16 @@ def test_signs_as_terminals_in_ebnf(text, terminals):
         ("1\tS\tA\tA\n1\tA\ta", "fourth column"),
         ("9 8 7\n8 1 2", "is the first number a weight"),
         ("-1 S -> a", "negative"),
+        ("to -> to | unto", "a loop"),
+        ("S -> owl ( runs | sleeps )", "read as terminals"),
+        ("<if> ::= if x [ else y ]", "read as terminals"),
+        ("stmt:\n | 'pass'\n | 'del'", "2: nothing before this |"),
+        ("1\tNP\tthe\tdog", "read as a label"),
+        ("1. S -> NP\n2. NP -> dog\n3. NP -> cat", "only number the rules"),
+        ("1 1 S --> a", "the others are left out"),
+        ('list = "a" *( "," "a" )', "ABNF"),
+        ('id = "a" 1*"b"', "ABNF"),
+        ("S -> 'a' 'c'* [1.0] | 'b' [3.0]", "EBNF has none"),
     ],
 )
 def test_two_readings_are_never_settled_in_silence(text, cause, tmp_path):
@@ -227,6 +242,7 @@ def test_two_readings_are_never_settled_in_silence(text, cause, tmp_path):
         ("S -> ( S ) S | [ S ] | { S } |", "( ) [ ] { }"),
         ("E -> E + E | E * E | ( E ) * E | E // E | E ++ | x  # sums and so on", "+ * ( ) // ++ x"),
         ("S -> 0 S 1 | 0 1", "0 1"),
+        ("S -> (1 S )1 S | (a S a) | ε", "(1 )1 (a a)"),
         ("T -> λ x . T | x", "λ x ."),
         ("S -> id = E ; | S S\nE -> id", "id = ;"),
         ("Op -> / | \\\nS -> d | e", "/ \\"),
@@ -274,6 +290,7 @@ def test_our_own_parses_give_the_grammar_back(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("trees", "words", "rules"),
     [
+        ("/~*\nowls (hoot\n*~/\n<S ID=1>\n(())\n( (CODE (SYM A1)) )\n(S (N owls))", False, "S -> 'N'"),
         ("(S (NNP New York) (V is))", False, "S -> 'NNP' 'V'"),
         ("(S (NNP New York) (V is))", True, "S -> NNP V\nNNP -> 'New' 'York'\nV -> 'is'"),
         ("(S (N (big) (owls)) (V hoot) (NP))", True, "S -> N V\nN -> 'big' 'owls'\nV -> 'hoot'"),

@@ -104,7 +104,11 @@ def test_old_results_do_not_stay_beside_a_new_checkpoint(tmp_path):
     fit(tmp_path)
     assert (tmp_path / "probe.json").exists()
     fit(tmp_path, "--max_iters", 6)
-    assert {path.name for path in (tmp_path / "earlier/step4").iterdir()} == {"probe.json", "probe_margin.png"}
+    assert {path.name for path in (tmp_path / "earlier/step4").iterdir()} == {
+        "probe.json",
+        "probe_margin.png",
+        "ckpt.pt",
+    }
     assert not (tmp_path / "probe.json").exists() and (tmp_path / "notes.txt").exists()
 
     (tmp_path / "ckpt.pt").unlink()

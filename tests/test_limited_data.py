@@ -202,3 +202,16 @@ def test_another_grammar_given_strings_and_a_longer_context(trained, tmp_path):
     torch.testing.assert_close(longer(x)[:, :10], run.gpt(x[:, :10]), atol=1e-4, rtol=0)
     fit(tmp_path / "abs", "--attention", "abs")
     assert "has weights for a context" in helpers.refusal(sample.main, "--ckpt", tmp_path / "abs", "--block_size", 300)
+
+
+def test_the_tables_test_on_what_is_new_in_one_way_only(tmp_path, monkeypatch):
+    run = fit(tmp_path, "--grammar", "brackets", "--max_length", 12, "--max_depth", 2, "--train_strings", 32)
+    monkeypatch.setattr(generalise, "_scores", lambda run, strings, *_: strings)
+    (long,) = generalise.by_length(run, [10], 50, 1.0, 0).values()
+    (deep,) = generalise.by_depth(run, [1], 50, 1.0, 0).values()
+    assert all(bracket_depth(run.g, x) <= 2 and len(x) <= 12 and not run.source.is_copy(x) for x in long + deep)
+
+    ((_, strings, _),) = sample._test_strings(sample.Settings(num_samples=50), run, [])
+    assert max(map(len, strings)) > 12 and not any(map(run.source.is_copy, strings))
+    batch = data.Stream(run.g, run.vocabulary, 16, 64, packed=False, source=run.source).make(0)[0]
+    assert len({tuple(x[:n].tolist()) for x, n in zip(batch.x, batch.lengths, strict=True)}) > 8

@@ -201,3 +201,19 @@ def test_two_grammars_of_one_name_do_not_share_a_row(tmp_path):
         (tmp_path / "g").write_text(text)
         runs.append(fit(tmp_path / str(seed), "--grammar", tmp_path / "g", "--seed", seed))
     assert len({group.label for group in report.groups(runs)}) == 2
+
+
+def test_two_classes_of_one_name_and_two_parents_of_one_path(tmp_path):
+    names = []
+    for seed, text in enumerate((NET, NET.replace(".relu()", ".cos()"))):
+        (tmp_path / str(seed)).mkdir()
+        names.append(written(tmp_path / str(seed), text))
+        fit(tmp_path / str(seed), "--model", names[-1], "--seed", seed)
+    runs = checkpoint.load_all([tmp_path / "0", tmp_path / "1"], models=names[1:])
+    assert [run.gpt.name for run in runs] == names and len(report.groups(runs)) == 2
+
+    children = []
+    for seed in (0, 1):
+        fit(tmp_path / "base", "--max_iters", 2 + seed)
+        children.append(fit(tmp_path / f"child{seed}", "--init_from", tmp_path / "base", "--seed", seed))
+    assert len(report.groups(children)) == 2

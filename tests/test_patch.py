@@ -54,7 +54,8 @@ def own_run(g, cls):
 def test_patching_finds_where_a_known_model_keeps_the_symbol():
     r = patch.study(patch.Settings(num_samples=20), own_run(CARRY, Carrier))
     moved = r["another"][2]["model"]["moved"]["mean"]
-    expected = {"last token": [0, 1], "last two": [0, 1], "the rest": [1, 0], "all of it": [1, 1], "before it": [0, 0]}
+    expected = {"last token": [0, 1], "last two": [0, 1], "the rest": [1, 0], "all of it": [1, 1]}
+    assert np.isnan(moved["before it"]).all()  # nothing stands before these subtrees
     for place, by_layer in expected.items():
         assert moved[place] == pytest.approx(by_layer, abs=1e-6)
         assert r["same"][2]["model"]["added_kl"]["mean"][place] == pytest.approx([0, 0], abs=1e-6)
@@ -113,6 +114,7 @@ def test_the_commands(trained, tmp_path, capsys):
         > 0.2
         > found["untrained"]["moved"]["mean"]["all of it"][0]
     )
+    assert found["model"]["moved"]["mean"]["before it"] == [0, 0, 0]
     assert (tmp_path / "patch.png").exists() and "nan" not in capsys.readouterr().out
 
     probe.main(
