@@ -155,7 +155,8 @@ def _kl_by_position(run: checkpoint.Run, x: Tensor, true: Sequence[Array], hook:
 @torch.inference_mode()
 def intervene(s: Settings, run: checkpoint.Run, strings: Sequence[Array], labels: Sequence[cfg.Labels]) -> Results:
     """The rise in KL when a level's NT-ends are hidden, from all layers or from one; or when one head is silenced."""
-    g, n_layer = run.g, run.gpt.config.n_layer
+    g = run.g
+    n_layer = run.gpt.config.n_layer
     rng = data.random_stream(s.seed, "control")
     true = exact.next_rows(g, strings)
     levels = range(2, g.levels)

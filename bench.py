@@ -79,7 +79,8 @@ def peer(checkout: str, file: str) -> Any:
 
 def grammar_work(s: Settings, work: str, n: int) -> Timing:
     """Sampling counts tokens. The DP counts strings, and `check` is the whole command, from its start."""
-    g, rng = cfg.load(s.grammar), np.random.default_rng(0)
+    g = cfg.load(s.grammar)
+    rng = np.random.default_rng(0)
     if work in ("sample", "labels"):
         draw = {
             "sample": lambda: cfg.sample(g, 100, rng),
@@ -108,7 +109,9 @@ def grammar_work(s: Settings, work: str, n: int) -> Timing:
 
 def authors_work(s: Settings, work: str) -> Timing:
     """Their sampler, and their DPs on the three of 200 samples that are nearest the mean length."""
-    module, rng, mean = peer(str(s.authors), "data_cfg.py"), random.Random(0), cfg.load(s.grammar).mean_length
+    module = peer(str(s.authors), "data_cfg.py")
+    rng = random.Random(0)
+    mean = cfg.load(s.grammar).mean_length
     theirs = module.CFG_Config.from_graph(Path(module.__file__).parent / "configs" / f"{s.grammar}.json")
     if work in ("sample", "labels"):
         draw = theirs.generate_onedata_pure if work == "sample" else theirs.generate_onedata
@@ -140,7 +143,8 @@ def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
     run = train.new_run(recipe, g)
     run.gpt.to(device)
     stream = data.Stream(g, run.vocabulary, s.batch_size, s.block_size, exact_targets=work == "data")
-    learner, batch = train.Learner(recipe, run, stream.scale), stream.make(0)[0].share(0, 1, device)
+    learner = train.Learner(recipe, run, stream.scale)
+    batch = stream.make(0)[0].share(0, 1, device)
     step: Callable[[], Any] = lambda: learner.step(batch, 0).item()  # noqa: E731
     generate: Callable[[], Any] = lambda: run.gpt.eval().generate([[run.vocabulary.bos]] * n, 251)  # noqa: E731
     if variant == "nanoGPT":
@@ -192,7 +196,8 @@ def apart(job: Callable[..., Timing], *arguments: Any) -> Result:
 def compared(s: Settings, work: str) -> Iterator[list[str]]:
     """The table's rows for one kind of work."""
     n = {"step": 3, "generate": max(1, s.num_samples // 125)}.get(work, s.num_samples)
-    unit, theirs = "strings" if work in ("check", "rows") else "tokens", None
+    unit = "strings" if work in ("check", "rows") else "tokens"
+    theirs = None
     if work in ("step", "generate"):
         jobs = {v: partial(model_work, s, work, v) for v in (VARIANTS if work == "step" else ["abs"])}
         if s.nanogpt:
@@ -202,7 +207,8 @@ def compared(s: Settings, work: str) -> Iterator[list[str]]:
         if s.authors:
             theirs = apart(authors_work, s, work)
     for variant, job in jobs.items():
-        small, large = apart(job, n), apart(job, 10 * n)
+        small = apart(job, n)
+        large = apart(job, 10 * n)
         rate = small.rate if work == "generate" else large.rate  # at the size that nanoGPT is given
         sizes = [f"{small.seconds:.2f}, {large.seconds:.2f}", f"{small.megabytes:.0f}, {large.megabytes:.0f}"]
         beside = [f"{theirs.rate:,.2f}", f"{rate / theirs.rate:,.2f}"] if theirs else ["", ""]

@@ -329,7 +329,8 @@ def alternatives(tokens: list[tuple[str, str]], where: str) -> Iterator[tuple[tu
     for kind, text in [*tokens, ("bar", "|")]:
         if kind == "bar":
             yield tuple(rhs), weight
-            rhs, weight = [], None
+            rhs = []
+            weight = None
         elif kind in ("arrow", "stray"):
             raise GrammarError(
                 f"{where}: " + ("a second arrow: write one rule a line" if kind == "arrow" else "a quote is not closed")
@@ -446,7 +447,8 @@ def _rules(lines: list[_Line]) -> tuple[list[_Rule], tuple[str, str] | None]:
             lhs = "".join(next(alternatives([head], where))[0])
             rest = rest[1:]
         elif rules and head[0] == "bar":
-            lhs, is_bag = rules[-1].lhs, rules[-1].is_bag
+            lhs = rules[-1].lhs
+            is_bag = rules[-1].is_bag
             if hanging:
                 _warn(f"{where}: nothing after the arrow above is an empty rule; write ε if you mean one")
         else:
@@ -755,14 +757,16 @@ class Trees(NamedTuple):
         For a layered grammar that is the paper's definition. For any other L is 5, and level 1 is the root.
         """
         leaves = np.flatnonzero(self.symbol < g.root)
-        node, position = np.empty_like(leaves), np.arange(1, len(leaves) + 1)
+        node = np.empty_like(leaves)
+        position = np.arange(1, len(leaves) + 1)
         node[self.start[leaves]] = leaves
         symbols, indices = np.empty((2, g.levels, len(node)), np.int32)
         boundaries = np.empty(symbols.shape, bool)
         string = np.repeat(np.arange(len(self.lengths)), self.lengths)
         first = (self.lengths.cumsum() - self.lengths).take(string)
         for row in reversed(range(g.levels)):
-            symbols[row], boundaries[row] = self.symbol.take(node), self.end.take(node) == position
+            symbols[row] = self.symbol.take(node)
+            boundaries[row] = self.end.take(node) == position
             ended = boundaries[row].cumsum(dtype=np.int32) - boundaries[row]
             indices[row] = ended - ended.take(first) + 1
             node = self.parent.take(node) if row > 1 else string
@@ -911,14 +915,16 @@ def merge(keys: Array, logp: Array, best: bool = False) -> tuple[Array, Array]:
     if not len(keys):
         return keys, logp
     if (size := int(keys.max()) + 1) <= 4 * len(keys):  # dense enough to need no sort
-        distinct, group = np.arange(size), keys
+        distinct = np.arange(size)
+        group = keys
     else:
         order = keys.argsort(kind="stable")  # fast on keys that come in sorted runs
         keys, logp = keys.take(order), logp.take(order)
         new = np.concatenate([[True], keys[1:] != keys[:-1]])
         if new.all():
             return keys, logp
-        distinct, group = keys.compress(new), new.cumsum() - 1
+        distinct = keys.compress(new)
+        group = new.cumsum() - 1
     top = np.full(len(distinct), -np.inf)
     np.maximum.at(top, group, logp)
     if not best:  # each group's largest term is exp(0), so the clip touches empty groups only
@@ -962,7 +968,8 @@ def closure(source: Array, target: Array, logw: Array, size: int, best: bool = F
 
 def empty_weights(g: Grammar, logw: Array, best: bool) -> Array:
     """For each symbol, the log probability of yielding the empty string, or that of the best way to."""
-    empty, before = np.full(len(g.symbols), -np.inf), None
+    empty = np.full(len(g.symbols), -np.inf)
+    before = None
     while before is None or not np.array_equal(empty, before):
         before = empty.copy()
         ways = logw + np.bincount(g.child_rule, empty[g.children], len(logw))
@@ -975,7 +982,8 @@ def empty_weights(g: Grammar, logw: Array, best: bool) -> Array:
         for r in np.flatnonzero(ways > -np.inf)
     ]
     for _ in range(100):
-        gap, slope = -x, np.eye(len(x))
+        gap = -x
+        slope = np.eye(len(x))
         for a, rhs, p in rules:
             gap[a] += p * x[rhs].prod()
             for k, b in enumerate(rhs):
@@ -1000,7 +1008,8 @@ class Binarised:
         for path, rhs in zip(self.prefixes, g.rhs, strict=True):
             for b in rhs[1:]:
                 path.append(nodes.setdefault((path[-1], b), len(g.symbols) + len(nodes)))
-        self.g, self.size = g, len(g.symbols) + len(nodes)
+        self.g = g
+        self.size = len(g.symbols) + len(nodes)
         self.left, self.right = np.array([(0, 0)] * len(g.symbols) + list(nodes)).T.copy()
         pairs = np.arange(len(g.symbols), self.size)
         left, right = self.left[pairs], self.right[pairs]
@@ -1027,7 +1036,8 @@ class Binarised:
             self.lift = Links(whole, g.lhs, logw, self.size)
         else:  # everything that an item becomes without growing: by whole rules, and beside empty symbols
             weights = np.concatenate([logw, self.empty[right], self.empty[left]])
-            sources, targets = np.concatenate([whole, left, right]), np.concatenate([g.lhs, pairs, pairs])
+            sources = np.concatenate([whole, left, right])
+            targets = np.concatenate([g.lhs, pairs, pairs])
             self.lift = closure(sources, targets, weights, self.size, mode != "sum")
         inner = right >= g.root
         self.waits = Links(left[inner], pairs[inner], np.zeros(inner.sum()), self.size)
@@ -1043,7 +1053,10 @@ class Chart:
     def __init__(self, g: Grammar, strings: Sequence[Array], mode: Mode = "sum", budget: float = math.inf) -> None:
         if mode not in g.binarised:
             g.binarised[mode] = Binarised(g, mode)
-        self.g, self.nodes, self.best, self.budget = g, g.binarised[mode], mode != "sum", budget
+        self.g = g
+        self.nodes = g.binarised[mode]
+        self.best = mode != "sum"
+        self.budget = budget
         self.lengths = np.array([len(s) for s in strings])
         if self.lengths.max() > g.max_length:
             raise GrammarError(
@@ -1054,7 +1067,8 @@ class Chart:
         self.string = np.repeat(np.arange(len(strings)), self.lengths + 1)  # (positions,)
         self.tokens = np.concatenate([part for s in strings for part in (s, (0,))]).astype(np.int64)
         self.tokens[(self.tokens < 0) | (self.tokens >= len(g.columns))] = 0
-        self.node_bits, self.width_bits = self.nodes.size.bit_length(), int(self.lengths.max()).bit_length()
+        self.node_bits = self.nodes.size.bit_length()
+        self.width_bits = int(self.lengths.max()).bit_length()
         self.entries = 0
 
         if mode == "edits":
@@ -1067,7 +1081,8 @@ class Chart:
             logp = np.log(g.emission[node, self.tokens[at]])
         else:
             at = np.flatnonzero(self.tokens)
-            node, logp = self.tokens.take(at), np.zeros(len(at))
+            node = self.tokens.take(at)
+            logp = np.zeros(len(at))
         leaves = Items(at, at + 1, node, logp)
         self.layers = self.by_level(leaves) if g.layered else [self.by_width(leaves)]
 
@@ -1098,7 +1113,8 @@ class Chart:
     def extend(self, items: Items, symbols: Items, count: Array) -> Items:
         """Each item joined to each of the `symbols` that start where it ends; `count` tallies their starts."""
         row = self.nodes.row.take(items.node)
-        many, first = count.take(items.end) * (row > 0), (count.cumsum() - count).take(items.end)
+        many = count.take(items.end) * (row > 0)
+        first = (count.cumsum() - count).take(items.end)
         column = self.nodes.column.take(symbols.node)
         cuts = many.cumsum().searchsorted(np.arange(1 << 20, many.sum(), 1 << 20))  # a million pairs at a time
         parts = []
@@ -1106,7 +1122,8 @@ class Chart:
             a, b = ranges(first[lo:hi], many[lo:hi])
             node = self.nodes.step.take(row[lo:hi].take(a) + column.take(b))
             keep = np.flatnonzero(node > 0)
-            a, b = a.take(keep) + lo, b.take(keep)
+            a = a.take(keep) + lo
+            b = b.take(keep)
             logp = items.logp.take(a) + symbols.logp.take(b)
             parts.append(self.merged(Items(items.start.take(a), symbols.end.take(b), node.take(keep), logp)))
             self.reserve(len(parts[-1].node))
@@ -1120,7 +1137,8 @@ class Chart:
         """A layered grammar takes one pass up. For each level from the root: its symbols, then their prefixes."""
         layers = []
         for level in range(self.g.levels, 1, -1):
-            count, layer = np.bincount(symbols.start, minlength=len(self.tokens)), [symbols]
+            count = np.bincount(symbols.start, minlength=len(self.tokens))
+            layer = [symbols]
             for _ in range(self.g.arity[self.g.level[self.g.lhs] == level - 1].max() - 1):
                 layer.append(self.extend(layer[-1], symbols, count))
             layers.append(layer)
@@ -1129,7 +1147,9 @@ class Chart:
 
     def by_width(self, leaves: Items) -> list[Items]:
         """Any other grammar takes spans from short to long. Prefixes wait for the nonterminal they need next."""
-        g, nodes, longest = self.g, self.nodes, int(self.lengths.max())
+        g = self.g
+        nodes = self.nodes
+        longest = int(self.lengths.max())
         positions, kinds = len(self.tokens), len(g.nonterminals)
         self.reserve(longest * positions * kinds // 4)  # a cell takes a quarter of an item's bytes
         inside = np.full((longest + 1) * positions * kinds, -np.inf)  # [width, start, nonterminal], flat
@@ -1150,7 +1170,8 @@ class Chart:
             start, end = new.start.take(owner), new.end.take(owner)
             cell = np.append(cell, (end - (width - 1) * positions) * kinds + nodes.right[node] - g.root)
             target = np.append(target, start * nodes.size + node)
-            reach, weight = np.append(reach, room.take(start)), np.append(weight, logp)
+            reach = np.append(reach, room.take(start))
+            weight = np.append(weight, logp)
             if width % 4 == 0:  # those whose string has run out only find empty cells
                 alive = np.flatnonzero(reach >= width)
                 cell, target, reach, weight = cell[alive], target[alive], reach[alive], weight[alive]

@@ -52,10 +52,12 @@ class ByLength:
         pairs = np.arange(len(g.symbols), nodes.size)
         for n in range(1, longest + 1):
             if n == 1:
-                made, logp = np.arange(1, g.root), np.zeros(g.root - 1)
+                made = np.arange(1, g.root)
+                logp = np.zeros(g.root - 1)
             else:
                 splits = self.logp[1:n, nodes.left[pairs]] + self.logp[n - 1 : 0 : -1, nodes.right[pairs]]
-                made, logp = pairs, np.logaddexp.reduce(splits, 0)
+                made = pairs
+                logp = np.logaddexp.reduce(splits, 0)
             _, lifted, logp = lift.follow(made, logp)
             np.logaddexp.at(self.logp[n], lifted, logp)
 
@@ -66,7 +68,8 @@ class ByLength:
 
     def sample(self, sizes: Sequence[int] | Array, seed: int | np.random.Generator = 0) -> list[Array]:
         """A string for each of these lengths."""
-        g, nodes = self.g, self.nodes
+        g = self.g
+        nodes = self.nodes
         rng = np.random.default_rng(seed)
         sizes = np.array(sizes, np.int64)
         if len(impossible := sizes[self.log_chances[sizes] == -np.inf]):
@@ -74,7 +77,9 @@ class ByLength:
 
         # Each open item is a node that must yield `width` tokens from `start` on.
         terminals = np.zeros(sizes.sum(), np.int64)
-        node, start, width = np.full(len(sizes), g.root), sizes.cumsum() - sizes, sizes
+        node = np.full(len(sizes), g.root)
+        start = sizes.cumsum() - sizes
+        width = sizes
         while len(node):
             is_leaf = (node < g.root) & (width > 0)
             terminals[start[is_leaf]] = node[is_leaf]

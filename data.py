@@ -227,7 +227,8 @@ class Stream:
         return text, text.firsts[order], ends[order]
 
     def _text(self, strings: list[Array], rng: np.random.Generator) -> _Text:
-        v, eos = self.vocabulary, self.vocabulary.ids[0]
+        v = self.vocabulary
+        eos = self.vocabulary.ids[0]
 
         # Wrap each string in BOS and EOS. GPT-2 has one token between two texts, where we have both.
         joint = self.packed and v.bos == eos

@@ -92,17 +92,21 @@ def _scan(text: str, escapes: bool) -> list[_Token]:
     while found := pattern.match(text, at):
         kind = str(found.lastgroup)
         if found[0] == "[" and (characters := _is_class(text, at, heads, defines)):
-            found, kind = characters, "class"
+            found = characters
+            kind = "class"
         is_blank = kind in ("comment", "number_of_rule", "space")
         if not is_blank:
             tokens.append(_Token(kind, found[0], line, spaced))
-        at, line, spaced = found.end(), line + found[0].count("\n"), is_blank
+        at = found.end()
+        line = line + found[0].count("\n")
+        spaced = is_blank
     return tokens
 
 
 def _unescaped(text: str) -> str:
     def character(escape: re.Match[str]) -> str:
-        letter, digits = escape[0][1], escape[0][2:]
+        letter = escape[0][1]
+        digits = escape[0][2:]
         if digits:
             return chr(min(int(digits, 16), 0x10FFFF))
         return {"n": "\n", "r": "\r", "t": "\t"}.get(letter, letter)

@@ -42,9 +42,11 @@ Array = np.ndarray
 @lru_cache(maxsize=8)
 def predictions(nodes: cfg.Binarised) -> tuple[cfg.Links, cfg.Links]:
     """(prefix -> the pairs a * symbols + b such that a rule of a goes on with b; a -> what can begin it)."""
-    g, size = nodes.g, len(nodes.g.symbols)
+    g = nodes.g
+    size = len(nodes.g.symbols)
     prefix = np.array([node for path in nodes.prefixes for node in path[:-1]], dtype=np.int64)
-    a, logw = g.lhs[g.child_rule], np.log(g.prob[g.child_rule])
+    a = g.lhs[g.child_rule]
+    logw = np.log(g.prob[g.child_rule])
     keys, mass = cfg.merge((prefix * size + a) * size + g.children, logw)
     after = cfg.Links(keys // size**2, keys % size**2, mass, nodes.size)
     logw = logw + nodes.empty[prefix]
@@ -65,9 +67,11 @@ def continuations(chart: cfg.Chart, items: cfg.Items, ahead: Array, base: int) -
 
 def descend(chart: cfg.Chart, level: int, ahead: Array) -> Iterator[Array]:
     """From `ahead` at one level of a layered grammar, (positions, the level's symbols), that of each level below."""
-    g, corners = chart.g, predictions(chart.nodes)[1]
+    g = chart.g
+    corners = predictions(chart.nodes)[1]
     for layer in chart.layers[level:]:
-        base, below = int(np.argmax(g.level == level)), np.flatnonzero(g.level == level + 1)
+        base = int(np.argmax(g.level == level))
+        below = np.flatnonzero(g.level == level + 1)
         known = np.flatnonzero(ahead > -np.inf)
         at = known // ahead.shape[1]
         owner, b, logp = corners.follow(known - at * ahead.shape[1] + base, ahead.take(known))
@@ -77,7 +81,8 @@ def descend(chart: cfg.Chart, level: int, ahead: Array) -> Iterator[Array]:
             found.append(continuations(chart, items.take(np.flatnonzero(expected.take(items.start))), ahead, base))
         at, b, logp = map(np.concatenate, zip(*found, strict=True))
         keys, logp = cfg.merge(at * len(below) + b - below[0], logp)
-        ahead, level = np.full((len(ahead), len(below)), -np.inf), level + 1
+        ahead = np.full((len(ahead), len(below)), -np.inf)
+        level = level + 1
         ahead.ravel()[keys] = logp
         yield ahead
 
@@ -90,11 +95,15 @@ def root_ahead(chart: cfg.Chart) -> Array:
 
 def sweep(chart: cfg.Chart) -> Array:
     """`ahead` for every symbol of a grammar without levels, one position at a time from the left."""
-    g, corners, items = chart.g, predictions(chart.nodes)[1], cfg.concat(chart.layers[0])
+    g = chart.g
+    corners = predictions(chart.nodes)[1]
+    items = cfg.concat(chart.layers[0])
     size = len(g.symbols)
     offset = items.end - chart.first[chart.string[items.end]]
     ahead = np.full((len(chart.tokens), size), -np.inf)
-    at, b, logp = chart.first, np.full(len(chart.first), g.root), np.zeros(len(chart.first))
+    at = chart.first
+    b = np.full(len(chart.first), g.root)
+    logp = np.zeros(len(chart.first))
     for i, index in enumerate(cfg.pieces(offset.argsort(), np.bincount(offset, minlength=1))):
         if i:
             at, b, logp = continuations(chart, items.take(index), ahead, 0)
@@ -206,14 +215,16 @@ class Lookup:
     """A chart indexed for the way back down: by which rules, and at which splits, was an item made?"""
 
     def __init__(self, chart: cfg.Chart) -> None:
-        self.chart, self.nodes = chart, chart.nodes
+        self.chart = chart
+        self.nodes = chart.nodes
         items = cfg.concat([part for layer in chart.layers for part in layer])
         keys, self.logp = cfg.merge(chart.key(items.start, items.end, items.node), items.logp)
         self.keys = np.append(keys, np.iinfo(np.int64).max)  # so that every search lands on an entry
         symbols = items.take(np.flatnonzero(items.node < len(chart.g.symbols)))
         endings = symbols.end * self.nodes.size + symbols.node
         order = endings.argsort(kind="stable")
-        self.endings, self.starts = endings.take(order), symbols.start.take(order)
+        self.endings = endings.take(order)
+        self.starts = symbols.start.take(order)
 
     def inside(self, start: Array, end: Array, node: Array) -> Array:
         keys = self.chart.key(start, end, node)
@@ -257,11 +268,15 @@ def roots(chart: cfg.Chart) -> cfg.Items:
 
 def best_trees(chart: cfg.Chart) -> cfg.Trees:
     """The most probable tree of each valid string in a chart of mode `best`."""
-    g, lookup, items = chart.g, Lookup(chart), roots(chart)
+    g = chart.g
+    lookup = Lookup(chart)
+    items = roots(chart)
     generations = [(items.node, np.arange(len(items.node)))]
     while len(parent := np.flatnonzero(items.node >= g.root)):
         owner, sides, inside = lookup.rules(items.take(parent)._replace(logp=np.zeros(len(parent))))
-        items, children, parents = sides.take(argmax_by(owner, sides.logp + inside)), [], []
+        items = sides.take(argmax_by(owner, sides.logp + inside))
+        children = []
+        parents = []
         while True:  # take the right sides apart from their ends
             single = np.flatnonzero((items.node > 0) & (items.node < len(g.symbols)))
             longer = np.flatnonzero(items.node >= len(g.symbols))
@@ -271,7 +286,8 @@ def best_trees(chart: cfg.Chart) -> cfg.Trees:
                 break
             owner, left, right = lookup.splits(items.take(longer))
             best = argmax_by(owner, left.logp + right.logp)
-            items, parent = left.take(best), parent[longer]
+            items = left.take(best)
+            parent = parent[longer]
             children.append(right.take(best))
             parents.append(parent)
         parent = np.concatenate(parents[::-1])
@@ -308,7 +324,8 @@ def parse_labels(g: cfg.Grammar, strings: Sequence[Array]) -> list[cfg.Labels | 
 
 def brackets(tree: list[Any]) -> str:
     """A nested tree in the Penn notation, where brackets within symbols are -LRB- and -RRB-."""
-    words, stack = [], list[Any]([tree])
+    words = []
+    stack = list[Any]([tree])
     while stack:  # not by recursion: a tree can be thousands of nodes deep
         node = stack.pop()
         if node is None:
@@ -332,7 +349,9 @@ class Posterior(NamedTuple):
 
 def given_string(chart: cfg.Chart) -> tuple[Array, Array]:
     """The outside pass. Here an item's logp is its outside value over the string's probability."""
-    g, lookup, items = chart.g, Lookup(chart), roots(chart)
+    g = chart.g
+    lookup = Lookup(chart)
+    items = roots(chart)
     items = items._replace(logp=-items.logp)
     opens, closes = np.zeros((2, len(chart.tokens) + 1, len(g.symbols)))
     for level in range(1, g.levels + 1):
@@ -347,7 +366,8 @@ def given_string(chart: cfg.Chart) -> tuple[Array, Array]:
             children.append(items.take(np.flatnonzero(items.node < len(g.symbols))))
             items = chart.merged(items.take(np.flatnonzero(items.node >= len(g.symbols))))
             owner, left, right = lookup.splits(items)
-            keep, outside = np.flatnonzero(left.logp + right.logp > -np.inf), items.logp.take(owner)
+            keep = np.flatnonzero(left.logp + right.logp > -np.inf)
+            outside = items.logp.take(owner)
             children.append(right._replace(logp=outside + left.logp).take(keep))
             items = left._replace(logp=outside + right.logp).take(keep)
         items = chart.merged(cfg.concat(children))
@@ -368,7 +388,8 @@ def given_prefix(chart: cfg.Chart) -> tuple[Array, Array]:
     total = np.nan_to_num(reached(aheads[-1]), neginf=0)
     ancestor, boundary = np.zeros((2, len(chart.tokens), len(g.symbols)))
     for level, ahead in enumerate(aheads, 1):
-        symbols, items = np.flatnonzero(g.level == level), chart.layers[level - 1][0]
+        symbols = np.flatnonzero(g.level == level)
+        items = chart.layers[level - 1][0]
         for k, a in enumerate(symbols):
             alone = np.where(np.arange(len(symbols)) == k, ahead, -np.inf)
             ancestor[:, a] = np.exp(reached([alone, *descend(chart, level, alone)][-1]) - total)
@@ -429,13 +450,15 @@ def masked_rows(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
 def substitutions(g: cfg.Grammar, strings: Sequence[Array]) -> Array:
     """The fewest tokens to replace so that each string is valid; infinite if none of its length is."""
     lengths = np.array([len(string) for string in strings])
-    cost, budget = np.where(cfg.valid(g, strings), 0, np.inf), 1
+    cost = np.where(cfg.valid(g, strings), 0, np.inf)
+    budget = 1
     todo = np.flatnonzero((cost > 0) & (lengths >= g.length_range[0]) & (lengths <= g.length_range[1]))
     while len(todo):  # a small budget keeps the chart sparse, and most strings need little
         cost[todo] = np.abs(
             cfg.over_charts(g, [strings[k] for k in todo.tolist()], lambda chart: chart.logp, "edits", budget)
         )
-        todo, budget = todo[np.isinf(cost[todo]) & (lengths[todo] > budget)], budget * 2
+        todo = todo[np.isinf(cost[todo]) & (lengths[todo] > budget)]
+        budget = budget * 2
     return cost
 
 

@@ -28,7 +28,8 @@ def layered(
         )
     if sum(sizes) * max(degrees) * max(lengths) > 1_000_000:
         raise cfg.GrammarError("these sizes, degrees and rule lengths pass the limit of a million symbols in all rules")
-    rng, rules = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    rules = {}
     names = [[str(sum(sizes[level + 1 :]) + k + 1) for k in range(size)] for level, size in enumerate(sizes)]
     names[-1] = ["'" + name for name in names[-1]]
     for level, (above, below) in enumerate(zip(names, names[1:], strict=False), 1):
@@ -40,9 +41,11 @@ def layered(
             )
         for _ in range(100):
             drawn: dict[str, dict[tuple[str, ...], float]] = {a: {} for a in above}
-            unused, taken = dict.fromkeys(rng.permutation(below).tolist()), dict[tuple[str, ...], float]()
+            unused = dict.fromkeys(rng.permutation(below).tolist())
+            taken = dict[tuple[str, ...], float]()
             for a in above:
-                degree, taken = rng.choice(fits), taken if distinct_rules else {}
+                degree = rng.choice(fits)
+                taken = taken if distinct_rules else {}
                 while len(drawn[a]) < degree:
                     rhs = rng.choice(below, rng.choice([n for n in lengths if room[n]]), not distinct_symbols).tolist()
                     if len(below) > 3 * len(above) or len(below) > 9:  # chance alone would leave some symbols out

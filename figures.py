@@ -30,7 +30,8 @@ def curves(path: Path, title: str, log: Sequence[Results]) -> None:
         ("nats a token", {"kl": "KL"}),
         ("accuracy", {"accuracy": "valid samples", "masked_accuracy": "masked tokens"}),
     ]
-    logged, steps = {key for entry in log for key in entry}, [entry["step"] for entry in log]
+    logged = {key for entry in log for key in entry}
+    steps = [entry["step"] for entry in log]
     panels = [(unit, lines) for unit, lines in panels if logged & lines.keys()]
     with plot.page(path, title, (1, len(panels)), (3.6, 2.8)) as axes:
         for ax, (unit, lines) in zip(axes[0], panels, strict=True):
@@ -67,7 +68,8 @@ def scorecard(path: Path, title: str, r: Results) -> None:
 
 def marginals(path: Path, title: str, m: Results) -> None:
     """The 32 commonest symbols, at the positions that 2% of strings reach."""
-    shown, reached = np.sort(np.argsort(-m["truth"].sum(1), kind="stable")[:32]), m["truth"].sum(0)
+    shown = np.sort(np.argsort(-m["truth"].sum(1), kind="stable")[:32])
+    reached = m["truth"].sum(0)
     width = int((reached >= 0.02 * reached.max()).sum())
     p, q = m["model"][shown, :width], m["truth"][shown, :width]
     names = ["level {}: {}".format(*m["rows"][k]) for k in shown]
@@ -93,7 +95,8 @@ def string_with_rows(
         panels += [("model", np.exp(logp), grey), ("model - exact", gap, plot.centred(gap))]
     title += "\nA string under its most probable tree, and the probability of each token given those before it"
     title += f" (the {len(shown)} likeliest of {len(columns)})" if len(shown) < len(columns) else ""
-    size, ratios = (min(30, 3 + 0.16 * len(string)), 1.2 + 0.1 * len(shown)), [2.5] + [1] * len(panels)
+    size = (min(30, 3 + 0.16 * len(string)), 1.2 + 0.1 * len(shown))
+    ratios = [2.5] + [1] * len(panels)
     with plot.page(path, title, (len(ratios), 1), size, sharex=True, height_ratios=ratios) as axes:
         for ax, (name, rows, options) in zip(axes[1:, 0], panels, strict=True):
             image = plot.heat_map(ax, rows[:, shown].T, [columns[t] for t in shown], range(1, len(rows) + 1), **options)
@@ -186,6 +189,7 @@ def simplices(path: Path, title: str, g: Any, points: dict[int, tuple[int, Array
     ]
     if not levels:
         return
+    label = {"ha": "center", "va": "center", "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 1}}
     corners = np.array([[0, 0], [1, 0], [0.5, math.sqrt(0.75)]])
     title += "\nA point is a token, coloured by its true belief. Each level is read from its best layer"
     with plot.page(path, title, (2, len(levels)), (2.7, 2.6)) as axes:
@@ -193,10 +197,10 @@ def simplices(path: Path, title: str, g: Any, points: dict[int, tuple[int, Array
             layer, true, recovered = points[level]
             some = np.random.default_rng(0).permutation(len(true))[:6000]
             for ax, name, p in zip(pair, ("true", f"recovered from layer {layer}"), (true, recovered), strict=True):
-                ax.fill(*corners.T, fill=False, color="0.6", linewidth=0.6)
+                ax.fill(*corners.T, fill=False, color="0.3", linewidth=0.6, zorder=2)
                 ax.scatter(*(p[some] @ corners).T, s=14 if p is true else 2, c=true[some].clip(0, 1), linewidths=0)
                 for corner, a in zip(corners, np.flatnonzero(g.level == level), strict=False):
-                    ax.text(*(corner + 0.3 * (corner - corners.mean(0))), g.symbols[a], ha="center", va="center")
+                    ax.text(*(corner + 0.3 * (corner - corners.mean(0))), g.symbols[a], **label)
                 ax.set(title=f"NT{level}: {name}", xlim=(-0.3, 1.3), ylim=(-0.3, 1.15), aspect="equal")
                 ax.axis("off")
 
@@ -207,12 +211,13 @@ def simplices(path: Path, title: str, g: Any, points: dict[int, tuple[int, Array
 def patches(path: Path, title: str, r: Results) -> None:
     """A column of heat maps for each set of positions."""
     rows = [
-        ("another", "moved", "model", "Another symbol: share of the way", ".2f"),
-        ("another", "moved", "untrained", "The same, untrained", ".2f"),
-        ("same", "added_kl", "model", "The same symbol: KL added", ".3f"),
+        ("another", "moved", "model", "Another symbol:\nshare of the way", ".2f"),
+        ("another", "moved", "untrained", "Another symbol,\nuntrained", ".2f"),
+        ("same", "added_kl", "model", "The same symbol:\nKL added", ".3f"),
     ]
     first = next(iter(r["another"].values()))["model"]["moved"]["mean"]
-    places, layers = list(first), len(first["all of it"])
+    places = list(first)
+    layers = len(first["all of it"])
     title += ": the donor's states at one layer and some tokens of a subtree"
     title += (
         "\nThe share is of the way from the grammar's rows for the receiver to those for the donor. × marks no pairs"
@@ -225,14 +230,15 @@ def patches(path: Path, title: str, r: Results) -> None:
             for ax, place, grid in zip(row, places, grids, strict=True):
                 plot.heat_map(ax, grid.T, range(layers), [f"NT{level}" for level in r[kind]], form, **scale)
                 ax.set_title(place)
-            row[0].set_ylabel(f"{label}\nlayer")
+            row[0].set_ylabel(f"{label}, by layer")
 
 
 # ------------------------------------------------------------------------------------ attention.py
 
 
 def distances(path: Path, title: str, by_distance: Array) -> None:
-    layers, columns = len(by_distance), min(4, len(by_distance))
+    layers = len(by_distance)
+    columns = min(4, len(by_distance))
     title += ": mean attention by distance"
     with plot.page(path, title, (math.ceil(layers / columns), columns), (3.2, 2.6), sharey=True) as axes:
         for ax in axes.flat[layers:]:
@@ -286,7 +292,8 @@ def heads(path: Path, title: str, r: Results) -> None:
 
 
 def interventions(path: Path, title: str, r: Results) -> None:
-    knocked, levels = r["knock_out"], np.array(list(r["blocking"]))
+    knocked = r["knock_out"]
+    levels = np.array(list(r["blocking"]))
     title += f": the rise in KL, from {r['kl']:.4f} nats a token"
     height = 2 + 0.18 * min(33, len(knocked["heads"]))
     with plot.page(path, title, (1, 3), (4.6, height)) as ((left, middle, right),):

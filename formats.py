@@ -57,7 +57,8 @@ def _without_comment(line: str) -> tuple[str, str | None]:
 
 def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
     """Eisner's `1 S NP VP` in columns, Johnson's `1 S --> NP VP` and genlm's `0.5: S -> NP VP`. None for other files."""
-    rows, start = [], None
+    rows = []
+    start = None
     for number, line in enumerate(lines, 1):
         text, comment = _without_comment(line)
         if directive := re.fullmatch(r"\s*%\s*start\s+(\S+)\s*", text):

@@ -106,7 +106,8 @@ def complete(
     run: checkpoint.Run, prefixes: Sequence[Array], limit: int, temperature: float, rng: np.random.Generator
 ) -> Samples:
     """Let the model finish each prefix, with up to `limit` tokens in all."""
-    c, v = run.gpt.config, run.vocabulary
+    c = run.gpt.config
+    v = run.vocabulary
     generator = torch.Generator(run.gpt.device).manual_seed(int(rng.integers(1 << 62)))
     stop = np.flatnonzero(v.to_grammar == 0).tolist()  # EOS, and all that is no token of the grammar
     cache = 8 * c.n_layer * c.n_embd * min(c.block_size, limit + 2)  # bytes of keys and values for one row
@@ -152,7 +153,8 @@ def masked_scorer(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[s
 
     It masks 15% of the tokens of n strings, and replaces none. None if the exact rows would be too slow or too large.
     """
-    g, v = run.g, run.vocabulary
+    g = run.g
+    v = run.vocabulary
     if g.root * len(g.columns) > 1e7 or (not g.layered and g.root * g.mean_length > 2000):
         return None
     rng = data.random_stream(seed, "masked")

@@ -63,10 +63,14 @@ def summed(values: Sequence[float], device: torch.device) -> list[float]:
 def require_compiler(device: torch.device) -> None:
     """torch.compile builds C++ for a CPU, and for CUDA a little C."""
     if device.type == "cuda":
-        language, variable, names = "C", "CC", ["gcc", "clang"]
+        language = "C"
+        variable = "CC"
+        names = ["gcc", "clang"]
     else:
         usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-        language, variable, names = "C++", "CXX", [usual]
+        language = "C++"
+        variable = "CXX"
+        names = [usual]
     if variable in os.environ:
         names = [os.environ[variable]]
     if not any(map(shutil.which, names)):

@@ -82,7 +82,9 @@ def tail(g: cfg.Grammar, n: int) -> float:
         return 0.0
 
     # Invert the Laplace transform of the tail, (1 - x(e^-s)) / s, by Abate and Whitt's Euler method (1995).
-    system, t, damping = _System(g), n + 0.5, 8.0
+    system = _System(g)
+    t = n + 0.5
+    damping = 8.0
     terms = []
     for k in range(41):
         s = complex(damping / 2, k * math.pi) / t
@@ -126,7 +128,8 @@ def tilt(g: cfg.Grammar, mean_length: float) -> cfg.Grammar:
         raise cfg.GrammarError(f"{g.name}: --mean_length must be above {low:g} and below {min(high, cfg.MAX_LENGTH):g}")
 
     # Begin with a finite mean. Then tilt in steps, halving any that would pass the target.
-    system, step = _System(g), 1 / mean_length
+    system = _System(g)
+    step = 1 / mean_length
     p = g.prob if g.growth < 1 else system.tilted(g.prob, -min(1, step))
     mean = math.inf if p is None else system.mean(p)
     for _ in range(300):
@@ -138,7 +141,9 @@ def tilt(g: cfg.Grammar, mean_length: float) -> cfg.Grammar:
         if tried is None or sign * (reached - mean_length) > 0:
             step /= 2
         else:
-            p, mean, step = tried, reached, min(1, 1.3 * step)
+            p = tried
+            mean = reached
+            step = min(1, 1.3 * step)
     if p is None or not math.isclose(mean, mean_length, rel_tol=1e-4):
         raise cfg.GrammarError(f"{g.name}: no tilt of its weights gives a mean length of {mean_length:g}")
 

@@ -147,7 +147,8 @@ def marginals(ours: Census, truth: Census) -> dict[str, Any]:
         return np.reshape(counts, (len(keys), longest)) / max(1, census.strings)
 
     p, q = shares(ours), shares(truth)
-    m, n = ours.strings, truth.strings
+    m = ours.strings
+    n = truth.strings
     levels = sorted({level for level, _ in keys}) if m else []
     gaps = {}
     for level in levels:

@@ -219,7 +219,8 @@ def measure(run: checkpoint.Run, some: Sequence[Trial]) -> Results:
 @torch.inference_mode()
 def _require_editable(run: checkpoint.Run) -> None:
     """With all of another row's states at one layer, a model must give that row's logits. Else it goes round the patch."""
-    gpt, v = run.gpt, run.vocabulary
+    gpt = run.gpt
+    v = run.vocabulary
     receiver, donor = torch.tensor([[[v.bos, v.ids[-1]]], [[v.bos, v.ids[0]]]], device=gpt.device)
     wanted = gpt(donor)
     for layer, state in enumerate(gpt.hidden(donor, range(gpt.state_shape[0]))):

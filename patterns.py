@@ -21,6 +21,10 @@ else:
 Array = np.ndarray
 
 
+def _padded(arrays: Sequence[Array]) -> Tensor:
+    return pad_sequence([torch.tensor(x) for x in arrays], batch_first=True)
+
+
 def distance_sums(weights: Tensor, real: Tensor) -> Tensor:
     """From A (B, heads, j, i), the sum over the `real` (B, j) queries for each distance j - i: (heads, T)."""
     T = weights.size(-1)
@@ -49,36 +53,44 @@ class Cells:
     """
 
     def __init__(self, labels: Sequence[cfg.Labels], r_max: int, by_query: bool, device: torch.device) -> None:
-        indices, ends, deepest = (
-            pad_sequence([torch.tensor(x[k].T) for x in labels], True).to(device).long() for k in (1, 2, 3)
-        )
-        n, T, levels = len(labels), deepest.size(1), ends.size(2) - 2
-        real = torch.arange(T, device=device) < torch.tensor([len(x.deepest) for x in labels], device=device)[:, None]
-        self.real = real.float()
-        self.near = shifted((deepest[..., None] == torch.arange(2, levels + 2, device=device)).float(), 2).flatten(2)
-        self.both = (shifted(ends[..., 1:-1].float(), 1) * real[..., None, None]).flatten(2)
-        self.string, j, i = ((deepest[:, :, None] > 0) & (deepest[:, None] > 0)).tril(-1).nonzero().T
-        query, key = deepest[self.string, j], deepest[self.string, i]
+        indices = _padded([x.indices.T for x in labels]).to(device).long()  # (strings, T, L)
+        ends = _padded([x.boundaries[1:-1].T for x in labels]).to(device)  # (strings, T, levels)
+        deepest = _padded([x.deepest for x in labels]).to(device).long()  # (strings, T)
+        self.real = _padded([np.ones(len(x.deepest), np.float32) for x in labels]).to(device)  # (strings, T)
+        n, T, levels = ends.shape
+
+        # (a) and (b) are products with marks that are shifted by each offset.
+        is_deepest = deepest[..., None] == torch.arange(2, levels + 2, device=device)
+        self.near = shifted(is_deepest.float(), 2).flatten(2)
+        self.both = (shifted(ends.float(), 1) * self.real[..., None, None]).flatten(2)
+
+        # (c) goes through the pairs of NT-ends.
+        is_end = deepest > 0
+        string, j, i = (is_end[:, :, None] & is_end[:, None]).tril(-1).nonzero().T
+        query, key = deepest[string, j], deepest[string, i]
         row = (query if by_query else key) - 1
-        r = indices[self.string, j, row] - indices[self.string, i, row]
-        self.string, self.j, self.i, query, key, r = (x[r <= r_max] for x in (self.string, j, i, query, key, r))
+        r = indices[string, j, row] - indices[string, i, row]
+        cell = ((string * levels + query - 2) * levels + key - 2) * (r_max + 1) + r  # a place in `shape`, flattened
+        self.string, self.j, self.i, self.cell = (x[r <= r_max] for x in (string, j, i, cell))
         self.shape = (n, levels, levels, r_max + 1)
-        self.cell = ((self.string * levels + query - 2) * levels + key - 2) * (r_max + 1) + r
         self.counts = self.sums(torch.ones(T, T, device=device).tril(-1).expand(n, 1, T, T))
 
     def sums(self, centred: Tensor) -> dict[str, Array]:
         """The sum of B (strings, heads, j, i) over each cell, for each string and head."""
-        (n, levels, *_), heads = self.shape, centred.size(1)
-        by_key = torch.cat([self.real[..., None], self.both], 2).mT[:, None] @ centred  # (n, heads, 1 + 3 levels, i)
+        n, levels, _, _ = self.shape
+        heads = centred.size(1)
+
+        # Sum over the queries first: all of them for (a), and those near NT-ends for (b).
+        queries = torch.cat([self.real[..., None], self.both], 2)  # (n, j, 1 + 3 levels)
+        by_key = queries.mT[:, None] @ centred  # (n, heads, 1 + 3 levels, i)
         a = (by_key[:, :, 0] @ self.near).view(n, heads, levels, 5)
-        b = torch.einsum(
-            "nhlqi,nilk->nhlkq", by_key[:, :, 1:].unflatten(2, (levels, 3)), self.both.unflatten(2, (levels, 3))
-        )
-        c = centred.new_zeros(int(np.prod(self.shape)), heads).index_add_(
-            0, self.cell, centred[self.string, :, self.j, self.i]
-        )
-        sums = {"a": a, "b": b, "c": c.view(*self.shape, heads).permute(0, 4, 1, 2, 3)}
-        return {name: x.cpu().double().numpy() for name, x in sums.items()}
+        by_query_offset = by_key[:, :, 1:].unflatten(2, (levels, 3))
+        b = torch.einsum("nhlqi,nilk->nhlkq", by_query_offset, self.both.unflatten(2, (levels, 3)))
+
+        c = centred.new_zeros(int(np.prod(self.shape)), heads)
+        c.index_add_(0, self.cell, centred[self.string, :, self.j, self.i])
+        c = c.view(*self.shape, heads).permute(0, 4, 1, 2, 3)
+        return {name: x.cpu().double().numpy() for name, x in {"a": a, "b": b, "c": c}.items()}
 
 
 class Statistic:
@@ -86,7 +98,8 @@ class Statistic:
 
     def __init__(self) -> None:
         self.moments: Array = np.zeros(1)
-        self.sums, self.counts = list[Array](), list[Array]()  # for each string, averaged over heads
+        self.sums: list[Array] = []  # for each string, averaged over heads
+        self.counts: list[Array] = []
 
     def add(self, sums: Array, counts: Array) -> None:
         """sums (strings, layers, heads, cells...) and counts (strings, cells...)."""
@@ -96,7 +109,8 @@ class Statistic:
         self.counts += list(counts)
 
     def by_head(self) -> tuple[Array, Array]:
-        (s, c, ss, sc, cc), n = self.moments, np.float64(len(self.sums))
+        (s, c, ss, sc, cc) = self.moments
+        n = np.float64(len(self.sums))
         with np.errstate(divide="ignore", invalid="ignore"):
             mean = s / c
             return mean, np.sqrt((ss - 2 * mean * sc + mean * mean * cc).clip(0) * n / (n - 1)) / c
@@ -106,12 +120,15 @@ class Statistic:
 
     def effect(self, peak: Array, rest: Array) -> tuple[float, float]:
         """The mean over `peak` minus that over `rest`, taken along the last axis and then averaged; and its error."""
-        s, c = (
-            np.stack([(x * peak).sum(-1), (x * rest).sum(-1)], -1).reshape(len(x), -1, 2)
-            for x in (np.reshape(found, (len(found), *peak.shape)) for found in (self.sums, self.counts))
-        )
+
+        def in_both(by_string: list[Array]) -> Array:  # (strings, rows of the panel, 2)
+            x = np.reshape(by_string, (len(by_string), *peak.shape))
+            return np.stack([(x * peak).sum(-1), (x * rest).sum(-1)], -1).reshape(len(x), -1, 2)
+
+        s, c = in_both(self.sums), in_both(self.counts)
         usable = (c.sum(0) > 0).all(-1)
-        s, c, n = s[:, usable], c[:, usable], len(s)
+        s, c = s[:, usable], c[:, usable]
+        n = len(s)
         if not usable.any() or n < 2:
             return np.nan, np.nan
         mean = s.sum(0) / c.sum(0)
@@ -132,12 +149,15 @@ def blocked_pairs(labels: Sequence[cfg.Labels], level: int, rng: np.random.Gener
     Each pair is matched by moving its query and its key together, to the nearest free pair whose key is no NT-end
     of that level. The side to try first is drawn for each string. A pair with no match within 8 steps is in neither.
     """
-    target = pad_sequence([torch.tensor(x.deepest == level) for x in labels], True)
-    real = pad_sequence([torch.ones(len(x.deepest), dtype=torch.bool) for x in labels], True)
-    other = pad_sequence([torch.tensor(~x.boundaries[level - 1]) for x in labels], True)
-    blocked, free = ((real[:, :, None] & keys[:, None]).tril(-1) for keys in (target, other))
-    unmatched, free = F.pad(blocked, (0, 8, 0, 8)), F.pad(free, (0, 8, 0, 8))  # so that a roll never wraps round
-    control, right_first = torch.zeros_like(free), torch.tensor(rng.random((len(labels), 1, 1)) < 0.5)
+    queries = _padded([np.ones(len(x.deepest), bool) for x in labels])[:, :, None]
+    blocked = (queries & _padded([x.deepest == level for x in labels])[:, None]).tril(-1)
+    free = (queries & _padded([~x.boundaries[level - 1] for x in labels])[:, None]).tril(-1)
+
+    # Pad them, so that a roll never wraps round.
+    unmatched = F.pad(blocked, (0, 8, 0, 8))
+    free = F.pad(free, (0, 8, 0, 8))
+    control = torch.zeros_like(free)
+    right_first = torch.tensor(rng.random((len(labels), 1, 1)) < 0.5)
     for step in range(1, 9):
         for strings, shift in product((right_first, ~right_first), (step, -step)):
             moving = unmatched & (strings if shift > 0 else ~strings)

@@ -75,23 +75,33 @@ def heat_map(
 
 def tree(ax: Any, root: list[Any], tokens: Sequence[str]) -> None:
     """A nested tree from `exact.parse`, over its tokens at x = 0, 1, ... and y = 0."""
-    nodes, parents, stack = list[Any](), [], [(root, -1)]
+    # List the nodes from left to right, each before those below it.
+    nodes: list[Any] = []
+    parents = []
+    stack = [(root, -1)]
     while stack:
         node, parent = stack.pop()
-        stack += [(child, len(nodes)) for child in node[:0:-1]] if isinstance(node, list) else []
+        if isinstance(node, list):
+            stack += [(child, len(nodes)) for child in reversed(node[1:])]
         nodes.append(node)
         parents.append(parent)
+
+    # Find each one's span and height.
     leaf = np.array([isinstance(node, str) for node in nodes])
     low = np.where(leaf, leaf.cumsum() - 1, np.inf)  # the first and last token under each node
-    high, height = np.where(leaf, low, -np.inf), np.zeros(len(nodes))
+    high = np.where(leaf, low, -np.inf)
+    height = np.zeros(len(nodes))
     for k in range(len(nodes) - 1, 0, -1):
         if low[k] <= high[k]:  # empty subtrees are not drawn
             up = parents[k]
             low[up], high[up] = min(low[up], low[k]), max(high[up], high[k])
             height[up] = max(height[up], height[k] + 1)
+
     font = {"ha": "center", "va": "center", "fontsize": 8 if len(tokens) <= 120 else 5}
     for k in np.flatnonzero(low <= high).tolist():
-        x, up, colour = (low[k] + high[k]) / 2, parents[k], f"C{int(height[k] - 1) % 10}"
+        x = (low[k] + high[k]) / 2
+        up = parents[k]
+        colour = f"C{int(height[k] - 1) % 10}"
         if up >= 0:
             ax.plot([x, (low[up] + high[up]) / 2], [height[k], height[up]], color="0.7", linewidth=0.6, zorder=1)
         box = {"facecolor": "white", "edgecolor": "none" if leaf[k] else colour, "pad": 1, "linewidth": 0.6}

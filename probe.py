@@ -124,7 +124,9 @@ def measure(
 ) -> Results:
     """Fit probes to one model, and score them. Under "layers" is layer -> mask -> scores."""
     if _solver(s) == "lbfgs":
-        by_layer, steps, settled = probing.solved(s, run, layers, masks, test), 0, True
+        by_layer = probing.solved(s, run, layers, masks, test)
+        steps = 0
+        settled = True
     else:
         by_layer, steps, settled = probing.learned(s, run, layers, masks, test)
         if s.settle and not settled:
@@ -369,7 +371,8 @@ def _compare(s: Settings, folder: Path, groups: Sequence[report.Group], results:
     for (key, mask), group, suffix in product(wanted, groups, ("", ", untrained")):
         seeds = [lines(results[k])[mask + suffix][key] for k in group.members]
         by_level = {level: report.spread([seed[level] for seed in seeds]) for level in seeds[0]}
-        panel, row = f"{MEASURES[key]}, {mask}", group.label + suffix
+        panel = f"{MEASURES[key]}, {mask}"
+        row = group.label + suffix
         means[panel][row] = {level: mean for level, (mean, _) in by_level.items()}
         spreads[panel][row] = {level: spread for level, (_, spread) in by_level.items()}
     title = "Probes compared, at the highest layer probed"

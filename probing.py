@@ -113,7 +113,8 @@ def _majority(g: cfg.Grammar, seed: int, test: Examples) -> Results:
 
 def _ceiling(g: cfg.Grammar, test: Examples, prefix: bool) -> Results:
     """The scores of the exact posterior's best guess, given the whole string or the tokens so far."""
-    levels, tallies = classes(g), []
+    levels = classes(g)
+    tallies = []
     for first in range(0, len(test.strings), 200):
         posteriors = exact.posteriors(g, test.strings[first : first + 200], prefix)
         for labels, p in zip(test.labels[first:], posteriors, strict=False):
@@ -198,7 +199,8 @@ class _Fitter:
     """Solves the probes of one layer."""
 
     def __init__(self, hidden: Tensor, tokens: _Tokens, masks: Sequence[str], length: float, seed: int) -> None:
-        self.tokens, self.seed = tokens, seed
+        self.tokens = tokens
+        self.seed = seed
         self.width = hidden.size(1)
         self.mean, self.matrix = readout.whitener(hidden[:: 1 + len(hidden) // 50_000], _FLOOR)
         self.windows = self.whitened(hidden, tokens.lengths)
@@ -218,7 +220,8 @@ class _Fitter:
         check = _sampled(self.windows, self.spans, y, (2 * chance).clip(max=1) * checks, self.seed)
         if not len(fit.x) or not len(check.x):
             raise configurator.Mistake("too few of the fitting strings have tokens: raise --fit_samples")
-        found, narrower = {}, None
+        found = {}
+        narrower = None
         for mask, heads in self.heads.items():
             fit_part, check_part = (c._replace(x=c.x[:, : heads * self.width].contiguous()) for c in (fit, check))
             found[mask] = narrower = readout.solve(fit_part, check_part, sizes, narrower)
@@ -326,7 +329,8 @@ class Probes(torch.nn.Module):
 
     def __init__(self, s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str]) -> None:
         super().__init__()
-        self.run, self.layers = run, layers
+        self.run = run
+        self.layers = layers
         self.keys = list(product(layers, masks))
         self.sizes = [len(level) for level in classes(run.g)]
         self.base = torch.tensor([level[0] for level in classes(run.g)], device=run.gpt.device)  # each level's class 0
@@ -401,7 +405,8 @@ def train_probes(s: Settings, probes: Probes, name: str) -> tuple[int, bool]:
     optimizer = torch.optim.AdamW(
         probes.parameters(), s.learning_rate, (0.9, 0.98), weight_decay=s.weight_decay, fused=True
     )
-    end, settled = s.max_iters, False
+    end = s.max_iters
+    settled = False
     hits, before = np.zeros((2, len(probes.keys)))  # for each layer and mask
     tokens = 0
     for step in tqdm(range(s.max_iters), name, leave=False, disable=None):
@@ -420,9 +425,11 @@ def train_probes(s: Settings, probes: Probes, name: str) -> tuple[int, bool]:
         if (step + 1) % window == 0:
             accuracy = hits / max(1, tokens)
             if s.settle and not settled and (accuracy - before).max() < 0.002:
-                end, settled = min(end, (step + 1) * 3 // 2), True
+                end = min(end, (step + 1) * 3 // 2)
+                settled = True
             before = accuracy
-            hits, tokens = np.zeros_like(hits), 0
+            hits = np.zeros_like(hits)
+            tokens = 0
     return end, settled
 
 

@@ -172,7 +172,8 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
     With `narrower`, a solution on the first features alone, the penalty pulls towards that and not towards 0.
     It is also a candidate, so more features never do worse on `check`.
     """
-    classes, features = sum(sizes), fit.x.size(1)
+    classes = sum(sizes)
+    features = fit.x.size(1)
     start = Linear(fit.x.new_zeros(classes, features), fit.x.new_zeros(classes, 1), sizes)
     if narrower:
         start.weight[:, : narrower.weight.size(1)] = narrower.weight

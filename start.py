@@ -291,7 +291,8 @@ class Keeper:
 
     @torch.no_grad()
     def _loss(self) -> float:
-        gpt, batch = self.run.gpt, self.batch
+        gpt = self.run.gpt
+        batch = self.batch
         logits = gpt.eval()(batch.x, batch.lengths)
         gpt.train()
         targets = int((batch.y != data.IGNORE).sum())
@@ -310,4 +311,5 @@ class Keeper:
         if self.step and loss > 1.25 * self.loss + 0.1:  # it may yet recover
             report.say(f"note: {rise}, so the older checkpoint is kept as {keep_copy(run.folder, self.step)}")
         _set_aside(run.folder, [*_ANALYSES, "hf/*"], f"step{self.step}")
-        self.step, self.loss = run.step, loss
+        self.step = run.step
+        self.loss = loss
