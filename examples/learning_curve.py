@@ -39,7 +39,7 @@ def last_token_loss(run: checkpoint.Run, strings: list[np.ndarray]) -> tuple[flo
 
 def best_run(s: Settings, grammar: Path, n: int) -> checkpoint.Run:
     """Train for some passes over n strings, and stop early: go back to the snapshot that did best on held-out ones."""
-    interval = int(np.clip(n / 50, 8, 400))
+    interval = int(np.clip(n / 30, 25, 250))
     run = train.train(
         train.Settings(
             grammar=str(grammar),
@@ -47,6 +47,8 @@ def best_run(s: Settings, grammar: Path, n: int) -> checkpoint.Run:
             seed=s.seed,
             out_dir=f"{s.out_dir}/{n}",
             n_layer=s.levels,
+            canon="AC",
+            dropout=0.2,  # without it, a small set is memorised before its lowest level is learned
             batch_size=64,
             max_iters=10 * interval,
             snapshot_interval=interval,
