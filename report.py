@@ -97,7 +97,7 @@ class Group(NamedTuple):
     @property
     def label(self) -> str:
         seeds = f", {len(self.members)} seeds" if len(self.members) > 1 else ""
-        return f"{self.model()} on {self.grammar}{seeds}"
+        return self._replace(variant=f"{self.variant} on {self.grammar}").model() + seeds
 
 
 def _distinct_names(things: Sequence[Any], names: Sequence[str]) -> list[str]:

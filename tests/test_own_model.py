@@ -188,11 +188,11 @@ def test_only_seeds_share_a_row(tmp_path, capsys):
 
     capsys.readouterr()
     run(probe, "--ckpt", *folders, *QUICK_PROBE)
-    assert re.search(r"LSTM n_layer=1 on demo, 2 seeds +[\d.]+ ± ", capsys.readouterr().out)
+    assert re.search(r"LSTM on demo n_layer=1, 2 seeds +[\d.]+ ± ", capsys.readouterr().out)
     run(robust, "--ckpt", *folders, "--num_samples", 2, "--temperatures", 1)
     assert re.findall(r": (.*) on demo", capsys.readouterr().out) == labels
     run(attention, "--ckpt", *folders[2:], "--num_samples", 4, "--intervene_samples", 0)
-    assert f"{labels[1]} on demo, 2 seeds" in capsys.readouterr().out
+    assert "rot on demo n_layer=1 canon=none, 2 seeds" in capsys.readouterr().out
 
 
 def test_two_grammars_of_one_name_do_not_share_a_row(tmp_path):
