@@ -1,0 +1,7 @@
+# pretrained/cfg3i_rot: cfg3i with rotary attention, on one CPU core.
+extends = "cfg3b_rot.py"
+grammar = "cfg3i"
+out_dir = "out/cfg3i_rot"
+batch_size = 6
+muon_rate = 0.005
+max_iters = 20000
