@@ -252,8 +252,17 @@ class Grammar:
             found.append(float(length[self.root]) if settled else math.inf)
         return found[0], found[1]
 
+    @cached_property
+    def _ascii_ids(self) -> Array:
+        return np.array([0 if chr(code).isspace() else self.ids.get(chr(code), 0) for code in range(128)])
+
     def encode(self, line: str) -> Array:
         """Token ids for a line of text. A symbol that the grammar lacks gets 0, which no string holds."""
+        raw = line.strip().encode(errors="replace")
+        if line.isascii() and not raw[1::2].strip(b" "):  # single characters with spaces between, as the paper's are
+            ids = self._ascii_ids.take(np.frombuffer(raw[::2], np.uint8))
+            if ids.all():
+                return ids
         words = self.split(line)
         return np.fromiter(map(self.ids.get, words, repeat(0)), np.int64, len(words))
 
@@ -756,6 +765,8 @@ class Trees(NamedTuple):
 
         For a layered grammar that is the paper's definition. For any other L is 5, and level 1 is the root.
         """
+        if g.layered and (np.diff(self.parent[len(self.lengths) :]) >= 0).all():
+            return self._layered_labels(g.levels)
         leaves = np.flatnonzero(self.symbol < g.root)
         node = np.empty_like(leaves)
         position = np.arange(1, len(leaves) + 1)
@@ -772,6 +783,30 @@ class Trees(NamedTuple):
             node = self.parent.take(node) if row > 1 else string
         ends = boundaries[1:-1].sum(0, dtype=np.int32)  # a boundary at one level is one at all below it
         return Labels(symbols, indices, boundaries, np.where(ends > 0, g.levels - ends, 0))
+
+    def _layered_labels(self, levels: int) -> Labels:
+        """The same, faster, where the table runs level by level from left to right: there a node's place is its index."""
+        tokens = int(self.lengths.sum())
+        first = self.lengths.cumsum() - self.lengths
+        symbols, indices = np.empty((2, levels, tokens), np.int32)
+        boundaries = np.zeros((levels, tokens), bool)
+        deepest = np.zeros(tokens, np.int32)
+        low = 0
+        for row in range(levels):
+            high = len(first) + int(self.parent[len(first) :].searchsorted(low))  # this level is nodes low ... high - 1
+            start, end = self.start[low:high], self.end[low:high]
+
+            # Label the nodes, and copy each one's labels to its tokens.
+            leftmost = start.searchsorted(first)
+            index = np.arange(1, high - low + 1) - leftmost.repeat(np.diff(leftmost, append=high - low))
+            sizes = end - start
+            for table, values in ((symbols, self.symbol[low:high]), (indices, index)):
+                table[row] = values if row == levels - 1 else values.astype(np.int32).repeat(sizes)
+            boundaries[row][end - 1] = True
+            low = high
+        for row in range(levels - 2, 0, -1):
+            deepest[boundaries[row]] = row + 1
+        return Labels(symbols, indices, boundaries, deepest)
 
 
 def derive(g: Grammar, n: int, rng: np.random.Generator) -> list[tuple[Array, Array]]:
@@ -820,9 +855,11 @@ def assemble(g: Grammar, generations: list[tuple[Array, Array]]) -> Trees:
     starts = [sizes[0].cumsum() - sizes[0]]
     offset = 0  # the nodes above the parents' generation
     for k in range(1, len(generations)):
-        below = sizes[k - 1] * (symbols[k - 1] >= g.root)  # tokens that the parents still have to place
-        shift = starts[-1] - (below.cumsum() - below)
-        starts.append(shift.take(parents[k]) + sizes[k].cumsum() - sizes[k])
+        starts.append(sizes[k].cumsum() - sizes[k])
+        if not g.layered:  # make room for the tokens of earlier generations
+            below = sizes[k - 1] * (symbols[k - 1] >= g.root)  # tokens that the parents still have to place
+            shift = starts[k - 1] - (below.cumsum() - below)
+            starts[k] += shift.take(parents[k])
         parents[k] = parents[k] + offset
         offset += len(symbols[k - 1])
     start = np.concatenate(starts)
@@ -845,10 +882,13 @@ def emit(g: Grammar, terminals: Array, lengths: Array, rng: np.random.Generator)
 def sample_trees(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> tuple[list[Array], Trees]:
     """n strings and their trees. The strings are those of `sample` for the same seed."""
     rng = np.random.default_rng(seed)
-    trees = assemble(g, derive(g, n, rng))
-    leaves = np.flatnonzero(trees.symbol < g.root)
-    terminals = np.empty_like(leaves)
-    terminals[trees.start[leaves]] = trees.symbol[leaves]
+    generations = derive(g, n, rng)
+    trees = assemble(g, generations)
+    terminals = generations[-1][0]
+    if not g.layered:  # they may be in any generation
+        leaves = np.flatnonzero(trees.symbol < g.root)
+        terminals = np.empty_like(leaves)
+        terminals[trees.start[leaves]] = trees.symbol[leaves]
     return emit(g, terminals, trees.lengths, rng), trees
 
 
@@ -941,10 +981,15 @@ class Links:
         self.target, self.logw = target[order], logw[order]
         self.count = np.bincount(source, minlength=size)
         self.first = self.count.cumsum() - self.count
+        self.forks = self.count.max() > 1
 
     def follow(self, source: Array, logp: Array) -> tuple[Array, Array, Array]:
         """Every link out of each source: (the source's place in `source`, the target, logp + its weight)."""
-        owner, link = ranges(self.first.take(source), self.count.take(source))
+        if self.forks:
+            owner, link = ranges(self.first.take(source), self.count.take(source))
+        else:
+            owner = np.flatnonzero((self.count > 0).take(source))
+            link = self.first.take(source.take(owner))
         return owner, self.target.take(link), logp.take(owner) + self.logw.take(link)
 
 
@@ -1039,8 +1084,118 @@ class Binarised:
             sources = np.concatenate([whole, left, right])
             targets = np.concatenate([g.lhs, pairs, pairs])
             self.lift = closure(sources, targets, weights, self.size, mode != "sum")
+        self.completes = (
+            None  # where nothing is empty, the links of `lift` that end at a nonterminal are all that matter
+        )
+        if g.arity.all():
+            source = np.repeat(np.arange(self.size), self.lift.count)
+            done = self.lift.target < len(g.symbols)
+            self.completes = Links(source[done], self.lift.target[done], self.lift.logw[done], self.size)
         inner = right >= g.root
         self.waits = Links(left[inner], pairs[inner], np.zeros(inner.sum()), self.size)
+
+    def _nonterminals(self, items: Items) -> Items:
+        """Those of the items that are nonterminals, which are here numbered from 0."""
+        done = items.take(np.flatnonzero((items.node >= self.g.root) & (items.node < len(self.g.symbols))))
+        return done._replace(node=done.node - self.g.root)
+
+
+class _Sparse:
+    """The prefixes that wait for a nonterminal, as a list. `file` takes each width's items in turn."""
+
+    def __init__(self, nodes: Binarised, room: Array, best: bool) -> None:
+        self.nodes = nodes
+        self.room = room  # (positions,) the tokens left in each one's string
+        self.best = best
+        self.kinds = len(nodes.g.nonterminals)
+        self.inside = np.full((room.max() + 1) * len(room) * self.kinds, -np.inf)  # [width, start, nonterminal], flat
+        # For each prefix: where in `inside` to look, but for the width; the start and node that it would make;
+        # the tokens left in its string; and its value.
+        self.cell, self.target, self.reach = np.zeros((3, 0), np.int64)
+        self.logp: Array = np.zeros(0)
+
+    def file(self, items: Items, width: int) -> bool:
+        nodes = self.nodes
+        positions = len(self.room)
+        done = nodes._nonterminals(items)
+        self.inside[(width * positions + done.start) * self.kinds + done.node] = done.logp
+        owner, node, logp = nodes.waits.follow(items.node, items.logp)
+        start = items.start.take(owner)
+        cell = (start + width - width * positions) * self.kinds + nodes.right[node] - nodes.g.root
+        self.cell = np.append(self.cell, cell)
+        self.target = np.append(self.target, start * nodes.size + node)
+        self.reach = np.append(self.reach, self.room.take(start))
+        self.logp = np.append(self.logp, logp)
+        return True
+
+    def joined(self, width: int) -> Items:
+        """The items of this width that end in a nonterminal."""
+        if width % 4 == 0:  # those whose string has run out only find empty cells
+            alive = np.flatnonzero(self.reach >= width)
+            self.cell, self.target, self.reach, self.logp = (
+                x.take(alive) for x in (self.cell, self.target, self.reach, self.logp)
+            )
+        logp = self.logp + self.inside.take(self.cell + width * len(self.room) * self.kinds)
+        hit = np.flatnonzero(logp > -np.inf)
+        keys, logp = merge(self.target.take(hit), logp.take(hit), self.best)
+        start, node = np.divmod(keys, self.nodes.size)
+        return Items(start, start + width, node, logp)
+
+
+class _Dense:
+    """The same for a full chart, such as a treebank grammar's: a sum over splits is the dot product of two rows.
+
+    Sums are of plain probabilities over exp(rate * width). `file` returns False if their products could underflow.
+    """
+
+    def __init__(self, nodes: Binarised, room: Array, best: bool, rate: float) -> None:
+        self.nodes = nodes
+        self.room = room
+        self.best = best
+        self.rate = rate
+        self.zero = -np.inf if best else 0.0
+        self.longest = int(room.max())
+        self.row_of = np.zeros((len(room), nodes.size), np.int32)  # by the start and node to be made; 0 for none yet
+        self.start, self.node = np.zeros((2, 1), np.int64)  # (rows,)
+        self.left = np.full((1, self.longest + 1), self.zero)  # [row, the prefix's width]
+        shape = (len(room), len(nodes.g.nonterminals), self.longest + 1)
+        self.right = np.full(shape, self.zero)  # [end, nonterminal, longest - its width]
+
+    def file(self, items: Items, width: int) -> bool:
+        if not self.best:
+            scaled = items.logp - self.rate * width
+            if np.abs(scaled).max(initial=0) > 330:
+                return False
+            items = items._replace(logp=np.exp(scaled))
+        done = self.nodes._nonterminals(items)
+        self.right[done.end, done.node, self.longest - width] = done.logp
+
+        # Few prefixes can begin at any one position, so rows are handed out as they turn up.
+        owner, node, value = self.nodes.waits.follow(items.node, items.logp)
+        start = items.start.take(owner)
+        fresh = np.flatnonzero(self.row_of[start, node] == 0)
+        self.row_of[start[fresh], node[fresh]] = len(self.start) + np.arange(len(fresh))
+        self.start = np.append(self.start, start[fresh])
+        self.node = np.append(self.node, node[fresh])
+        if len(self.start) > len(self.left):
+            more = 2 * len(self.start) - len(self.left)
+            self.left = np.pad(self.left, ((0, more), (0, 0)), constant_values=self.zero)
+        self.left[self.row_of[start, node], width] = value
+        return True
+
+    def joined(self, width: int) -> Items:
+        rows = 1 + np.flatnonzero(self.room.take(self.start[1:]) >= width)
+        start, node = self.start.take(rows), self.node.take(rows)
+        needs = (start + width) * self.right.shape[1] + self.nodes.right.take(node) - self.nodes.g.root
+        rights = self.right.reshape(-1, self.longest + 1)[:, self.longest - width + 1 : self.longest]
+        values = np.empty(len(rows))
+        step = 1 + 60_000 // width  # as many rows as the processor's cache holds
+        for first in range(0, len(rows), step):
+            part = slice(first, first + step)
+            left, right = self.left[rows[part], 1:width], rights[needs[part]]  # each (step, splits)
+            values[part] = np.add(left, right, out=left).max(1) if self.best else np.vecdot(left, right)
+        items = Items(start, start + width, node, values).take(np.flatnonzero(values > self.zero))
+        return items if self.best else items._replace(logp=np.log(items.logp) + self.rate * width)
 
 
 class Chart:
@@ -1112,11 +1267,16 @@ class Chart:
 
     def extend(self, items: Items, symbols: Items, count: Array) -> Items:
         """Each item joined to each of the `symbols` that start where it ends; `count` tallies their starts."""
+        return self._extend(items, symbols, count, count.cumsum() - count)
+
+    def _extend(self, items: Items, symbols: Items, count: Array, before: Array) -> Items:
         row = self.nodes.row.take(items.node)
         many = count.take(items.end) * (row > 0)
-        first = (count.cumsum() - count).take(items.end)
+        first = before.take(items.end)
         column = self.nodes.column.take(symbols.node)
-        cuts = many.cumsum().searchsorted(np.arange(1 << 20, many.sum(), 1 << 20))  # a million pairs at a time
+        cuts = np.arange(1 << 20, many.sum(), 1 << 20)  # a million pairs at a time
+        if len(cuts):
+            cuts = many.cumsum().searchsorted(cuts)
         parts = []
         for lo, hi in pairwise([0, *cuts, len(row)]):
             a, b = ranges(first[lo:hi], many[lo:hi])
@@ -1138,51 +1298,59 @@ class Chart:
         layers = []
         for level in range(self.g.levels, 1, -1):
             count = np.bincount(symbols.start, minlength=len(self.tokens))
+            before = count.cumsum() - count
             layer = [symbols]
             for _ in range(self.g.arity[self.g.level[self.g.lhs] == level - 1].max() - 1):
-                layer.append(self.extend(layer[-1], symbols, count))
+                layer.append(self._extend(layer[-1], symbols, count, before))
             layers.append(layer)
             symbols = self.lifted(concat(layer))
         return [[symbols], *reversed(layers)]
 
     def by_width(self, leaves: Items) -> list[Items]:
         """Any other grammar takes spans from short to long. Prefixes wait for the nonterminal they need next."""
-        g = self.g
-        nodes = self.nodes
         longest = int(self.lengths.max())
-        positions, kinds = len(self.tokens), len(g.nonterminals)
-        self.reserve(longest * positions * kinds // 4)  # a cell takes a quarter of an item's bytes
-        inside = np.full((longest + 1) * positions * kinds, -np.inf)  # [width, start, nonterminal], flat
+        positions = len(self.tokens)
+        self.reserve(longest * positions * len(self.g.nonterminals) // 4)  # a cell takes a quarter of an item's bytes
         room = self.last[self.string] - np.arange(positions)
         count = np.bincount(leaves.start, minlength=positions)
-        # For each waiting prefix: where in `inside` to look, but for the width; the start and node that it
-        # would make; the tokens left in its string; and its value.
-        cell, target, reach = np.zeros((3, 0), np.int64)
-        weight: Array = np.zeros(0)
+        before = count.cumsum() - count
+        waiting: _Sparse | _Dense = _Sparse(self.nodes, room, self.best)
         found = [self.lifted(leaves)]
+        filed = 0
         for width in range(2, longest + 1):
-            new = found[-1]
-            self.reserve(len(new.node))
-            done = new.take(np.flatnonzero((new.node >= g.root) & (new.node < len(g.symbols))))
-            inside[((width - 1) * positions + done.start) * kinds + done.node - g.root] = done.logp
+            self.reserve(len(found[-1].node))
 
-            owner, node, logp = nodes.waits.follow(new.node, new.logp)
-            start, end = new.start.take(owner), new.end.take(owner)
-            cell = np.append(cell, (end - (width - 1) * positions) * kinds + nodes.right[node] - g.root)
-            target = np.append(target, start * nodes.size + node)
-            reach = np.append(reach, room.take(start))
-            weight = np.append(weight, logp)
-            if width % 4 == 0:  # those whose string has run out only find empty cells
-                alive = np.flatnonzero(reach >= width)
-                cell, target, reach, weight = cell[alive], target[alive], reach[alive], weight[alive]
+            # Short spans show whether the chart is full. A change of tables files all the items again.
+            if width == 13 and isinstance(waiting, _Sparse) and self._is_full(waiting, found):
+                rate = (np.median(found[11].logp) - np.median(found[5].logp)) / 6
+                waiting, filed = _Dense(self.nodes, room, self.best, rate), 0
+            while filed < len(found):
+                filed += 1
+                if not waiting.file(found[filed - 1], filed):
+                    waiting, filed = _Sparse(self.nodes, room, self.best), 0
 
-            logp = weight + inside.take(cell + width * positions * kinds)
-            hit = np.flatnonzero(logp > -np.inf)
-            keys, logp = merge(target.take(hit), logp.take(hit), self.best)
-            start, node = np.divmod(keys, nodes.size)
-            by_terminal = self.extend(new, leaves, count)
-            found.append(self.lifted(concat([Items(start, start + width, node, logp), by_terminal])))
+            # An item of this width ends in a nonterminal or in a token.
+            prefixes = concat([waiting.joined(width), self._extend(found[-1], leaves, count, before)])
+            found.append(self._with_nonterminals(prefixes, width))
         return found
+
+    def _is_full(self, waiting: _Sparse, found: list[Items]) -> bool:
+        """Whether dense rows would be a quarter full, with a guess at their size within the limit."""
+        longest = int(self.lengths.max())
+        rows = len(np.unique(waiting.target))
+        fits = max(4 * rows * longest, len(self.tokens) * self.nodes.size) < MAX_CHART
+        has_rate = len(found[5].node) > 0 and len(found[11].node) > 0
+        return longest > 24 and fits and has_rate and len(waiting.target) > rows * len(found) / 4
+
+    def _with_nonterminals(self, prefixes: Items, width: int) -> Items:
+        """`lifted`, for distinct prefixes of one width. Unless something can be empty, that needs no sort."""
+        if self.nodes.completes is None or self.budget < math.inf:
+            return self.lifted(prefixes)
+        size = len(self.g.symbols)
+        owner, node, logp = self.nodes.completes.follow(prefixes.node, prefixes.logp)
+        keys, logp = merge((prefixes.start * size).take(owner) + node, logp, self.best)
+        start, node = np.divmod(keys, size)
+        return concat([prefixes, Items(start, start + width, node, logp)])
 
 
 def over_charts(
@@ -1212,7 +1380,7 @@ def over_charts(
             load = 0
         batches[-1].append(k)
         n = len(strings[k]) + 1  # a batch should fit the processor's cache: guess at its entries for each position
-        entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 500) // 4)
+        entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 500) // 8)
         load += n * max(20, entries) / 1_000_000
     with ThreadPool(min(4, os.cpu_count() or 1)) as pool:  # unlike concurrent.futures, it lets Ctrl-C through at once
         found = [result for part in pool.imap(work, batches) for result in part]
@@ -1308,11 +1476,13 @@ def check_command(s: Settings) -> None:
     g = load(s.grammar, s.mean_length)
     good = total = 0
     for rows in read_strings(g, s.input[0]):
+        verdicts = []
         for row, value in zip(rows, log2p(g, [string for _, _, string in rows]).tolist(), strict=True):
             is_valid = value > -math.inf
-            print(verdict(g, *row, valid=is_valid, log2p=value if is_valid else None))
+            verdicts.append(verdict(g, *row, valid=is_valid, log2p=value if is_valid else None))
             good += is_valid
-            total += 1
+        print("\n".join(verdicts))
+        total += len(rows)
     print(f"{good:,} of {total:,} strings are valid", file=sys.stderr)
 
 

@@ -15,7 +15,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -65,24 +66,39 @@ def continuations(chart: cfg.Chart, items: cfg.Items, ahead: Array, base: int) -
     return items.end.take(owner.take(keep)), (pair - a * len(chart.g.symbols)).take(keep), logp.take(keep)
 
 
+def _within(chart: cfg.Chart, level: int, ahead: Array) -> tuple[Array, Array, Array]:
+    """The `continuations` of the rules of one level that have begun, from that level's `ahead`."""
+    base = int(np.argmax(chart.g.level == level))
+    expected = _by_row(np.maximum, ahead) > -np.inf
+    found = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
+    for items in chart.layers[level][:-1]:  # the longest prefixes are whole rules
+        found.append(continuations(chart, items.take(np.flatnonzero(expected.take(items.start))), ahead, base))
+    at, b, logp = map(np.concatenate, zip(*found, strict=True))
+    return at, b, logp
+
+
+def _by_row(operation: np.ufunc, x: Array) -> Array:
+    """`operation.reduce(x, 1)`, which numpy does far more slowly on short rows."""
+    return reduce(operation, x.T)
+
+
 def descend(chart: cfg.Chart, level: int, ahead: Array) -> Iterator[Array]:
     """From `ahead` at one level of a layered grammar, (positions, the level's symbols), that of each level below."""
     g = chart.g
     corners = predictions(chart.nodes)[1]
-    for layer in chart.layers[level:]:
-        base = int(np.argmax(g.level == level))
-        below = np.flatnonzero(g.level == level + 1)
+    for upper in range(level, g.levels):
+        base = int(np.argmax(g.level == upper))
+        below = np.flatnonzero(g.level == upper + 1)
+
+        # A symbol is expected as the first of a rule, or as a later one.
         known = np.flatnonzero(ahead > -np.inf)
         at = known // ahead.shape[1]
         owner, b, logp = corners.follow(known - at * ahead.shape[1] + base, ahead.take(known))
-        found = [(at.take(owner), b, logp)]
-        expected = np.bincount(at, minlength=len(ahead)) > 0
-        for items in layer[:-1]:  # the longest prefixes are whole rules
-            found.append(continuations(chart, items.take(np.flatnonzero(expected.take(items.start))), ahead, base))
+        found = [(at.take(owner), b, logp), _within(chart, upper, ahead)]
+
         at, b, logp = map(np.concatenate, zip(*found, strict=True))
         keys, logp = cfg.merge(at * len(below) + b - below[0], logp)
         ahead = np.full((len(ahead), len(below)), -np.inf)
-        level = level + 1
         ahead.ravel()[keys] = logp
         yield ahead
 
@@ -114,14 +130,42 @@ def sweep(chart: cfg.Chart) -> Array:
     return ahead
 
 
+def _layered_weights(chart: cfg.Chart) -> Array:
+    """The rows before they are normalised, (1 + terminals, positions). The last step down needs no logarithms."""
+    g = chart.g
+    level = g.levels - 1
+    ahead = [root_ahead(chart), *islice(descend(chart, 1, root_ahead(chart)), level - 1)][-1]
+    at, b, logp = _within(chart, level, ahead)
+
+    # Scale each position by its largest term.
+    top = np.maximum(chart.whole, _by_row(np.maximum, ahead))
+    np.maximum.at(top, at, logp)
+    top[top == -np.inf] = 0
+
+    # A terminal goes on with a rule, or begins one.
+    weights = np.zeros((g.root, len(top)))
+    np.add.at(weights.ravel(), b * len(top) + at, np.exp(logp - top.take(at)))
+    corners = predictions(chart.nodes)[1]
+    for a, logs in zip(np.flatnonzero(g.level == level), ahead.T, strict=True):
+        _, firsts, logw = corners.follow(np.array([a]), np.zeros(1))
+        weights[firsts] += np.exp(logw)[:, None] * np.exp(logs - top)
+    weights[0] = np.exp(chart.whole - top)
+    return weights
+
+
+def _general_weights(chart: cfg.Chart) -> Array:
+    logs = sweep(chart)[:, : chart.g.root]
+    logs[:, 0] = chart.whole
+    top = logs.max(1, keepdims=True)
+    return np.exp(logs - np.where(top > -np.inf, top, 0)).T
+
+
 def read_rows(chart: cfg.Chart) -> list[Array]:
     g = chart.g
-    ahead = list(descend(chart, 1, root_ahead(chart)))[-1] if g.layered else sweep(chart)[:, 1 : g.root]
-    logs = np.concatenate([chart.whole[None], ahead.T])  # (1 + terminals, positions)
-    top = logs.max(0)
-    possible = top > -np.inf
-    rows = np.exp(logs - np.where(possible, top, 0))
-    rows = (rows / rows.sum(0).clip(1)).T
+    weights = _layered_weights(chart) if g.layered else _general_weights(chart)
+    total = weights.sum(0)
+    possible = total > 0
+    rows = (weights / np.where(possible, total, 1)).T
     rows = rows @ g.emission if g.bags else rows.copy()
     counts = np.add.reduceat(possible, chart.first)
     return [rows[first : first + count] for first, count in zip(chart.first.tolist(), counts.tolist(), strict=True)]

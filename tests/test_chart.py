@@ -192,3 +192,47 @@ def test_commands(tmp_path, capsys):
     assert [len(r["probs"]) for r in results["next"]] == [3, 1, 2, 2]
     assert [r["tree"] for r in results["parse"]] == ["(S -LRB- (S) -RRB-)", None, None, None]
     assert [r["edits"] for r in results["edits"]] == [0, 2, 1, None]
+
+
+FULL = {
+    "plain": "S -> S S [3] | S A S [1] | 'a' [6] | 'b' [4]\nA -> A S [1] | 'b' [3] | S [1]",
+    "empty": "S -> S S [3] | S A S [1] | 'a' [6] | 'b' [4]\nA -> A S [1] | 'b' [3] | ε [1]",
+    "underflows": "S -> S S [3] | 'a' [6] | 'b' [1e-60]",
+}
+
+
+@pytest.mark.parametrize("name", FULL)
+@pytest.mark.parametrize("mode", ["sum", "best", "edits"])
+def test_dense_tables_give_the_sparse_chart(name, mode, monkeypatch):
+    g = cfg.parse(FULL[name])
+    strings = [g.encode(text) for text in ("a " * 60 + "b " * 14 + "a " * 9, "a b a " * 9, "a", "a " * 20 + "c a")]
+    filed = []
+    file = cfg._Dense.file
+    monkeypatch.setattr(cfg._Dense, "file", lambda *arguments: filed.append(file(*arguments)) or filed[-1])
+    dense = cfg.Chart(g, strings, mode)
+    assert filed and all(filed) == (name != "underflows" or mode != "sum")
+
+    monkeypatch.setattr(cfg.Chart, "_is_full", lambda *_: False)
+    sparse = cfg.Chart(g, strings, mode)
+    ours, theirs = (chart.merged(cfg.concat(chart.layers[0])) for chart in (dense, sparse))
+    for column in range(3):
+        np.testing.assert_array_equal(ours[column], theirs[column])
+    np.testing.assert_allclose(ours.logp, theirs.logp, rtol=0, atol=1e-10 if mode == "sum" else 0)
+
+
+def test_a_full_chart_counts_catalan_trees():
+    n = 400
+    g = cfg.parse("S -> S S [0.01] | 'a' [0.99]")
+    trees = math.comb(2 * n - 2, n - 1) // n
+    expected = math.log2(trees) + (n - 1) * math.log2(0.01) + n * math.log2(0.99)
+    assert cfg.log2p(g, [np.ones(n, int)])[0] == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("name", ["demo", "cfg3f"])
+def test_labels_by_level_are_those_of_any_tree(name):
+    g = cfg.load(name)
+    _, trees = cfg.sample_trees(g, 20, 0)
+    by_level = trees.labels(g)
+    g.layered = False
+    for ours, general in zip(by_level, trees.labels(g), strict=True):
+        np.testing.assert_array_equal(ours, general, strict=True)
