@@ -125,8 +125,12 @@ def authors_work(s: Settings, work: str) -> Timing:
 # ------------------------------------------------------------------------------------------ models
 
 
+def _rows(s: Settings) -> int:
+    return max(1, s.num_samples // 125)
+
+
 def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
-    """n AdamW steps, or n strings of 250 tokens generated in one batch. Both count tokens."""
+    """n AdamW steps, or n strings of 250 tokens, generated in batches of the usual size. Both count tokens."""
     import torch  # here, so that the grammars' memory is measured without it
 
     if TYPE_CHECKING or not __package__:
@@ -146,7 +150,8 @@ def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
     learner = train.Learner(recipe, run, stream.scale)
     batch = stream.make(0)[0].share(0, 1, device)
     step: Callable[[], Any] = lambda: learner.step(batch, 0).item()  # noqa: E731
-    generate: Callable[[], Any] = lambda: run.gpt.eval().generate([[run.vocabulary.bos]] * n, 251)  # noqa: E731
+    prompts = [[run.vocabulary.bos]] * n
+    generate: Callable[[], Any] = lambda: run.gpt.eval().generate(prompts, 251, batch_size=_rows(s))  # noqa: E731
     if variant == "nanoGPT":
         module = peer(str(s.nanogpt), "model.py")
         theirs = module.GPT(module.GPTConfig(vocab_size=run.vocabulary.size, bias=False, **shape)).to(device)
@@ -195,7 +200,7 @@ def apart(job: Callable[..., Timing], *arguments: Any) -> Result:
 
 def compared(s: Settings, work: str) -> Iterator[list[str]]:
     """The table's rows for one kind of work."""
-    n = {"step": 3, "generate": max(1, s.num_samples // 125)}.get(work, s.num_samples)
+    n = {"step": 3, "generate": _rows(s)}.get(work, s.num_samples)
     unit = "strings" if work in ("check", "rows") else "tokens"
     theirs = None
     if work in ("step", "generate"):

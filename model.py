@@ -138,11 +138,14 @@ class Canon(nn.Module):
         return y.squeeze(2).mT.to(x.dtype)
 
 
-def skew(x: Tensor, first: int) -> Tensor:
-    """For x of shape (..., T, R) with R > T, the view out[..., a, b] = x[..., a, first + b - a]."""
+def skew(x: Tensor, first: int, width: int | None = None) -> Tensor:
+    """For x of shape (..., T, R) with R > T, the view out[..., a, b] = x[..., a, first + b - a], `width` or T wide."""
     T, R = x.shape[-2:]
-    flat = x.flatten(-2)[..., first : first + T * (R - 1)]
-    return flat.unflatten(-1, (T, R - 1))[..., :T]  # rows that are one shorter each start one further left
+    if torch.compiler.is_compiling():
+        flat = x.flatten(-2)[..., first : first + T * (R - 1)]
+        return flat.unflatten(-1, (T, R - 1))[..., : width or T]  # rows that are one shorter each start further left
+    x = x.contiguous()  # the same in one step, since each slice would copy the gradient
+    return x.as_strided((*x.shape[:-1], width or T), (*x.stride()[:-2], R - 1, 1), x.storage_offset() + first)
 
 
 def _distances(q: Tensor, past: int) -> Tensor:
@@ -216,6 +219,8 @@ class Attention(nn.Module):
                     y = F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=T > 1)
                 else:
                     y = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+            elif relative is not None and self.config.causal and not hook and _blocks_are_faster(q):
+                y = self._rel_in_blocks(q, k, v, relative, dropout)
             else:
                 scores = self.scores(q, k, relative, past)
                 if mask is not None:
@@ -262,10 +267,8 @@ class Attention(nn.Module):
 
     def _rel_scores(self, q: Tensor, k: Tensor, relative: Tensor, past: int) -> Tensor:
         """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size). `relative` embeds distances up to past + T - 1."""
-        _, heads, T, size = q.shape
-        q_rel, k_rel = self.c_rel(relative).view(-1, 2, heads, size).permute(1, 2, 0, 3)  # (heads, distances, size)
-        q = q / math.sqrt(3 * size)
-        q_rel = q_rel / math.sqrt(3 * size)
+        T = q.size(2)
+        q, q_rel, k_rel = self._rel_parts(q, relative)
         scores = q @ k.mT
         if T == 1:  # the keys lie at distances past ... 0
             scores += torch.einsum("bhjd,hid->bhji", q, k_rel[:, -past - 1 :].flip(1))
@@ -274,6 +277,31 @@ class Attention(nn.Module):
             scores += skew(q @ k_rel.flip(1).mT, T - 1)
             scores += skew(k @ q_rel.mT, len(relative) - T).mT
         return scores
+
+    def _rel_parts(self, q: Tensor, relative: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scaled queries; and the distances' scaled queries and their keys, each (heads, distances, size)."""
+        _, heads, _, size = q.shape
+        q_rel, k_rel = self.c_rel(relative).view(-1, 2, heads, size).permute(1, 2, 0, 3)
+        return q / math.sqrt(3 * size), q_rel / math.sqrt(3 * size), k_rel
+
+    def _rel_in_blocks(self, q: Tensor, k: Tensor, v: Tensor, relative: Tensor, dropout: float) -> Tensor:
+        """Causal attention by `_rel_scores`, 64 queries at a time, which skips most of what the mask would hide."""
+        T, n = q.size(2), 64
+        q, q_rel, k_rel = self._rel_parts(q, relative)
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        future = torch.full((n, n), -math.inf, dtype=q.dtype).triu(1)
+        tiles = []  # for each block of keys, the terms q_(j-i) . k_i with the blocks of queries that are still to come
+        means = []
+        for first, queries, keys in zip(range(0, T, n), q.split(n, 2), k.split(n, 2), strict=True):
+            rows = queries.size(2)
+            end = first + rows
+            tiles.append(iter(skew(keys @ q_rel[:, : T - first + 1].mT, 1, T - first).split(n, 3)))
+            scores = queries @ k[:, :, :end].mT  # (B, heads, rows, end)
+            scores += skew(queries @ k_rel[:, : end + 1].flip(1).mT, rows - 1, end)
+            scores += torch.cat([next(tile) for tile in tiles], 2).mT
+            scores.detach()[..., first:] += future[:rows, :rows]  # a constant, which autograd need not know of
+            means.append(F.dropout(scores.softmax(-1), dropout) @ v[:, :, :end])
+        return torch.cat(means, 2)
 
     def _pos_scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
         # Negative distances are masked anyway. Clamping them to 0 would make CUDA sum half of the gradient serially.
@@ -305,6 +333,12 @@ def _fused_is_faster(q: Tensor) -> bool:
     """It is, except on a CPU for a single query, and there 3 times slower in bfloat16's backward pass."""
     single = q.size(2) == 1
     return not (q.is_cpu and (single or (q.dtype == torch.bfloat16 and q.requires_grad)))
+
+
+def _blocks_are_faster(q: Tensor) -> bool:
+    """They are on a CPU, once the scores outgrow its cache."""
+    B, heads, T, _ = q.shape
+    return q.is_cpu and T > 128 and B * heads * T * T > 1_500_000 and not torch.compiler.is_compiling()
 
 
 def _weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
@@ -429,13 +463,31 @@ class LanguageModel(nn.Module):
         stop: Sequence[int] = (),
         temperature: float = 1.0,
         generator: torch.Generator | None = None,
+        batch_size: int | None = None,
     ) -> tuple[list[list[int]], list[float]]:
         """Continue each prompt until it draws a token in `stop`, which is kept, or has `max_length` tokens.
 
         Returns the rows, prompts included, and the log probability of what was drawn. Temperature 0 is greedy.
+        `batch_size` prompts are run at a time, which sets the memory; by default all are.
         """
         if not self.config.causal:
             raise ValueError("an encoder cannot generate")
+        size = batch_size or max(1, len(prompts))
+        rows, logp = [], []
+        for first in range(0, len(prompts), size):
+            new_rows, new_logp = self._generate(prompts[first : first + size], max_length, stop, temperature, generator)
+            rows += new_rows
+            logp += new_logp
+        return rows, logp
+
+    def _generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_length: int,
+        stop: Sequence[int],
+        temperature: float,
+        generator: torch.Generator | None,
+    ) -> tuple[list[list[int]], list[float]]:
         device = self.device
         max_length = max(max_length, *map(len, prompts))
         is_stop = torch.zeros(self.config.vocab_size, dtype=torch.bool, device=device)

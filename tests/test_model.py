@@ -126,3 +126,25 @@ def test_muon_follows_torchs():
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("length", [64, 130, 192])
+def test_rel_in_blocks_has_the_same_logits_and_gradients(length, monkeypatch):
+    gpt = model.GPT(model.GPTConfig(block_size=192, n_layer=2, n_head=2, n_embd=16, attention="rel")).double()
+    idx = torch.randint(5, (3, length))
+    found = []
+    for blocks in (False, True):
+        monkeypatch.setattr(model, "_blocks_are_faster", lambda q, blocks=blocks: blocks)
+        logits = gpt(idx)
+        found.append([logits, *torch.autograd.grad(logits.square().sum(), list(gpt.parameters()))])
+    torch.testing.assert_close(*found)
+
+
+def test_generation_in_batches():
+    gpt = helpers.random_gpt("rot")
+    prompts = [[4, token] for token in range(4)] + [[4]]
+    sizes = []
+    gpt.lm_head.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
+    rows, _ = gpt.generate(prompts, 12, temperature=0, batch_size=2)
+    assert max(sizes) == 2
+    assert rows == gpt.generate(prompts, 12, temperature=0)[0]
