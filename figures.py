@@ -95,7 +95,8 @@ def string_with_rows(
         panels += [("model", np.exp(logp), grey), ("model - exact", gap, plot.centred(gap))]
     title += "\nA string under its most probable tree, and the probability of each token given those before it"
     title += f" (the {len(shown)} likeliest of {len(columns)})" if len(shown) < len(columns) else ""
-    size = (min(30, 3 + 0.16 * len(string)), 1.2 + 0.1 * len(shown))
+    ticks = 0.08 * max(len(columns[t]) for t in shown)  # inches
+    size = (min(30, 2.6 + ticks + 0.17 * len(string)), 1.2 + 0.1 * len(shown))
     ratios = [2.5] + [1] * len(panels)
     with plot.page(path, title, (len(ratios), 1), size, sharex=True, height_ratios=ratios) as axes:
         for ax, (name, rows, options) in zip(axes[1:, 0], panels, strict=True):
@@ -323,13 +324,15 @@ def interventions(path: Path, title: str, r: Results) -> None:
 def links(path: Path, title: str, tree: list[Any], tokens: list[str], found: list[tuple[int, int, float]]) -> None:
     title += ": a string under its most probable tree"
     title += "\nArrows run from query to key: the strongest links of any head, above its mean at that distance"
-    with plot.page(path, title, (1, 1), (max(9, min(30, 2 + 0.16 * len(tokens))), 5)) as ((ax,),):
+    with plot.page(path, title, (1, 1), (max(9, min(30, 2 + 0.16 * len(tokens))), 3)) as ((ax,),):
         plot.tree(ax, tree, tokens)
         for j, i, strength in found:
             arc = {"arrowstyle": "->", "connectionstyle": f"arc3,rad={-min(0.9, 2 / math.sqrt(j - i))}"}
             line = {"color": "C3", "alpha": 0.7, "linewidth": 2 * strength / found[0][2]}
-            ax.annotate("", (i, -0.15), (j, -0.15), arrowprops={**arc, **line})
-        ax.set_ylim(bottom=-0.7 * ax.get_ylim()[1])
+            ax.annotate("", (i, -0.4), (j, -0.4), arrowprops={**arc, **line})
+        inches = ax.figure.get_figheight()  # the tree keeps these, and the arrows get 2 more below it
+        ax.figure.set_figheight(inches + 2)
+        ax.set_ylim(bottom=-0.5 - 2.4 / inches * (ax.get_ylim()[1] + 0.5))
 
 
 # ------------------------------------------------------------------------- implicit.py and robust.py

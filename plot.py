@@ -74,7 +74,7 @@ def heat_map(
 
 
 def tree(ax: Any, root: list[Any], tokens: Sequence[str]) -> None:
-    """A nested tree from `exact.parse`, over its tokens at x = 0, 1, ... and y = 0."""
+    """A nested tree from `exact.parse`, over its tokens at x = 0, 1, ... and y = 0. The page grows if it must."""
     # List the nodes from left to right, each before those below it.
     nodes: list[Any] = []
     parents = []
@@ -97,17 +97,50 @@ def tree(ax: Any, root: list[Any], tokens: Sequence[str]) -> None:
             low[up], high[up] = min(low[up], low[k]), max(high[up], high[k])
             height[up] = max(height[up], height[k] + 1)
 
-    font = {"ha": "center", "va": "center", "fontsize": 8 if len(tokens) <= 120 else 5}
-    for k in np.flatnonzero(low <= high).tolist():
+    # Turn the labels that are wider than their span, and make each row as tall as its labels. Sizes are in points.
+    size = 8 if len(tokens) <= 120 else 5
+    drawn = np.flatnonzero(low <= high).tolist()
+    names = {k: tokens[int(low[k])] if leaf[k] else nodes[k][0] for k in drawn}
+    widths = {k: _points_wide(name, size) for k, name in names.items()}
+    margins = 130 + max((widths[k] for k in drawn if leaf[k]), default=0)  # other panels have tokens as their ticks
+    per_token = (72 * ax.figure.get_figwidth() - margins) / (len(tokens) + 1)
+    turned = {k: len(names[k]) > 2 and widths[k] > per_token * (high[k] - low[k] + 1) for k in drawn}
+    tall = np.full(int(height[0]) + 1, 2.0 * size)
+    for k in drawn:
+        if turned[k]:
+            tall[int(height[k])] = max(tall[int(height[k])], widths[k] + size)
+    middles = tall.cumsum() - tall / 2
+    y = middles[height.astype(int)] / (2 * size) - 0.5  # a row of plain labels is 1 high
+    _heighten(ax, tall.sum() / 72)
+
+    for k in drawn:
         x = (low[k] + high[k]) / 2
         up = parents[k]
-        colour = f"C{int(height[k] - 1) % 10}"
         if up >= 0:
-            ax.plot([x, (low[up] + high[up]) / 2], [height[k], height[up]], color="0.7", linewidth=0.6, zorder=1)
+            ax.plot([x, (low[up] + high[up]) / 2], [y[k], y[up]], color="0.7", linewidth=0.6, zorder=1)
+        colour = "black" if leaf[k] else f"C{int(height[k] - 1) % 10}"
         box = {"facecolor": "white", "edgecolor": "none" if leaf[k] else colour, "pad": 1, "linewidth": 0.6}
-        if leaf[k]:
-            ax.text(x, 0, tokens[int(x)], rotation=90 * (len(tokens[int(x)]) > 2), bbox=box, **font)
-        else:
-            ax.text(x, height[k], nodes[k][0], color=colour, bbox=box, **font)
-    ax.set(xlim=(-0.5, len(tokens) + 0.5), ylim=(-0.5, height[0] + 0.5))
+        font = {"ha": "center", "va": "center", "fontsize": size, "rotation": 90 * turned[k]}
+        ax.text(x, y[k], names[k], color=colour, bbox=box, **font)
+    ax.set(xlim=(-0.5, len(tokens) + 0.5), ylim=(-0.5, tall.sum() / (2 * size) - 0.5))
     ax.axis("off")
+
+
+def _heighten(ax: Any, inches: float) -> None:
+    """Give the first row of a page at least this height, and leave the others theirs."""
+    grid = ax.get_gridspec()
+    ratios = np.array(grid.get_height_ratios(), float)
+    heights = max(0.5, ax.figure.get_figheight() - 0.7 - 0.15 * len(ratios)) * ratios / ratios.sum()  # less the titles
+    lacking = min(30, inches - heights[0])
+    if lacking > 0:
+        heights[0] += lacking
+        grid.set_height_ratios(heights)
+        ax.figure.set_figheight(ax.figure.get_figheight() + lacking)
+
+
+def _points_wide(text: str, size: float) -> float:
+    from matplotlib.font_manager import FontProperties
+    from matplotlib.textpath import text_to_path
+
+    with warnings.catch_warnings(action="ignore"):  # `page` tells of missing glyphs
+        return text_to_path.get_text_width_height_descent(text, FontProperties(size=size), ismath=False)[0] + 3

@@ -14,6 +14,7 @@ import exact
 import judge
 import measures
 import report
+import plot
 import sample
 
 import helpers
@@ -192,3 +193,15 @@ def test_the_manuals_example_of_a_fork():
     (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/analyses.md").read_text("utf-8"), re.S)
     exec(code, scope := {})
     assert 0 < scope["results"]["kl"] < 1 and 0 <= scope["results"]["accuracy"][0] <= 1
+
+
+def test_long_words_in_a_tree_do_not_overlap(tmp_path):
+    g = cfg.parse(
+        "Sentence -> NounPhrase VerbPhrase\nNounPhrase -> Determiner CommonNoun\nVerbPhrase -> TransitiveVerb NounPhrase\n"
+        "Determiner -> 'the'\nCommonNoun -> 'electroencephalographer'\nTransitiveVerb -> 'misunderstood'"
+    )
+    (tree,) = exact.parse(g, cfg.sample(g, 1))
+    with plot.page(tmp_path / "tree.png", "title", (1, 1), (3, 1)) as ((ax,),):
+        plot.tree(ax, ["Text", tree, tree, tree], g.decode(cfg.sample(g, 1)[0]).split() * 3)
+    boxes = [text.get_window_extent() for text in ax.texts]
+    assert len(boxes) == 43 and not any(a.overlaps(b) for k, a in enumerate(boxes) for b in boxes[:k])
