@@ -59,14 +59,12 @@ class Settings:
     distinct_symbols: bool = False  # random: no symbol repeats within a rule
     words: bool = False  # induce: the terminals are words, not part-of-speech tags
     min_count: int = 1  # induce: drop rules seen fewer times than this
-    bags: str = "disjoint"  # bags: disjoint, overlap, or a file with lines such as `1: cat dog`
+    bags: str = "disjoint"  # bags: disjoint, overlap, drawn, or a file with lines such as `1: cat dog`
     bag_tokens: int = 300  # bags: how many tokens to deal out
-    bag_weights: Literal["uniform", "rank"] = "uniform"  # bags: rank draws a bag's k-th token with weight 1/k
+    bag_weights: Literal["uniform", "rank", "linear"] = "uniform"  # bags: the k-th token has weight 1, 1/k or k
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
     length: int | None = None  # sample: only strings of this many tokens, drawn exactly; any mean length will do
-    rhm: tuple[
-        int, ...
-    ] = ()  # random: the Random Hierarchy Model, as v m s L: symbols, rules each, their length, levels
+    rhm: tuple[int, ...] = ()  # random: the Random Hierarchy Model's v m s L: symbols, rules each, their length, levels
 
     def __post_init__(self) -> None:
         if min(self.seed, self.num_samples) < 0:

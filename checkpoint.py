@@ -19,7 +19,7 @@ if TYPE_CHECKING or not __package__:
 else:
     from . import adapter, cfg, conditional, configurator, data, model
 
-FORMAT = 2  # 2 adds runs of a user's own model. Those of our GPT are still written as 1
+FORMAT = 2  # 2 adds a user's own model, and untied embeddings. Runs with neither are written as 1
 _SHIPPED = Path(__file__).parent / "pretrained"
 
 
@@ -35,9 +35,7 @@ class Run:
     folder: Path = Path()  # where results go
     seconds: float = 0.0  # spent on steps so far
     losses: list[tuple[float, float]] = field(default_factory=list)  # (sum, targets) of each step since an evaluation
-    extended: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # (step, the old max_iters) each time that it was raised
+    extended: list[tuple[int, int]] = field(default_factory=list)  # (step, the old max_iters) whenever that rose
     job: str | None = None  # what Slurm or torchrun called the job that began the run
     batch_mb: float | None = None  # for analyses, and not saved: see judge.at_once
     corpus: list[np.ndarray] = field(default_factory=list)  # the strings of train_file
@@ -124,12 +122,15 @@ def save(run: Run, path: Path, half: bool = False) -> None:
     require_finite(run)
     own = isinstance(run.gpt, adapter.Adapter)
     net = run.gpt.net if own else run.gpt
+    config = asdict(run.gpt.config)
+    if config.get("tied"):  # which format 1 takes for granted
+        del config["tied"]
     contents = {
-        "format": 2 if own else 1,
+        "format": 2 if own or "tied" in config else 1,
         "grammar": cfg.to_text(run.g),
         "grammar_name": run.g.name,
         "vocabulary": asdict(run.vocabulary),
-        "config": asdict(run.gpt.config),
+        "config": config,
         "model": (copy.deepcopy(net).half() if half else net).state_dict(),
         "optimizer": None if half else run.optimizer,
         "settings": run.settings,

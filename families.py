@@ -95,14 +95,19 @@ def bags(
 ) -> dict[str, dict[str, float]]:
     """Bags for `cfg.Grammar`, from a file with lines such as `1: cat dog`, or dealt out from the tokens w1, w2, ...
 
-    Every dealt token has a home bag. With `overlap` it also joins each other bag with probability 1/4,
-    which for three terminals puts half the tokens in each bag.
+    With `disjoint` every token has one bag. With `overlap` it also joins each other bag with probability 1/4, which
+    for three terminals puts half the tokens in each bag. `drawn` is the authors' overlap: a bag is 1.5 * tokens /
+    terminals draws with replacement, so some tokens are in none.
     """
     found: dict[str, list[str]] = {}
-    if source in ("disjoint", "overlap"):
-        if not len(terminals) <= tokens <= 60_000:
-            raise cfg.GrammarError(f"bag_tokens must be between {len(terminals)}, one for each terminal, and 60,000")
-        rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
+    if source in ("disjoint", "overlap", "drawn") and not len(terminals) <= tokens <= 60_000:
+        raise cfg.GrammarError(f"bag_tokens must be between {len(terminals)}, one for each terminal, and 60,000")
+    if source == "drawn":
+        for terminal in terminals:
+            draws = rng.integers(tokens, size=3 * tokens // (2 * len(terminals)))
+            found[terminal] = [f"w{o + 1}" for o in np.unique(draws)]
+    elif source in ("disjoint", "overlap"):
         home = rng.permutation(tokens) % len(terminals)
         for k, terminal in enumerate(terminals):
             inside = (home == k) | (rng.random(tokens) < (0.25 if source == "overlap" else 0))
@@ -122,7 +127,5 @@ def bags(
             found.setdefault(terminal, []).extend(words)
         if not found:
             raise cfg.GrammarError(f"{source}: no bags found")
-    return {
-        t: {o: 1 / k if weights == "rank" else 1 for k, o in enumerate(dict.fromkeys(bag), 1)}
-        for t, bag in found.items()
-    }
+    weigh = {"rank": lambda k: 1 / k, "linear": lambda k: k}.get(weights, lambda k: 1)
+    return {t: {o: weigh(k) for k, o in enumerate(dict.fromkeys(bag), 1)} for t, bag in found.items()}

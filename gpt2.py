@@ -93,7 +93,7 @@ _NEOX_NAMES = {
 def _as_gpt2(c: model.GPTConfig, shape: dict[str, int], weights: dict[str, torch.Tensor]) -> Any:
     transformers = extra("transformers")
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), c.dropout)
-    config = transformers.GPT2Config(**shape, **dropouts, activation_function=c.activation)
+    config = transformers.GPT2Config(**shape, **dropouts, activation_function=c.activation, tie_word_embeddings=c.tied)
     theirs = transformers.GPT2LMHeadModel(config)
     theirs.load_state_dict(transposed(weights))
     return theirs.eval()

@@ -55,6 +55,7 @@ class GPTConfig:
     dropout: float = 0.0
     bias: bool = True  # in linear layers and norms
     causal: bool = True  # False makes it an encoder
+    tied: bool = True  # the output layer shares the embeddings' weights
 
     def __post_init__(self) -> None:
         if self.attention not in VARIANTS:
@@ -545,7 +546,8 @@ class GPT(LanguageModel):
         self.transformer["h"] = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
         self.transformer["ln_f"] = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
-        self.lm_head.weight = self.get_parameter("transformer.wte.weight")  # tied
+        if config.tied:
+            self.lm_head.weight = self.get_parameter("transformer.wte.weight")
 
         # GPT-2's initial weights, kept in proportion for narrower models.
         std = 0.02 * math.sqrt(768 / min(768, config.n_embd))

@@ -38,6 +38,7 @@ _ANALYSES = [stage + ending for stage in STAGES for ending in (".json", ".png", 
 _ANALYSES += ["sample_errors.jsonl", "sample_strings.jsonl", "probe_*.json", "on_*/sample*"]
 RESULTS = ["log.jsonl", "log.png", "with_bags.cfg", "snapshots/step*.pt", *_ANALYSES]
 _GPT_ONLY = ("attention", "rotary_fraction", "canon", "activation", "bias")
+_KEPT = ("tied", "adam_eps")  # a run that has no record of these keeps their defaults, though its config now sets them
 
 # --------------------------------------------------------------------------------------- a new run
 
@@ -56,11 +57,11 @@ def _config(s: Settings, g: cfg.Grammar) -> Any:
     }
     if not s.model:
         options = {key: getattr(s, key) for key in _GPT_ONLY} | {"canon": s.canon.upper()}
-        return model.GPTConfig(**shape, **options, causal=s.objective != "masked")
+        return model.GPTConfig(**shape, **options, causal=s.objective != "masked", tied=s.tied)
 
     if s.objective == "masked":
         raise configurator.Mistake("a model of your own predicts the next token: leave out --objective masked")
-    if ignored := [key for key in _GPT_ONLY if getattr(s, key) != getattr(type(s), key)]:
+    if ignored := [key for key in (*_GPT_ONLY, "tied") if getattr(s, key) != getattr(type(s), key)]:
         report.say(f"note: {s.model} is not told of {', '.join(ignored)}")
     return adapter.Config(**shape)
 
@@ -101,10 +102,11 @@ def _inherit_weights(run: checkpoint.Run, source: model.GPT, old: checkpoint.Run
         pairs.append((v.bos, old.vocabulary.bos))
         if v.mask is not None and old.vocabulary.mask is not None:
             pairs.append((v.mask, old.vocabulary.mask))
-        embedding = run.gpt.lm_head.weight.detach().clone()
-        for new_id, old_id in pairs:
-            embedding[new_id] = weights["lm_head.weight"][old_id]
-        weights["lm_head.weight"] = weights["transformer.wte.weight"] = embedding
+        for name in ("transformer.wte.weight", "lm_head.weight"):
+            table = run.gpt.state_dict()[name].clone()
+            for new_id, old_id in pairs:
+                table[new_id] = weights[name][old_id]
+            weights[name] = table
     if source.config.attention == "abs":
         weights["transformer.wpe.weight"] = weights["transformer.wpe.weight"][: run.gpt.config.block_size]
     run.gpt.load_state_dict(weights)
@@ -200,7 +202,10 @@ def _differences(s: Settings, g: cfg.Grammar, run: checkpoint.Run) -> list[str]:
     before = asdict(type(s)()) | run.settings
     for key, value in asdict(s).items():
         allowed = key in FREE or (key, value) == ("init_from", "resume") or (key == "max_iters" and value > before[key])
-        if value != before[key] and not allowed:
+        if key in _KEPT and key not in run.settings:
+            if value != before[key]:
+                report.say(f"note: the run in {run.folder} keeps {key} {before[key]!r}")
+        elif value != before[key] and not allowed:
             found.append(f"{key} {before[key]!r}, not {value!r}")
     if not found and run.optimizer is None and run.step < s.max_iters:
         found.append("weights only, which --init_from takes")

@@ -40,9 +40,11 @@ class Settings:
     # data
     grammar: str = "demo"  # a built-in name, or the path of a grammar file
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
-    bags: str | None = None  # make the grammar implicit: disjoint, overlap, or a file with lines such as `1: cat dog`
+    bags: str | None = (
+        None  # make the grammar implicit: disjoint, overlap, drawn, or a file with lines such as `1: cat dog`
+    )
     bag_tokens: int = 300  # how many tokens to deal out
-    bag_weights: Literal["uniform", "rank"] = "uniform"  # rank draws a bag's k-th token with weight 1/k
+    bag_weights: Literal["uniform", "rank", "linear"] = "uniform"  # a bag's k-th token has weight 1, 1/k or k
     bag_seed: int = 0  # for dealing them, so that runs with different seeds share one language
     train_strings: int | None = None  # draw this many strings once, and train on those alone
     train_file: str | None = None  # or on the strings in this file
@@ -88,12 +90,16 @@ class Settings:
     device: str = "auto"  # cpu, cuda, cuda:1 or mps; auto takes the best present
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the training passes; auto takes the fastest
     compile: bool = False  # use torch.compile
+    # more of the model and the optimizer
+    tied: bool = True  # the output layer shares the embeddings' weights
+    adam_eps: float = 1e-8  # AdamW's epsilon
 
     def __post_init__(self) -> None:
         configurator.require(self, "batch_size n_layer n_head n_embd max_iters eval_interval", 1)
         configurator.require(self, "gradient_accumulation_steps data_workers", 1)
         configurator.require(self, "seed bag_seed learning_rate muon_rate weight_decay grad_clip warmup_iters", 0)
         configurator.require(self, "eval_samples snapshot_interval", 0)
+        configurator.require(self, "adam_eps", 1e-30)
         configurator.require(self, "mean_length", 0.001, cfg.MAX_LENGTH)
         configurator.require(self, "gamma rotary_fraction dropout muon_momentum beta1 beta2 decay_fraction", 0, 1)
         configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
@@ -150,7 +156,7 @@ def _optimizers(s: Settings, gpt: model.LanguageModel, dtype: torch.dtype) -> li
         {"params": [p for p in gpt.parameters() if p in decayed], "weight_decay": s.weight_decay},
         {"params": roles["rest"], "weight_decay": 0.0},
     ]
-    adamw = torch.optim.AdamW(for_adamw, s.learning_rate, (s.beta1, s.beta2), fused=True)
+    adamw = torch.optim.AdamW(for_adamw, s.learning_rate, (s.beta1, s.beta2), s.adam_eps, fused=True)
     if not for_muon:
         return [adamw]
     dtype = torch.float32 if dtype == torch.float16 else dtype

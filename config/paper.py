@@ -5,6 +5,7 @@ rotary_fraction = 0.25
 activation = "gelu_new"
 bias = True
 canon = ""
+tied = False
 
 packed = True
 exact_targets = False
@@ -16,6 +17,7 @@ muon_rate = 0
 learning_rate = 3e-4
 beta1 = 0.9
 beta2 = 0.98
+adam_eps = 1e-6
 weight_decay = 0.1
 grad_clip = 1.0  # ours
 warmup_iters = 0

@@ -76,3 +76,11 @@ def test_the_robust_stage(trained, tmp_path):
         and 0.09 < noisy["invalid_in_training"] <= 0.1
         and (tmp_path / "robust.png").exists()
     )
+
+
+def test_the_authors_bags():
+    bags = families.bags("123", "drawn", 30_000, "linear", 0, cfg.read_lines)
+    for bag in bags.values():
+        assert len(bag) / 30_000 == pytest.approx(1 - np.exp(-0.5), abs=0.01)
+        assert list(bag.values()) == list(range(1, len(bag) + 1))
+    assert len(set().union(*bags.values())) / 30_000 == pytest.approx(1 - np.exp(-1.5), abs=0.01)

@@ -45,6 +45,15 @@ def test_export(attention, fraction, bias, activation, tmp_path):
     torch.testing.assert_close(theirs(x).logits, gpt(x))
 
 
+@pytest.mark.parametrize("attention", ["abs", "rot"])
+def test_export_of_untied_embeddings(attention, tmp_path):
+    gpt = helpers.random_gpt(attention, tied=False)
+    checkpoint.save(helpers.run_of(cfg.load("demo"), gpt), tmp_path / "ckpt.pt")
+    gpt2.main(["--ckpt", str(tmp_path)])
+    theirs, x = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), torch.randint(5, (2, 24))
+    torch.testing.assert_close(theirs(x).logits, gpt(x))
+
+
 @pytest.mark.parametrize(("attention", "canon", "cause"), [("rot", "A", "Canon"), ("rel", "", "rel attention")])
 def test_what_has_no_equivalent_is_refused(attention, canon, cause, tmp_path):
     checkpoint.save(helpers.run_of(cfg.load("demo"), helpers.random_gpt(attention, canon=canon)), tmp_path / "ckpt.pt")

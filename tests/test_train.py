@@ -15,6 +15,7 @@ import configurator
 import data
 import judge
 import sample
+import start
 import train
 
 import helpers
@@ -191,3 +192,28 @@ def test_a_format_1_checkpoint_opens_whole_and_resumes(tmp_path):
     assert run.step < train.train(train.Settings(**run.settings | {"out_dir": str(tmp_path)})).step
     torch.save({"format": checkpoint.FORMAT + 1}, tmp_path / "ckpt.pt")
     assert "update it" in helpers.refusal(sample.main, "--ckpt", tmp_path)
+
+
+def test_the_papers_config_unties_the_embeddings_and_init_from_keeps_both(tmp_path):
+    run = helpers.fit(tmp_path / "a", "config/paper.py", "--n_head", 2, "--block_size", 32)
+    assert run.optimizer[0]["param_groups"][0]["eps"] == 1e-6
+    assert not torch.equal(run.gpt.lm_head.weight, run.gpt.transformer.wte.weight)
+    child = start.new_run(train.Settings(init_from=str(tmp_path / "a")), run.g)
+    torch.testing.assert_close(child.gpt.state_dict(), run.gpt.state_dict())
+
+
+def test_a_run_from_before_tied_and_adam_eps_resumes_as_it_was(tmp_path):
+    flags = ["config/paper.py", "--n_head", 2, "--block_size", 32]
+    as_it_was = ["--tied", "true", "--adam_eps", 1e-8]
+    helpers.fit(tmp_path / "old", *flags, *as_it_was)
+    helpers.fit(tmp_path / "new", *flags, *as_it_was)
+    saved = torch.load(tmp_path / "old/ckpt.pt")
+    assert saved["format"] == 1 and "tied" not in saved["config"]
+    del saved["settings"]["tied"], saved["settings"]["adam_eps"]
+    torch.save(saved, tmp_path / "old/ckpt.pt")
+
+    old = helpers.fit(tmp_path / "old", *flags, "--max_iters", 8)
+    new = helpers.fit(tmp_path / "new", *flags, *as_it_was, "--max_iters", 8)
+    torch.testing.assert_close(old.gpt.state_dict(), new.gpt.state_dict(), rtol=0, atol=0)
+    with pytest.raises(SystemExit, match="tied True, not False"):
+        helpers.fit(tmp_path / "new", *flags, "--max_iters", 9)
