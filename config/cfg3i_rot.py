@@ -1,4 +1,4 @@
-# pretrained/cfg3i_rot: cfg3i with rotary attention, on one CPU core.
+# The first run behind pretrained/cfg3i_rot: cfg3i with rotary attention, on one CPU core. cfg3i_rot_more.py goes on.
 extends = "cfg3b_rot.py"
 grammar = "cfg3i"
 out_dir = "out/cfg3i_rot"
