@@ -267,7 +267,10 @@ class Attention(nn.Module):
     _rot_scores = _abs_scores  # its queries and keys are already rotated
 
     def _rel_scores(self, q: Tensor, k: Tensor, relative: Tensor, past: int) -> Tensor:
-        """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size). `relative` embeds distances up to past + T - 1."""
+        """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size). `relative` embeds distances up to past + T - 1.
+
+        `_rel_in_blocks` has the same terms, for large batches on a CPU: change both.
+        """
         T = q.size(2)
         q, q_rel, k_rel = self._rel_parts(q, relative)
         scores = q @ k.mT

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # bash run.sh        install, train the demo and run every analysis on it
+# bash run.sh paper  install, then draw the paper's figures from the models in pretrained/
 # bash run.sh depth  install, then train three architectures on shallow brackets and test them on deep ones
 # bash run.sh test   install, then run ruff, mypy and pytest
 set -euo pipefail
@@ -33,6 +34,10 @@ print(f"""What the demo found:
 The figures are out/demo/*.png.""")
 PY
     ;;
+paper)
+    install requirements.txt
+    python -m examples.paper "${@:2}"
+    ;;
 depth)
     install requirements.txt
     for seed in 0 1; do
@@ -50,7 +55,7 @@ test)
     pytest "${@:2}"
     ;;
 *)
-    echo "usage: bash run.sh [depth | test]" >&2
+    echo "usage: bash run.sh [paper | depth | test]" >&2
     exit 2
     ;;
 esac

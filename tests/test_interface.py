@@ -110,7 +110,9 @@ def test_a_copy_of_cfg_needs_only_the_configurator_for_its_commands(tmp_path):
 def test_the_installed_package_runs_from_another_folder(tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
     shutil.copytree(helpers.ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "tests", "*.egg-info"))
-    done = helpers.script(*"-m pip install --no-deps --no-build-isolation --no-index --target".split(), site, source)
+    done = helpers.script(*"-m pip wheel --no-deps --no-build-isolation --no-index -w".split(), tmp_path, source)
+    assert done.returncode == 0, done.stderr
+    done = helpers.script(*"-m pip install --no-deps --no-index --target".split(), site, *tmp_path.glob("*.whl"))
     assert done.returncode == 0, done.stderr
     work.mkdir()
     (work / "model.py").write_text("raise SystemExit('the wrong model.py')")
@@ -128,13 +130,25 @@ def test_the_installed_package_runs_from_another_folder(tmp_path):
     assert done.returncode == 0, done.stderr
     assert (work / "out/pretrained/cfg3b/sample.json").exists() and not list(site.rglob("sample.json"))
 
+    flags = "--ckpt out/cfg3b --num_samples 4 --fit_samples 10 --layers last --masks diagonal".split()
+    done = helpers.script("-m", "nanocfg", "probe", *flags, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
+    assert done.returncode == 0, done.stderr
+    assert (work / "out/cfg3b/probe.json").exists()
 
-@pytest.mark.parametrize(("page", "files"), [("analyses", "cfg exact data measures configurator"), ("library", "*")])
+
+@pytest.mark.parametrize(
+    ("page", "files"),
+    [
+        ("docs/analyses", "cfg exact data measures configurator"),
+        ("docs/library", "*"),
+        ("README", "cfg exact configurator"),
+    ],
+)
 def test_the_manuals_code_runs_on_copies_of_the_files(page, files, tmp_path):
     for path in (path for name in files.split() for path in helpers.ROOT.glob(f"{name}.py")):
         shutil.copy(path, tmp_path)
     for folder in ("grammars", "pretrained/cfg3b"):
         shutil.copytree(helpers.ROOT / folder, tmp_path / folder)
-    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs" / f"{page}.md").read_text("utf-8"), re.S)
+    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / f"{page}.md").read_text("utf-8"), re.S)
     done = helpers.script("-E", "-c", code, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

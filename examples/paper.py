@@ -1,0 +1,239 @@
+"""The paper's Figures 3 to 8, with patching and beliefs, from the models that ship. It trains nothing.
+
+    python -m examples.paper        writes out/paper/README.md
+
+The stages run side by side, one to a core. The page is made from the JSON files that they write.
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+import checkpoint, configurator, report, sample
+
+
+@dataclass(frozen=True)
+class Settings:
+    out_dir: str = "out/paper"  # for the page, its figures and each stage's output
+    models: str = "pretrained"  # the folder that holds the runs
+    scale: float = 1.0  # multiplies every number of strings: 4 halves the errors
+
+    def __post_init__(self) -> None:
+        configurator.require(self, "scale", 0.001)
+
+
+Results = dict[str, Any]
+GENERATORS = ["cfg3b_rel", "cfg3b_rot", "cfg3b", "cfg3i_rot"]
+LEVELS = ["6", "5", "4", "3", "2"]
+# The paper's figures for NT6 to NT2, in %. Those of Figure 5 are second-hand, as replications quote them.
+FIGURE_4 = {
+    "`rel` on cfg3f": (100, 97.5, 94.8, 92.9, 93.5),
+    "encoder on cfg3f": (100, 99.6, 96.3, 84.0, 77.5),
+    "untrained on cfg3f": (71.3, 49.9, 44.6, 59.1, 68.6),
+}
+FIGURE_5 = {"`rel` on cfg3b, diagonal": (100, 100, 99.6, 99.8, 100)}
+
+# ----------------------------------------------------------------------------------------- running
+
+
+def jobs(s: Settings) -> dict[str, list[str]]:
+    """The folder of each result -> its stage and flags. The longest come first."""
+
+    def runs(*names: str) -> list[str]:
+        return ["--ckpt", *(f"{s.models}/{name}" for name in names)]
+
+    def count(n: int, flag: str = "num_samples") -> list[str]:
+        return [f"--{flag}", str(max(10, round(n * s.scale)))]
+
+    untrained = f"{s.out_dir}/untrained"
+    probe = ["--layers", "last", *count(300), *count(800, "fit_samples")]
+    return {
+        "figure3": ["sample", *runs(*GENERATORS), *count(300)],
+        "figure4": ["probe", *runs("cfg3b_rel", "cfg3b_encoder"), *probe],
+        "figure8": [
+            "robust",
+            *runs("cfg3b_rot", "cfg3b_perturbed"),
+            untrained,
+            *count(200),
+            "--temperatures",
+            "0.1",
+            "1",
+        ],
+        "patch": ["patch", *runs("cfg3b_rel"), *count(50), "--levels", "6", "5", "4", "3"],
+        "figure6": ["attention", *runs("cfg3b_rel"), *count(300), "--intervene_samples", "0"],
+        "belief": ["probe", *runs("cfg3b_rel"), "--target", "belief", *count(200), *count(300, "fit_samples")],
+        "figure7_samples": ["sample", *runs("cfg3b_implicit"), *count(100)],
+        "figure7": ["implicit", *runs("cfg3b_implicit")],
+        "figure3_untrained": ["sample", "--ckpt", untrained, *count(50)],
+    }
+
+
+def run_stage(folder: Path, stage: str, *flags: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    script = Path(checkpoint.__file__).with_name(f"{stage}.py")
+    command = [sys.executable, str(script), *flags, "--out_dir", str(folder)]
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    with open(folder / "output.txt", "w", encoding="utf-8") as log:
+        done = subprocess.run(command, stdout=log, stderr=log, env=one_thread, check=False)
+    if done.returncode:
+        raise configurator.Mistake(f"{stage}.py failed: see {folder / 'output.txt'}")
+    report.say(f"finished {folder}")
+
+
+# ---------------------------------------------------------------------------------------- the page
+
+
+def read(path: Path) -> Results:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def pm(mean: float | None, error: float | None, form: str = ".1f", times: float = 100) -> str:
+    """JSON has null where a figure could not be measured."""
+    mean, error = (math.nan if x is None else times * x for x in (mean, error))
+    return report.plus_minus(mean, error, "z" + form)
+
+
+def within(share: float, interval: Sequence[float]) -> str:
+    return f"{100 * share:.1f} ({100 * interval[0]:.1f}–{100 * interval[1]:.1f})"
+
+
+def by_level(scores: Results, key: str) -> list[str]:
+    return [pm(scores[key][level], scores[key + "_error"][level]) for level in LEVELS]
+
+
+def figure_3(s: Settings, out: Path) -> list[str]:
+    rows = [["Model", "Tokens", "Accuracy, %", "From 50 tokens", "KL, 10⁻³ nats", "Entropy, bits", "The grammar's"]]
+    rows[0] += ["Paper: accuracy", "Paper: KL"]
+    sources = {name: out / "figure3" / f"{k}_{name}" for k, name in enumerate(GENERATORS, 1)}
+    for name, folder in (sources | {"untrained": out / "figure3_untrained"}).items():
+        r = read(folder / "sample.json")
+        cells = [within(r["accuracy"][cut], r["accuracy_interval"][cut]) for cut in ("0", "50")]
+        cells.append(pm(r["kl"], r["kl_error"], ".3f", 1000))
+        cells += [pm(**r["entropy"][side], times=1) for side in ("model", "truth")]
+        if name == "untrained":
+            rows.append(["Untrained, on cfg3b", "0", *cells, "", ""])
+            continue
+        run = checkpoint.load(f"{s.models}/{name}")
+        accuracy, kl = (figures[sample.VARIANTS.index(run.variant)] for figures in sample.PAPER[run.g.name])
+        tokens = f"{run.log[-1]['tokens'] / 1e6:.1f}M" + " more" * bool(run.parent)
+        rows.append([f"`{run.variant}` on {run.g.name}", tokens, *cells, str(accuracy), f"{1000 * kl:.2f}"])
+    return ["## Figure 3: generation", "![](figure3/sample_compare.png)", table(rows)]
+
+
+def figures_4_and_5(out: Path) -> list[str]:
+    four: list[list[Any]] = [["Ancestors at all positions, %", *(f"NT{level}" for level in LEVELS)]]
+    five: list[list[Any]] = [["Ancestors at boundaries, %", *four[0][1:]]]
+    for folder in ("1_cfg3b_rel", "2_cfg3b_encoder"):
+        r = read(out / "figure4" / folder / "probe.json")
+        for who, suffix in (("model", ""), ("untrained", ", untrained")):
+            masks = r[who]["layers"][str(r["layer"])]
+            name = f"`{r['variant']}`{suffix}"
+            four.append([name, *by_level(masks["full"], "ancestor")])
+            for mask in ("tridiagonal", "diagonal"):
+                five.append([f"{name}, {mask}", *by_level(masks[mask], "ancestor_at_boundary")])
+    four += [[f"Paper: {name}", *figures] for name, figures in FIGURE_4.items()]
+    five += [[f"Paper: {name}", *figures] for name, figures in FIGURE_5.items()]
+    heading = "## Figures 4 and 5: linear probes of the last layer, on cfg3b"
+    return [heading, "![](figure4/probe_compare.png)", table(four), table(five)]
+
+
+def figure_6(out: Path) -> list[str]:
+    r = read(out / "figure6" / "attention.json")
+    rows = [["Effect, in points of attention", "`rel`", "Untrained", "Verdict", "Paper"]]
+    claims = {"a": "(a) toward NT-ends", "b": "(b) between NT-ends", "c": "(c) the nearest NT-end"}
+    for claim, name in claims.items():
+        effects = [pm(r[who][claim]["effect"], r[who][claim]["effect_error"], ".3f") for who in ("model", "untrained")]
+        rows.append([name, *effects, r["verdicts"][claim], "above 0, shown as a heat map"])
+    return ["## Figure 6: attention, on cfg3b", "![](figure6/attention.png)", table(rows)]
+
+
+def figure_7(out: Path) -> list[str]:
+    r = read(out / "figure7" / "implicit.json")
+    samples = read(out / "figure7_samples" / "sample.json")
+    keys = ("within", "between", "neighbour", "neighbour_chance")
+    rows = [["", "Correlation within groups", "Between groups", "Nearest token in its group", "By chance"]]
+    rows += [[who, *(f"{r[who][key]:z.2f}" for key in keys)] for who in ("model", "untrained")]
+    valid = within(samples["accuracy"]["0"], samples["accuracy_interval"]["0"])
+    note = (
+        f"These are of one run's weights, so they have no error. Valid samples: {valid}%. The paper shows blocks alone."
+    )
+    return ["## Figure 7: embeddings, on cfg3b with bags", "![](figure7/implicit.png)", table(rows), note]
+
+
+def figure_8(out: Path) -> list[str]:
+    runs = [
+        read(out / "figure8" / name / "robust.json") for name in ("1_cfg3b_rot", "2_cfg3b_perturbed", "3_untrained")
+    ]
+    rows = [["Accuracy, %", "Clean data", "γ = 0.1", "Untrained", "Paper, second-hand"]]
+    paper = {("corrupted", "0.1"): "about 30, and 80", ("none", "1.0"): "about 100, and 90"}
+    for kind, by_temperature in runs[0]["accuracy"].items():
+        for t in by_temperature:
+            cells = [within(r["accuracy"][kind][t], r["accuracy_interval"][kind][t]) for r in runs]
+            rows.append([f"{'no' if kind == 'none' else kind} prefix, τ = {t}", *cells, paper.get((kind, t), "")])
+    return ["## Figure 8: robustness, on cfg3b", "![](figure8/robust.png)", table(rows)]
+
+
+def patching(out: Path) -> list[str]:
+    r = read(out / "patch" / "patch.json")
+    places = ("last token", "last two", "the rest")
+    rows = [["Share of a swap's effect, at the best layer (untrained)", *places]]
+    for level, found in r["another"].items():
+        ours, twin = found["model"]["moved"], found["untrained"]["moved"]
+        cells = []
+        for place in places:
+            means = [-math.inf if x is None else x for x in ours["mean"][place]]
+            layer = means.index(max(means))
+            control = pm(twin["mean"][place][layer], None, ".2f", 1)
+            cells.append(f"{pm(ours['mean'][place][layer], ours['error'][place][layer], '.2f', 1)} ({control})")
+        rows.append([f"NT{level}", *cells])
+    return ["## Patching, on cfg3b (not in the paper)", "![](patch/patch.png)", table(rows)]
+
+
+def beliefs(out: Path) -> list[str]:
+    r = read(out / "belief" / "probe_belief.json")
+    rows = [["R² of the exact belief at the best layer, %", *(f"NT{level}" for level in LEVELS)]]
+    for who, name in (("model", "`rel`"), ("untrained", "Untrained")):
+        best = [max((x["r2"][level], x["r2_error"][level]) for x in r[who].values()) for level in LEVELS]
+        rows.append([name, *(pm(*pair) for pair in best)])
+    rows.append(["From the exact next-token row alone", *by_level(r["next_row"], "r2")])
+    figures = ["![](belief/probe_belief.png)", "![](belief/probe_belief_simplex.png)"]
+    return ["## Beliefs, on cfg3b (not in the paper)", *figures, table(rows)]
+
+
+def page(s: Settings) -> str:
+    out = Path(s.out_dir)
+    intro = (
+        "`±` is one standard error over test strings, and ranges are 95% intervals. Each model is one seed. "
+        "The paper's models have 85M parameters and saw 4.9B tokens. Each folder here has its stage's `output.txt`."
+    )
+    parts = ["# The paper's figures, from the models that ship", intro, *figure_3(s, out)]
+    for section in (figures_4_and_5, figure_6, figure_7, figure_8, patching, beliefs):
+        parts += section(out)
+    return "\n\n".join(parts) + "\n"
+
+
+def paper(s: Settings) -> None:
+    out = Path(s.out_dir)
+    (out / "README.md").unlink(missing_ok=True)  # it must not outlive the figures that it describes
+    checkpoint.save(checkpoint.load(f"{s.models}/cfg3b_rot").untrained(), out / "untrained" / "ckpt.pt")
+    with ThreadPool(min(4, os.cpu_count() or 1)) as pool:
+        for _ in pool.imap_unordered(lambda job: run_stage(out / job[0], *job[1]), jobs(s).items()):
+            pass
+    (out / "README.md").write_text(page(s), encoding="utf-8")
+    print(out / "README.md")
+
+
+if __name__ == "__main__":
+    configurator.run(Settings, paper, None)
