@@ -1082,9 +1082,9 @@ class Binarised:
             sources = np.concatenate([whole, left, right])
             targets = np.concatenate([g.lhs, pairs, pairs])
             self.lift = closure(sources, targets, weights, self.size, mode != "sum")
-        self.completes = (
-            None  # where nothing is empty, the links of `lift` that end at a nonterminal are all that matter
-        )
+
+        # What `Chart.by_width` reads. Where nothing is empty, it needs only the links of `lift` that end at a symbol.
+        self.completes = None
         if g.arity.all():
             source = np.repeat(np.arange(self.size), self.lift.count)
             done = self.lift.target < len(g.symbols)

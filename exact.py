@@ -69,7 +69,7 @@ def continuations(chart: cfg.Chart, items: cfg.Items, ahead: Array, base: int) -
 def _within(chart: cfg.Chart, level: int, ahead: Array) -> tuple[Array, Array, Array]:
     """The `continuations` of the rules of one level that have begun, from that level's `ahead`."""
     base = int(np.argmax(chart.g.level == level))
-    expected = _by_row(np.maximum, ahead) > -np.inf
+    expected = _row_maxima(ahead) > -np.inf
     found = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
     for items in chart.layers[level][:-1]:  # the longest prefixes are whole rules
         found.append(continuations(chart, items.take(np.flatnonzero(expected.take(items.start))), ahead, base))
@@ -77,9 +77,9 @@ def _within(chart: cfg.Chart, level: int, ahead: Array) -> tuple[Array, Array, A
     return at, b, logp
 
 
-def _by_row(operation: np.ufunc, x: Array) -> Array:
-    """`operation.reduce(x, 1)`, which numpy does far more slowly on short rows."""
-    return reduce(operation, x.T)
+def _row_maxima(x: Array) -> Array:
+    """`x.max(1)`, which numpy does far more slowly on short rows."""
+    return reduce(np.maximum, x.T)
 
 
 def descend(chart: cfg.Chart, level: int, ahead: Array) -> Iterator[Array]:
@@ -138,7 +138,7 @@ def _layered_weights(chart: cfg.Chart) -> Array:
     at, b, logp = _within(chart, level, ahead)
 
     # Scale each position by its largest term.
-    top = np.maximum(chart.whole, _by_row(np.maximum, ahead))
+    top = np.maximum(chart.whole, _row_maxima(ahead))
     np.maximum.at(top, at, logp)
     top[top == -np.inf] = 0
 

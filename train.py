@@ -40,9 +40,7 @@ class Settings:
     # data
     grammar: str = "demo"  # a built-in name, or the path of a grammar file
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
-    bags: str | None = (
-        None  # make the grammar implicit: disjoint, overlap, drawn, or a file with lines such as `1: cat dog`
-    )
+    bags: str | None = None  # make the grammar implicit: disjoint, overlap, drawn, or a file of lines like `1: a b`
     bag_tokens: int = 300  # how many tokens to deal out
     bag_weights: Literal["uniform", "rank", "linear"] = "uniform"  # a bag's k-th token has weight 1, 1/k or k
     bag_seed: int = 0  # for dealing them, so that runs with different seeds share one language
