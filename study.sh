@@ -60,10 +60,10 @@ once layers $probe --ckpt $deep --layers all --masks full --snapshots true --out
 once probe_pretrained python probe.py --ckpt pretrained/cfg3b --out_dir $out/pretrained
 once attention_pretrained python attention.py --ckpt pretrained/cfg3b --out_dir $out/pretrained
 
-# Figure 7.
-$train $implicit --out_dir $out/implicit_overlap
-$train $implicit --bags disjoint --bag_weights rank --out_dir $out/implicit_disjoint
-once implicit python implicit.py --ckpt $out/implicit_overlap $out/implicit_disjoint
+# Figure 7, with the authors' bags.
+$train $implicit --bags drawn --out_dir $out/implicit_drawn
+$train $implicit --bags disjoint --bag_weights linear --out_dir $out/implicit_linear
+once implicit_bags python implicit.py --ckpt $out/implicit_drawn $out/implicit_linear
 
 # Figure 8.
 runs=("$out/robust_clean")
