@@ -30,7 +30,7 @@ class Settings:
 
 
 Results = dict[str, Any]
-GENERATORS = ["cfg3b_rel", "cfg3b_rot", "cfg3b", "cfg3i_rot"]
+VARIANTS = [f"cfg3b_{variant}" for variant in sample.VARIANTS]  # one shape and one token budget
 LEVELS = ["6", "5", "4", "3", "2"]
 # The paper's figures for NT6 to NT2, in %. Those of Figure 5 are second-hand, as replications quote them.
 FIGURE_4 = {
@@ -54,24 +54,19 @@ def jobs(s: Settings) -> dict[str, list[str]]:
 
     untrained = f"{s.out_dir}/untrained"
     probe = ["--layers", "last", *count(300), *count(800, "fit_samples")]
+    temperatures = ["--temperatures", "0.1", "1"]
     return {
-        "figure3": ["sample", *runs(*GENERATORS), *count(300)],
+        "figure3": ["sample", *runs(*VARIANTS), *count(300)],
         "figure4": ["probe", *runs("cfg3b_rel", "cfg3b_encoder"), *probe],
-        "figure8": [
-            "robust",
-            *runs("cfg3b_rot", "cfg3b_perturbed"),
-            untrained,
-            *count(200),
-            "--temperatures",
-            "0.1",
-            "1",
-        ],
+        "figure8": ["robust", *runs("cfg3b_rot", "cfg3b_perturbed"), *count(200), *temperatures],
+        "figure6": ["attention", *runs("cfg3b_rel"), *count(300), *count(20, "intervene_samples")],
         "patch": ["patch", *runs("cfg3b_rel"), *count(50), "--levels", "6", "5", "4", "3"],
-        "figure6": ["attention", *runs("cfg3b_rel"), *count(300), "--intervene_samples", "0"],
+        "figure3_cfg3i": ["sample", *runs("cfg3i_rot"), *count(300)],
         "belief": ["probe", *runs("cfg3b_rel"), "--target", "belief", *count(200), *count(300, "fit_samples")],
         "figure7_samples": ["sample", *runs("cfg3b_implicit"), *count(100)],
         "figure7": ["implicit", *runs("cfg3b_implicit")],
         "figure3_untrained": ["sample", "--ckpt", untrained, *count(50)],
+        "figure8_untrained": ["robust", "--ckpt", untrained, *count(200), *temperatures],
     }
 
 
@@ -116,8 +111,9 @@ def by_level(scores: Results, key: str) -> list[str]:
 def figure_3(s: Settings, out: Path) -> list[str]:
     rows = [["Model", "Tokens", "Accuracy, %", "From 50 tokens", "KL, 10⁻³ nats", "Entropy, bits", "The grammar's"]]
     rows[0] += ["Paper: accuracy", "Paper: KL"]
-    sources = {name: out / "figure3" / f"{k}_{name}" for k, name in enumerate(GENERATORS, 1)}
-    for name, folder in (sources | {"untrained": out / "figure3_untrained"}).items():
+    sources = {name: out / "figure3" / f"{k}_{name}" for k, name in enumerate(VARIANTS, 1)}
+    sources |= {"cfg3i_rot": out / "figure3_cfg3i", "untrained": out / "figure3_untrained"}
+    for name, folder in sources.items():
         r = read(folder / "sample.json")
         cells = [within(r["accuracy"][cut], r["accuracy_interval"][cut]) for cut in ("0", "50")]
         cells.append(pm(r["kl"], r["kl_error"], ".3f", 1000))
@@ -159,6 +155,17 @@ def figure_6(out: Path) -> list[str]:
     return ["## Figure 6: attention, on cfg3b", "![](figure6/attention.png)", table(rows)]
 
 
+def blocking(out: Path) -> list[str]:
+    r = read(out / "figure6" / "attention.json")["interventions"]
+    rows = [["Rise in KL when attention is blocked, nats a token", *(f"NT{level}" for level in LEVELS)]]
+    names = {"ends": "To that level's NT-ends", "control": "To other tokens, as far back", "difference": "Difference"}
+    for key, name in names.items():
+        levels = [r["blocking"][level] for level in LEVELS]
+        rows.append([name, *(pm(x[key][0], x[key][1], ".4f", 1) if x["pairs"] else "-" for x in levels)])
+    heading = "## Blocking attention, on cfg3b (not in the paper)"
+    return [heading, "![](figure6/attention_interventions.png)", table(rows)]
+
+
 def figure_7(out: Path) -> list[str]:
     r = read(out / "figure7" / "implicit.json")
     samples = read(out / "figure7_samples" / "sample.json")
@@ -173,9 +180,8 @@ def figure_7(out: Path) -> list[str]:
 
 
 def figure_8(out: Path) -> list[str]:
-    runs = [
-        read(out / "figure8" / name / "robust.json") for name in ("1_cfg3b_rot", "2_cfg3b_perturbed", "3_untrained")
-    ]
+    folders = ("figure8/1_cfg3b_rot", "figure8/2_cfg3b_perturbed", "figure8_untrained")
+    runs = [read(out / folder / "robust.json") for folder in folders]
     rows = [["Accuracy, %", "Clean data", "γ = 0.1", "Untrained", "Paper, second-hand"]]
     paper = {("corrupted", "0.1"): "about 30, and 80", ("none", "1.0"): "about 100, and 90"}
     for kind, by_temperature in runs[0]["accuracy"].items():
@@ -219,7 +225,7 @@ def page(s: Settings) -> str:
         "The paper's models have 85M parameters and saw 4.9B tokens. Each folder here has its stage's `output.txt`."
     )
     parts = ["# The paper's figures, from the models that ship", intro, *figure_3(s, out)]
-    for section in (figures_4_and_5, figure_6, figure_7, figure_8, patching, beliefs):
+    for section in (figures_4_and_5, figure_6, figure_7, figure_8, blocking, patching, beliefs):
         parts += section(out)
     return "\n\n".join(parts) + "\n"
 

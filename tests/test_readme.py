@@ -60,6 +60,6 @@ def test_the_page_of_the_papers_figures(tmp_path, monkeypatch):
     paper.paper(s)
     page = (tmp_path / "page/README.md").read_text(encoding="utf-8")
     figures = re.findall(r"!\[\]\((.*)\)", page)
-    assert len(figures) == 8 and all((tmp_path / "page" / figure).exists() for figure in figures)
-    r = json.loads((tmp_path / "page/figure3/1_cfg3b_rel/sample.json").read_text(encoding="utf-8"))
+    assert len(figures) == 9 and all((tmp_path / "page" / figure).exists() for figure in figures)
+    r = json.loads((tmp_path / "page/figure3/2_cfg3b_rel/sample.json").read_text(encoding="utf-8"))
     assert re.search(rf"`rel` on cfg3b .* {1000 * r['kl']:.3f} ± .* 99.8 \| 0.11 \|", page)
