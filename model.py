@@ -159,8 +159,8 @@ def _rotary_tables(config: GPTConfig) -> dict[str, Tensor]:
     """x * cos + (x @ swap) * sin turns dimension d together with d + half, and leaves those past 2 * half alone."""
     half = config.rotary_size // 2
     speed = 10000 ** (-torch.arange(half) / half)
-    angle = torch.zeros(config.block_size, 1, config.head_size)  # the same for every head
-    angle[:, 0, : 2 * half] = torch.arange(config.block_size)[:, None] * speed.repeat(2)
+    angle = torch.zeros(config.block_size, config.head_size)  # the same for every head
+    angle[:, : 2 * half] = torch.arange(config.block_size)[:, None] * speed.repeat(2)
     swap = torch.zeros(config.head_size, config.head_size)
     swap[:half, half : 2 * half] = torch.eye(half)
     swap[half : 2 * half, :half] = -torch.eye(half)
@@ -216,10 +216,7 @@ class Attention(nn.Module):
 
             # Average the values: in one kernel, or through weights that a hook can see and change.
             if self.variant.fused and not hook and _fused_is_faster(q):
-                if self.config.causal:
-                    y = F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=T > 1)
-                else:
-                    y = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+                y = self._fused(q, k, v, mask, dropout)
             elif relative is not None and self.config.causal and not hook and _blocks_are_faster(q):
                 y = self._rel_in_blocks(q, k, v, relative, dropout)
             else:
@@ -243,16 +240,33 @@ class Attention(nn.Module):
         if not self.variant.content:
             v = x.view(B, T, self.config.n_head, -1).transpose(1, 2)
             return v, v, v
-        q, k, v = x.view(B, T, 3, self.config.n_head, -1).unbind(2)  # each (B, T, heads, size)
+        parts = x.view(B, T, 3, self.config.n_head, -1).unbind(2)
+        q, k, v = (part.transpose(1, 2) for part in parts)
         if self.config.attention == "rot":
             past = cache.length if cache else 0
             q, k = self._rotate(q, past), self._rotate(k, past)
-        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return q, k, v
 
     def _rotate(self, x: Tensor, past: int) -> Tensor:
-        places = slice(past, past + x.size(1))
+        places = slice(past, past + x.size(2))
         x = x.contiguous()
         return torch.addcmul(x * self.cos[places].to(x.dtype), x @ self.swap, self.sin[places].to(x.dtype))
+
+    def _fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+        if not self.config.causal:
+            return F.scaled_dot_product_attention(q, k, v, mask, dropout)
+        if mask is None or dropout or not _blocks_are_faster(q):
+            return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=q.size(2) > 1)
+
+        # The CPU's kernel spends time on keys that the mask hides, so give 64 queries at a time just their own keys.
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        means = []
+        end = 0
+        for queries in q.split(64, 2):
+            first, end = end, end + queries.size(2)
+            mean = F.scaled_dot_product_attention(queries, k[:, :, :end], v[:, :, :end], mask[first:end, :end])
+            means.append(mean.transpose(1, 2))
+        return torch.cat(means, 1).transpose(1, 2)  # laid out so that the heads go side by side without a copy
 
     def scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
         """The logit from query j to key i: (B, heads, T, past + T), without the B if content plays no part.

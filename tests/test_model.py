@@ -129,8 +129,9 @@ def test_muon_follows_torchs():
 
 
 @pytest.mark.parametrize("length", [64, 130, 192])
-def test_rel_in_blocks_has_the_same_logits_and_gradients(length, monkeypatch):
-    gpt = model.GPT(model.GPTConfig(block_size=192, n_layer=2, n_head=2, n_embd=16, attention="rel")).double()
+@pytest.mark.parametrize("attention", ["abs", "rel", "rot"])
+def test_queries_in_blocks_give_the_same_logits_and_gradients(attention, length, monkeypatch):
+    gpt = model.GPT(model.GPTConfig(block_size=192, n_layer=2, n_head=2, n_embd=16, attention=attention)).double()
     idx = torch.randint(5, (3, length))
     found = []
     for blocks in (False, True):
