@@ -2,7 +2,8 @@
 
     python bench.py [--authors path/to/PhysicsLM4] [--nanogpt path/to/nanoGPT] [--only check rows]
 
-Every measurement has a process of its own. Run it on a quiet machine, under Linux or macOS.
+Every measurement has a process of its own, which our training steps share with nanoGPT's.
+Run it on a quiet machine, under Linux or macOS.
 """
 
 import importlib.util
@@ -129,8 +130,14 @@ def _rows(s: Settings) -> int:
     return max(1, s.num_samples // 125)
 
 
-def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
-    """n AdamW steps, or n strings of 250 tokens, generated in batches of the usual size. Both count tokens."""
+class _Model(NamedTuple):
+    step: Callable[[], Any]  # takes one AdamW step
+    generate: Callable[[int], Any]  # makes that many strings of 250 tokens
+    stream: Any
+
+
+def _model(s: Settings, variant: str, exact_targets: bool = False) -> _Model:
+    """One of our variants, or nanoGPT of the same shape."""
     import torch  # here, so that the grammars' memory is measured without it
 
     if TYPE_CHECKING or not __package__:
@@ -146,31 +153,41 @@ def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
     )
     run = train.new_run(recipe, g)
     run.gpt.to(device)
-    stream = data.Stream(g, run.vocabulary, s.batch_size, s.block_size, exact_targets=work == "data")
+    stream = data.Stream(g, run.vocabulary, s.batch_size, s.block_size, exact_targets=exact_targets)
     learner = train.Learner(recipe, run, stream.scale)
     batch = stream.make(0)[0].share(0, 1, device)
-    step: Callable[[], Any] = lambda: learner.step(batch, 0).item()  # noqa: E731
-    prompts = [[run.vocabulary.bos]] * n
-    generate: Callable[[], Any] = lambda: run.gpt.eval().generate(prompts, 251, batch_size=_rows(s))  # noqa: E731
-    if variant == "nanoGPT":
-        module = peer(str(s.nanogpt), "model.py")
-        theirs = module.GPT(module.GPTConfig(vocab_size=run.vocabulary.size, bias=False, **shape)).to(device)
-        optimizer = theirs.configure_optimizers(0.0, 3e-3, (0.9, 0.98), device.type)
+    bos = run.vocabulary.bos
+    if variant != "nanoGPT":
+        return _Model(
+            step=lambda: learner.step(batch, 0).item(),
+            generate=lambda n: run.gpt.eval().generate([[bos]] * n, 251, batch_size=_rows(s)),
+            stream=stream,
+        )
 
-        def step() -> float:
-            with torch.autocast(device.type, learner.dtype, enabled=learner.dtype != torch.float32):
-                _, loss = theirs(batch.x, batch.y)
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss.item()
+    module = peer(str(s.nanogpt), "model.py")
+    theirs = module.GPT(module.GPTConfig(vocab_size=run.vocabulary.size, bias=False, **shape)).to(device)
+    optimizer = theirs.configure_optimizers(0.0, 3e-3, (0.9, 0.98), device.type)
 
-        def generate() -> Any:
-            return theirs.eval().generate(torch.full((n, 1), run.vocabulary.bos, device=device), 250).tolist()
+    def step() -> float:
+        with torch.autocast(device.type, learner.dtype, enabled=learner.dtype != torch.float32):
+            _, loss = theirs(batch.x, batch.y)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
 
+    def generate(n: int) -> Any:
+        return theirs.eval().generate(torch.full((n, 1), bos, device=device), 250).tolist()
+
+    return _Model(step, generate, stream)
+
+
+def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
+    """n AdamW steps, or n strings of 250 tokens, generated in batches of the usual size. Both count tokens."""
+    step, generate, stream = _model(s, variant, exact_targets=work == "data")
     if work == "generate":
-        return timed(generate), n * 250
+        return timed(lambda: generate(n)), n * 250
     for _ in range(3):
         step()
     if work == "step":
@@ -178,6 +195,18 @@ def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
     with closing(stream.batches()) as batches:  # (seconds waited, seconds stepped)
         waited, stepped = np.sum([(timed(lambda: next(batches)), timed(step)) for _ in range(n)], 0)
     return waited, stepped
+
+
+def _steps_in_turn(s: Settings, variant: str, n: int) -> tuple[float, float]:
+    """Our tokens a second and nanoGPT's, from n steps each.
+
+    They take turns, because a virtual machine's pace can drift by a quarter within seconds, which is more than they differ.
+    """
+    sys.stdout = sys.stderr
+    ours, theirs = _model(s, variant), _model(s, "nanoGPT")
+    seconds = [(timed(ours.step), timed(theirs.step)) for _ in range(3 + n)]
+    our_rate, their_rate = ours.stream.tokens / np.median(seconds[3:], 0)
+    return our_rate, their_rate
 
 
 class Result(NamedTuple):
@@ -193,30 +222,38 @@ def with_memory(job: Callable[..., Timing], *arguments: Any) -> Result:
     return Result(seconds, units / seconds, peak / (1e6 if sys.platform == "darwin" else 1e3))
 
 
-def apart(job: Callable[..., Timing], *arguments: Any) -> Result:
+def _in_new_process(job: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(with_memory, job, *arguments).result()
+        return process.submit(job, *arguments).result()
+
+
+def apart(job: Callable[..., Timing], *arguments: Any) -> Result:
+    return _in_new_process(with_memory, job, *arguments)
 
 
 def compared(s: Settings, work: str) -> Iterator[list[str]]:
     """The table's rows for one kind of work."""
     n = {"step": 3, "generate": _rows(s)}.get(work, s.num_samples)
     unit = "strings" if work in ("check", "rows") else "tokens"
-    theirs = None
-    if work in ("step", "generate"):
+    by_model = work in ("step", "generate")
+    if by_model:
         jobs = {v: partial(model_work, s, work, v) for v in (VARIANTS if work == "step" else ["abs"])}
-        if s.nanogpt:
-            theirs = apart(model_work, s, work, "nanoGPT", 10 * n if work == "step" else n)
     else:
         jobs = {"": partial(grammar_work, s, work)}
-        if s.authors:
-            theirs = apart(authors_work, s, work)
+
     for variant, job in jobs.items():
         small = apart(job, n)
         large = apart(job, 10 * n)
         rate = small.rate if work == "generate" else large.rate  # at the size that nanoGPT is given
+        theirs = None
+        if work == "step" and s.nanogpt:
+            rate, theirs = _in_new_process(_steps_in_turn, s, variant, 10 * n)
+        elif work == "generate" and s.nanogpt:
+            theirs = apart(model_work, s, work, "nanoGPT", n).rate
+        elif s.authors and not by_model:
+            theirs = apart(authors_work, s, work).rate
         sizes = [f"{small.seconds:.2f}, {large.seconds:.2f}", f"{small.megabytes:.0f}, {large.megabytes:.0f}"]
-        beside = [f"{theirs.rate:,.2f}", f"{rate / theirs.rate:,.2f}"] if theirs else ["", ""]
+        beside = [f"{theirs:,.2f}", f"{rate / theirs:,.2f}"] if theirs else ["", ""]
         yield [f"{work} {variant}", f"{rate:,.0f} {unit}/s", *sizes, *beside]
 
 
