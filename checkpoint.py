@@ -19,7 +19,7 @@ if TYPE_CHECKING or not __package__:
 else:
     from . import adapter, cfg, conditional, configurator, data, model
 
-FORMAT = 2  # 2 adds a user's own model, and untied embeddings. Runs with neither are written as 1
+FORMAT = 3  # 2 adds a user's own model and untied embeddings, and 3 grams. A run gets the lowest that holds it
 _SHIPPED = Path(__file__).parent / "pretrained"
 
 
@@ -123,10 +123,12 @@ def save(run: Run, path: Path, half: bool = False) -> None:
     own = isinstance(run.gpt, adapter.Adapter)
     net = run.gpt.net if own else run.gpt
     config = asdict(run.gpt.config)
-    if config.get("tied"):  # which format 1 takes for granted
-        del config["tied"]
+    for key, granted in (("tied", True), ("grams", 1)):  # what format 1 takes for granted
+        if config.get(key) == granted:
+            del config[key]
+    version = 2 if own or "tied" in config else 1
     contents = {
-        "format": 2 if own or "tied" in config else 1,
+        "format": 3 if "grams" in config else version,
         "grammar": cfg.to_text(run.g),
         "grammar_name": run.g.name,
         "vocabulary": asdict(run.vocabulary),

@@ -120,6 +120,13 @@ class Batch(NamedTuple):
         logp = logits.log_softmax(-1).index_select(-1, columns)  # (B, T, columns)
         return -(self.rows * logp).sum()
 
+    def root_loss(self, logits: Tensor, columns: Tensor) -> Tensor:
+        """The sum over positions of sqrt(KL + 0.001), which favours those that the model nearly has right."""
+        assert self.rows is not None
+        logp = logits.float().log_softmax(-1).index_select(-1, columns)  # (B, T, columns)
+        kl = (torch.xlogy(self.rows, self.rows) - self.rows * logp).sum(-1)  # (B, T)
+        return (kl + 0.001).sqrt().sum()
+
 
 class _Text(NamedTuple):
     """Strings laid end to end, each from its BOS on."""

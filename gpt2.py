@@ -125,13 +125,14 @@ def convert(gpt: model.GPT, v: data.Vocabulary) -> Any:
     c = gpt.config
     lacking = {
         "Canon layers": bool(c.canon),
+        "grams": c.grams > 1,
         "encoder": not c.causal,
         f"{c.attention} attention": c.attention not in ("abs", "rot"),
     }
     for feature, needed in lacking.items():
         if needed:
             raise configurator.Mistake(
-                f"GPT-2 and GPT-NeoX have no {feature}: only causal abs and rot runs with --canon '' can be exported"
+                f"GPT-2 and GPT-NeoX have no {feature}: only causal abs and rot runs with --canon '' and --grams 1 can be exported"
             )
 
     # Theirs always have biases.

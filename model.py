@@ -56,6 +56,7 @@ class GPTConfig:
     bias: bool = True  # in linear layers and norms
     causal: bool = True  # False makes it an encoder
     tied: bool = True  # the output layer shares the embeddings' weights
+    grams: int = 1  # each position embeds its last 1, 2, ... and this many tokens
 
     def __post_init__(self) -> None:
         if self.attention not in VARIANTS:
@@ -68,6 +69,8 @@ class GPTConfig:
             raise ConfigError("rot must rotate from 2 to all of a head's dimensions: change rotary_fraction or n_head")
         if not self.causal and not VARIANTS[self.attention].content:
             raise ConfigError(f"{self.attention} attention looks only backwards: an encoder needs queries and keys")
+        if self.grams > 1 and self.vocab_size**self.grams > 100_000:
+            raise ConfigError(f"{self.vocab_size} tokens make over 100,000 runs of {self.grams}: lower grams")
 
     @property
     def head_size(self) -> int:
@@ -137,6 +140,34 @@ class Canon(nn.Module):
         with torch.autocast(x.device.type, enabled=False):  # on a CPU its backward pass is faster in float32
             y = F.conv2d(image, kernel, padding=(0, 3), groups=x.size(2))
         return y.squeeze(2).mT.to(x.dtype)
+
+
+class _Grams(nn.Module):
+    """The sum of an embedding of the last 2 tokens, one of the last 3, and so on (arXiv 2501.16975). All start at 0."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.vocab_size = config.vocab_size
+        sizes = [config.vocab_size**n for n in range(2, config.grams + 1)]
+        self.tables = nn.ModuleList(nn.Embedding(size, config.n_embd) for size in sizes)
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, idx: Tensor, cache: Cache | None) -> Tensor:
+        T, reach = idx.size(1), len(self.tables)
+        if cache and cache.length:
+            padded = torch.cat([cache.store[self], idx], 1)  # (B, reach + T)
+        else:
+            padded = F.pad(idx, (reach, 0))
+        if cache:
+            cache.store[self] = padded[:, -reach:]
+
+        row = idx  # the last tokens, as the digits of a number
+        parts = []
+        for back, table in enumerate(self.tables, 1):
+            row = row * self.vocab_size + padded[:, reach - back : reach - back + T]
+            parts.append(table(row))
+        return torch.stack(parts).sum(0)
 
 
 def skew(x: Tensor, first: int, width: int | None = None) -> Tensor:
@@ -575,6 +606,8 @@ class GPT(LanguageModel):
                 nn.init.normal_(module.weight, std=std)
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
+        if config.grams > 1:  # last, so that they leave the other weights as they would be
+            self.transformer["grams"] = _Grams(config)
 
     def forward(
         self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None
@@ -599,6 +632,8 @@ class GPT(LanguageModel):
 
         # Embed the tokens, and their positions or the distances between them.
         x = self.transformer.wte(idx)
+        if c.grams > 1:
+            x = x + self.transformer.grams(idx, cache)
         if c.attention == "abs":
             x = x + self.transformer.wpe.weight[past : past + T]
         x = F.dropout(x, c.dropout, self.training)

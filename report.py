@@ -77,8 +77,8 @@ def folders(runs: Sequence[Path], out_dir: str | None) -> tuple[list[Path], Path
 # Settings that change no result, or for which the grammar and the model's own config speak.
 _INCIDENTAL = """seed out_dir overwrite eval_interval eval_samples snapshot_interval gradient_accumulation_steps
 data_workers device compile grammar model size objective attention n_layer n_head n_embd rotary_fraction canon
-activation bias dropout tied""".split()
-_SHAPE = "n_layer n_head n_embd rotary_fraction canon activation bias dropout tied".split()
+activation bias dropout tied grams""".split()
+_SHAPE = "n_layer n_head n_embd rotary_fraction canon activation bias dropout tied grams".split()
 SPREAD = "± is the standard deviation between seeds"
 
 
@@ -121,7 +121,7 @@ def _recipe(run: Any, keys: Sequence[str]) -> dict[str, Any]:
         recipe.pop("rotary_fraction", None)
     if not c["causal"]:
         recipe["attention"] = c["attention"]
-    settings = {"adam_eps": 1e-8} | run.settings  # as it is in a run that has no record of it
+    settings = {"adam_eps": 1e-8, "root_loss": False} | run.settings  # as in a run that has no record of them
     recipe |= {key: settings.get(key) for key in keys}
     if run.corpus:  # one path may have held other strings
         recipe["train_file"] = f"{recipe['train_file']} ({zlib.crc32(b'|'.join(x.tobytes() for x in run.corpus)):08x})"

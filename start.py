@@ -37,7 +37,7 @@ STAGES = ("sample", "probe", "attention", "implicit", "robust", "patch")
 _ANALYSES = [stage + ending for stage in STAGES for ending in (".json", ".png", "_*.png", "_compare.csv")]
 _ANALYSES += ["sample_errors.jsonl", "sample_strings.jsonl", "probe_*.json", "on_*/sample*"]
 RESULTS = ["log.jsonl", "log.png", "with_bags.cfg", "snapshots/step*.pt", *_ANALYSES]
-_GPT_ONLY = ("attention", "rotary_fraction", "canon", "activation", "bias")
+_GPT_ONLY = ("attention", "rotary_fraction", "canon", "activation", "bias", "grams")
 _KEPT = ("tied", "adam_eps")  # a run that has no record of these keeps their defaults, though its config now sets them
 
 # --------------------------------------------------------------------------------------- a new run
@@ -156,6 +156,10 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
         vocabulary = gpt2.vocabulary(g)
     else:
         vocabulary = data.Vocabulary.compact(g, masked=not config.causal)
+    other_tokens = old and (old.g.columns, old.vocabulary) != (g.columns, vocabulary)
+    if other_tokens and (own_class or config.grams > 1):
+        cause = f"we cannot tell where {own_class} embeds them" if own_class else "its grams are made of those"
+        raise configurator.Mistake(f"{s.init_from} has other tokens, and {cause}")
     config = replace(config, vocab_size=vocabulary.size)
 
     # Build the model.
@@ -169,10 +173,6 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
         checksums = [zlib.crc32(p.detach().numpy().tobytes()) for p in old.gpt.parameters()]
         run.parent = f"{sum(checksums) % 2**32:08x}"
     if old and own_class:
-        if (old.g.columns, old.vocabulary) != (g.columns, vocabulary):
-            raise configurator.Mistake(
-                f"{s.init_from} has other tokens, and we cannot tell where {own_class} embeds them"
-            )
         gpt.load_state_dict(old.gpt.state_dict())
     elif source:
         _inherit_weights(run, source, old)

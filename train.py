@@ -91,6 +91,8 @@ class Settings:
     # more of the model and the optimizer
     tied: bool = True  # the output layer shares the embeddings' weights
     adam_eps: float = 1e-8  # AdamW's epsilon
+    grams: int = 1  # each position embeds its last 1, 2, ... and this many tokens; 5 suits the paper's grammars
+    root_loss: bool = False  # learn from the square root of each position's KL; the log keeps the cross-entropy
 
     def __post_init__(self) -> None:
         configurator.require(self, "batch_size n_layer n_head n_embd max_iters eval_interval", 1)
@@ -98,6 +100,7 @@ class Settings:
         configurator.require(self, "seed bag_seed learning_rate muon_rate weight_decay grad_clip warmup_iters", 0)
         configurator.require(self, "eval_samples snapshot_interval", 0)
         configurator.require(self, "adam_eps", 1e-30)
+        configurator.require(self, "grams", 1, 16)
         configurator.require(self, "mean_length", 0.001, cfg.MAX_LENGTH)
         configurator.require(self, "gamma rotary_fraction dropout muon_momentum beta1 beta2 decay_fraction", 0, 1)
         configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
@@ -114,6 +117,9 @@ class Settings:
             raise configurator.Mistake(f"--{limits[0]} does not go with --{'gamma' if self.gamma else limits[1]}")
         if self.exact_targets is None:
             object.__setattr__(self, "exact_targets", not limits)
+        if self.root_loss and (self.packed or not self.exact_targets):
+            cause = "it is least at the true probabilities only where the KL can reach 0"
+            raise configurator.Mistake(f"--root_loss needs --exact_targets true and --packed false: {cause}")
 
 
 # These live in start.py and launch.py, and are public here too.
@@ -210,7 +216,8 @@ class Learner:
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
                     logits = self.forward(piece.x, piece.lengths)  # (B, T, vocab_size)
                 loss = piece.loss(logits, self.columns) / self.scale
-                self.scaler.scale(loss * world).backward()  # DDP takes the mean over processes, and we want the sum
+                goal = piece.root_loss(logits, self.columns) / self.scale if s.root_loss else loss
+                self.scaler.scale(goal * world).backward()  # DDP takes the mean over processes, and we want the sum
             total += loss.detach()
 
         # Clip it.
