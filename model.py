@@ -111,6 +111,27 @@ class Cache:
 # ------------------------------------------------------------------------------------------ layers
 
 
+class _Linear(nn.Linear):
+    """nn.Linear, twice as fast in float32 on AMD's Zen 4 and 5. Their AVX-512 is used by oneDNN, but not by MKL."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not _onednn_is_faster(x, self.out_features):
+            return super().forward(x)
+        image = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)  # torch sends convolutions to oneDNN,
+        y = F.conv2d(image, self.weight[:, :, None, None], self.bias, dilation=2)  # if dilated even on one thread
+        return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+def _onednn_is_faster(x: Tensor, outputs: int) -> bool:
+    """On those CPUs it is, once a product is large enough to repay compiling a kernel for its shape."""
+    if not x.is_cpu or torch.compiler.is_compiling() or x.numel() * outputs < 30_000_000:
+        return False
+    if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    cpu = torch.cpu.get_capabilities()
+    return "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+
+
 class Canon(nn.Module):
     """h + conv(h): a causal depthwise convolution of width 4 (Physics of Language Models, Part 4.1)."""
 
@@ -211,8 +232,8 @@ class Attention(nn.Module):
         self.variant = VARIANTS[config.attention]
         C = config.n_embd
         width = 3 * C if self.variant.content else C  # queries, keys and values, or values alone
-        self.c_attn = nn.Linear(C, width, bias=config.bias)
-        self.c_proj = nn.Linear(C, C, bias=config.bias)
+        self.c_attn = _Linear(C, width, bias=config.bias)
+        self.c_proj = _Linear(C, C, bias=config.bias)
         self.canon_b = Canon(width) if "B" in config.canon else None
 
         # What one variant alone needs.
@@ -400,8 +421,8 @@ class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
-        self.c_proj = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
+        self.c_fc = _Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
+        self.c_proj = _Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
         self.canon_d = Canon(4 * config.n_embd) if "D" in config.canon else None
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:

@@ -141,6 +141,21 @@ def test_queries_in_blocks_give_the_same_logits_and_gradients(attention, length,
     torch.testing.assert_close(*found)
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@variants
+def test_products_through_onednn_give_the_same_logits_and_gradients(attention, bias, monkeypatch):
+    gpt = model.GPT(model.GPTConfig(block_size=128, n_layer=2, n_head=2, n_embd=64, attention=attention, bias=bias))
+    for weight in gpt.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    idx = torch.randint(5, (4, 101))
+    found = []
+    for onednn in (False, True):
+        monkeypatch.setattr(model, "_onednn_is_faster", lambda x, outputs, onednn=onednn: onednn)
+        logits = gpt(idx)
+        found.append([logits, *torch.autograd.grad(logits.square().mean(), list(gpt.parameters()))])
+    torch.testing.assert_close(*found, atol=1e-6, rtol=1e-4)
+
+
 def test_generation_in_batches():
     gpt = helpers.random_gpt("rot")
     prompts = [[4, token] for token in range(4)] + [[4]]
