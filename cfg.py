@@ -779,8 +779,7 @@ class Trees(NamedTuple):
             ended = boundaries[row].cumsum(dtype=np.int32) - boundaries[row]
             indices[row] = ended - ended.take(first) + 1
             node = self.parent.take(node) if row > 1 else string
-        ends = boundaries[1:-1].sum(0, dtype=np.int32)  # a boundary at one level is one at all below it
-        return Labels(symbols, indices, boundaries, np.where(ends > 0, g.levels - ends, 0))
+        return Labels(symbols, indices, boundaries, _deepest(boundaries))
 
     def _layered_labels(self, levels: int) -> Labels:
         """The same, faster, where the table runs level by level from left to right: there a node's place is its index."""
@@ -788,23 +787,26 @@ class Trees(NamedTuple):
         first = self.lengths.cumsum() - self.lengths
         symbols, indices = np.empty((2, levels, tokens), np.int32)
         boundaries = np.zeros((levels, tokens), bool)
-        deepest = np.zeros(tokens, np.int32)
         low = 0
         for row in range(levels):
             high = len(first) + int(self.parent[len(first) :].searchsorted(low))  # this level is nodes low ... high - 1
             start, end = self.start[low:high], self.end[low:high]
 
             # Label the nodes, and copy each one's labels to its tokens.
-            leftmost = start.searchsorted(first)
-            index = np.arange(1, high - low + 1) - leftmost.repeat(np.diff(leftmost, append=high - low))
+            leftmost = start.searchsorted(first).astype(np.int32)
+            counts = np.append(leftmost[1:], high - low) - leftmost
+            index = np.arange(1, high - low + 1, dtype=np.int32) - leftmost.repeat(counts)
             sizes = end - start
-            for table, values in ((symbols, self.symbol[low:high]), (indices, index)):
-                table[row] = values if row == levels - 1 else values.astype(np.int32).repeat(sizes)
+            for table, values in ((symbols, self.symbol[low:high].astype(np.int32)), (indices, index)):
+                table[row] = values if row == levels - 1 else values.repeat(sizes)
             boundaries[row][end - 1] = True
             low = high
-        for row in range(levels - 2, 0, -1):
-            deepest[boundaries[row]] = row + 1
-        return Labels(symbols, indices, boundaries, deepest)
+        return Labels(symbols, indices, boundaries, _deepest(boundaries))
+
+
+def _deepest(boundaries: Array) -> Array:
+    ends = boundaries[1:-1].sum(0, dtype=np.int32)  # a boundary at one level is one at all below it
+    return (len(boundaries) - ends) * (ends > 0)
 
 
 def derive(g: Grammar, n: int, rng: np.random.Generator) -> list[tuple[Array, Array]]:
