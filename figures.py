@@ -145,7 +145,9 @@ def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], va
     shape = (len(models), len(grammars))
     width = 1.6 + 0.75 * len(grammars) + min(36, max(map(len, variants))) / 40
     height = 0.8 + len(models) * max(0.55, 0.17 * max(name.count("\n") + 1 for name in models))
-    title = "Figure 3. ± is the spread between seeds. In brackets, the grammar's entropy or the paper's figure"
+    title = "Figure 3. In brackets, the grammar's entropy or the paper's figure"
+    if any(line.get("kl_spread", "") != "" for line in cells.values()):
+        title += ". ± is the spread between seeds"
     with plot.page(path, title, (1, 3), (width, height), sharey=True) as axes:
         for ax, (key, beside, label, form, colours) in zip(axes[0], panels, strict=True):
             grid = np.full(shape, np.nan)
@@ -156,7 +158,11 @@ def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], va
                     notes[place] += f"\n± {line[key + '_spread']:{form}}"
                 if line[beside] != "":
                     notes[place] += f"\n({line[beside]:{form}})"
-            plot.heat_map(ax, grid, models, grammars, form, notes=notes, cmap=colours)
+
+            # The colours cover a least range, so that a gap within the error does not look like a failure.
+            low = np.nanmin(grid, initial=90 if key == "accuracy" else 0)
+            high = np.nanmax(grid, initial=100 if key == "accuracy" else 0.002)
+            plot.heat_map(ax, grid, models, grammars, form, notes=notes, cmap=colours, vmin=low, vmax=high)
             ax.set_title(label)
 
 
@@ -295,7 +301,7 @@ def heads(path: Path, title: str, r: Results) -> None:
 def interventions(path: Path, title: str, r: Results) -> None:
     knocked = r["knock_out"]
     levels = np.array(list(r["blocking"]))
-    title += f": the rise in KL, from {r['kl']:.4f} nats a token"
+    title += f": the rise in KL, from {r['kl']:.2g} nats a token"
     height = 2 + 0.18 * min(33, len(knocked["heads"]))
     with plot.page(path, title, (1, 3), (4.6, height)) as ((left, middle, right),):
         for shift, name, label in ((-0.2, "ends", "its NT-ends"), (0.2, "control", "others at the same distances")):
@@ -313,7 +319,9 @@ def interventions(path: Path, title: str, r: Results) -> None:
         by_layer = [found.get("by_layer", {}) for found in r["blocking"].values()]
         gaps = np.array([[x["difference"][0] for x in layers.values()] for layers in by_layer]).T  # (layers, levels)
         if gaps.size:
-            image = plot.heat_map(middle, gaps, list(by_layer[0]), list(levels), ".3f", **plot.centred(gaps))
+            colours = plot.centred(gaps)
+            form = ".3f" if colours["vmax"] > 0.01 else ".0e"
+            image = plot.heat_map(middle, gaps, list(by_layer[0]), list(levels), form, **colours)
             middle.figure.colorbar(image, label="nats a token")
         middle.set(title="In one layer: NT-ends minus the others", xlabel=LEVEL, ylabel="layer")
 
@@ -376,4 +384,4 @@ def robustness(path: Path, runs: Sequence[Results], rows: Sequence[str], grid: A
             low, high = np.array([r["accuracy_interval"]["none"][1.0] for r in alike]).T
             right.errorbar(gammas, 1 - accuracy, np.abs([high - accuracy, accuracy - low]), marker="o", label=kind)
             right.plot(gammas, [r.get("invalid_in_training", 0) for r in alike], "x:", color=f"C{k}")
-            right.legend(title="dotted: the training data")
+            right.legend(title="× marks the training data", loc="upper left")

@@ -157,11 +157,11 @@ def figure_6(out: Path) -> list[str]:
 
 def blocking(out: Path) -> list[str]:
     r = read(out / "figure6" / "attention.json")["interventions"]
-    rows = [["Rise in KL when attention is blocked, nats a token", *(f"NT{level}" for level in LEVELS)]]
+    rows = [["Rise in KL when attention is blocked, 10⁻⁶ nats a token", *(f"NT{level}" for level in LEVELS)]]
     names = {"ends": "To that level's NT-ends", "control": "To other tokens, as far back", "difference": "Difference"}
     for key, name in names.items():
         levels = [r["blocking"][level] for level in LEVELS]
-        rows.append([name, *(pm(x[key][0], x[key][1], ".4f", 1) if x["pairs"] else "-" for x in levels)])
+        rows.append([name, *(pm(x[key][0], x[key][1], ".1f", 1e6) if x["pairs"] else "-" for x in levels)])
     heading = "## Blocking attention, on cfg3b (not in the paper)"
     return [heading, "![](figure6/attention_interventions.png)", table(rows)]
 
