@@ -112,7 +112,7 @@ class Cache:
 
 
 class _Linear(nn.Linear):
-    """nn.Linear, twice as fast in float32 on AMD's Zen 4 and 5. Their AVX-512 is used by oneDNN, but not by MKL."""
+    """nn.Linear, through oneDNN on AMD CPUs with AVX-512. In float32 on a Zen 5 that is twice as fast as torch's MKL."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not _onednn_is_faster(x, self.out_features):
