@@ -794,7 +794,7 @@ class Trees(NamedTuple):
 
             # Label the nodes, and copy each one's labels to its tokens.
             leftmost = start.searchsorted(first).astype(np.int32)
-            counts = np.append(leftmost[1:], high - low) - leftmost
+            counts = np.diff(leftmost, append=high - low)
             index = np.arange(1, high - low + 1, dtype=np.int32) - leftmost.repeat(counts)
             sizes = end - start
             for table, values in ((symbols, self.symbol[low:high].astype(np.int32)), (indices, index)):
