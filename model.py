@@ -308,7 +308,7 @@ class Attention(nn.Module):
         if not self.config.causal:
             return F.scaled_dot_product_attention(q, k, v, mask, dropout)
         if mask is None or dropout or not _blocks_are_faster(q):
-            return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=q.size(2) > 1)
+            return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=mask is not None)
 
         # The CPU's kernel spends time on keys that the mask hides, so give 64 queries at a time just their own keys.
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()

@@ -212,6 +212,8 @@ class Learner:
         parts = s.gradient_accumulation_steps
         for k in range(parts):
             piece = batch.share(k, parts, self.device)
+            if s.compile and not s.packed:  # lengths vary: compile once for all, and not for the first alone
+                torch._dynamo.maybe_mark_dynamic(piece.x, 1)
             with self.ddp.no_sync() if self.ddp and k < parts - 1 else nullcontext():
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
                     logits = self.forward(piece.x, piece.lengths)  # (B, T, vocab_size)
