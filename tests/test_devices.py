@@ -1,6 +1,5 @@
-"""What can be known of GPUs without one, and a comparison with the CPU where there is one."""
+"""What can be known of GPUs without one. test_cuda.py needs a real one."""
 
-import copy
 import os
 import subprocess
 
@@ -9,10 +8,8 @@ import pytest
 import torch
 
 import attention
-import cfg
 import checkpoint
 import configurator
-import data
 import implicit
 import judge
 import model
@@ -75,25 +72,6 @@ def test_a_planted_mistake_is_caught(kind, mistake, message, monkeypatch):
     monkeypatch.setattr(model, "_distances", mistake)
     with pretend.device(kind), pytest.raises((RuntimeError, TypeError), match=message):
         helpers.random_gpt("uni").to(kind).attention_weights(torch.zeros(1, 4, dtype=torch.long, device=kind))
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("variant", model.VARIANTS)
-def test_cuda_gives_the_loss_and_gradients_of_the_cpu(variant):
-    g = cfg.load("demo")
-    vocabulary = data.Vocabulary.compact(g)
-    batch = data.Stream(g, vocabulary, 4, 64, exact_targets=True).make(0)[0]
-    torch.manual_seed(0)
-    gpt = model.GPT(model.GPTConfig(vocabulary.size, 64, 2, 4, 64, variant, canon="AC"))
-    found = []
-    for device in map(torch.device, ("cpu", "cuda")):
-        net, piece = copy.deepcopy(gpt).to(device), batch.share(0, 1, device)
-        with torch.backends.cudnn.flags(allow_tf32=False):
-            loss = piece.loss(net(piece.x), torch.tensor(vocabulary.ids, device=device)) / piece.x.numel()
-            loss.backward()
-        found.append([loss.detach().cpu(), *(p.grad.cpu() for p in net.parameters())])
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
 FAILING_RANK = """

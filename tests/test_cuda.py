@@ -1,0 +1,152 @@
+"""A real CUDA device against the CPU: `pytest -m cuda`."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import attention
+import cfg
+import checkpoint
+import data
+import judge
+import model
+import patch
+import probe
+import robust
+import sample
+
+import helpers
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+MODELS = {name: ["--attention", name] for name in model.VARIANTS}
+MODELS["canon"] = "--canon ABCD --grams 3 --root_loss true".split()
+MODELS["encoder"] = "--attention rel --objective masked --exact_targets false".split()
+MODELS["own"] = ["--model", f"{helpers.ROOT}/examples/lstm.py:LSTM"]
+SHIPPED = helpers.ROOT / "pretrained/cfg3b_rel"
+
+
+def losses(folder, *flags):
+    """The training loss of each pair of steps."""
+    run = helpers.fit(folder, "--max_iters", 12, "--eval_interval", 2, *flags)
+    return [entry["train_loss"] for entry in run.log]
+
+
+def on_both(stage, folder, flags, name=None):
+    """A stage's results on the CPU and on CUDA."""
+    found = []
+    for device in ("cpu", "cuda"):
+        stage.main(["--ckpt", str(SHIPPED), "--out_dir", str(folder / device), "--device", device, *flags.split()])
+        found.append(json.loads((folder / device / f"{name or stage.__name__}.json").read_text(encoding="utf-8")))
+    return found
+
+
+def numbers(tree):
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, list):
+        return [x for branch in tree for x in numbers(branch)]
+    return [] if isinstance(tree, str) else [np.nan if tree is None else tree]
+
+
+def assert_close(cpu, cuda, within):
+    np.testing.assert_allclose(numbers(cuda), numbers(cpu), atol=within, rtol=1e-3)
+
+
+@pytest.mark.parametrize("variant", model.VARIANTS)
+def test_loss_and_gradients(variant):
+    g = cfg.load("demo")
+    vocabulary = data.Vocabulary.compact(g)
+    batch = data.Stream(g, vocabulary, 4, 64, exact_targets=True).make(0)[0]
+    torch.manual_seed(0)
+    gpt = model.GPT(model.GPTConfig(vocabulary.size, 64, 2, 4, 64, variant, canon="AC"))
+    found = []
+    for device in map(torch.device, ("cpu", "cuda")):
+        net, piece = copy.deepcopy(gpt).to(device), batch.share(0, 1, device)
+        loss = piece.loss(net(piece.x), torch.tensor(vocabulary.ids, device=device)) / piece.x.numel()
+        loss.backward()
+        found.append([loss.detach().cpu(), *(p.grad.cpu() for p in net.parameters())])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_in_each_precision(name, tmp_path):
+    cpu = losses(tmp_path / "cpu", *MODELS[name])
+    for dtype, within in (("float32", 1e-3), ("bfloat16", 0.03)):
+        cuda = losses(tmp_path / dtype, *MODELS[name], "--device", "cuda", "--dtype", dtype)
+        assert cuda == pytest.approx(cpu, abs=within), dtype
+    half = losses(tmp_path / "float16", *MODELS[name], "--device", "cuda", "--dtype", "float16")
+    assert cpu[-1] - 0.05 < half[-1] < cpu[-3] + 0.05  # it may skip its first steps, while the loss scale falls
+
+
+@pytest.mark.parametrize("variant", model.VARIANTS)
+def test_compiled_training(variant, tmp_path):
+    torch.compiler.reset()
+    cpu = losses(tmp_path / "cpu", *MODELS[variant])
+    cuda = losses(tmp_path / "cuda", *MODELS[variant], "--device", "cuda", "--compile", "true")
+    assert cuda == pytest.approx(cpu, abs=1e-3)
+
+
+def test_a_run_moves_between_devices(tmp_path):
+    constant = ["--decay_fraction", 0]
+    cpu = losses(tmp_path / "cpu", *constant)
+    for steps, device in ((4, "cuda"), (8, "cpu"), (12, "cuda")):
+        moved = losses(tmp_path / "moved", *constant, "--max_iters", steps, "--device", device)
+    assert moved == pytest.approx(cpu, abs=1e-3)
+
+
+def test_a_group_of_one_under_nccl(tmp_path):
+    flags = ["--gradient_accumulation_steps", 2]
+    cpu = losses(tmp_path / "cpu", *flags)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        cuda = losses(tmp_path / "cuda", *flags, "--device", "cuda")
+    finally:
+        dist.destroy_process_group()
+    assert cuda == pytest.approx(cpu, abs=1e-3)
+
+
+@pytest.mark.parametrize("variant", model.VARIANTS)
+def test_generation_has_the_cpus_probabilities(variant):
+    cpu, cuda = (checkpoint.load(helpers.ROOT / f"pretrained/cfg3b_{variant}", device) for device in ("cpu", "cuda"))
+    samples = judge.complete(cuda, [np.zeros(0, np.int64)] * 8, 432, 1.0, np.random.default_rng(0))
+    nats = list(map(judge.nats, samples.strings, judge.log_rows(cpu, samples.strings)))
+    assert samples.bits * np.log(2) == pytest.approx(nats, abs=2e-3)
+    assert samples.correct(cpu.g).sum() >= 7
+
+
+def test_sample(tmp_path):
+    cpu, cuda = on_both(sample, tmp_path, "--num_samples 20")
+    assert_close(cpu["kl_by_position"], cuda["kl_by_position"], 1e-6)
+    assert min(cuda["accuracy"].values()) >= 0.9
+
+
+def test_robust_when_greedy(tmp_path):
+    cpu, cuda = on_both(robust, tmp_path, "--num_samples 20 --temperatures 0")
+    assert_close(cpu["accuracy"], cuda["accuracy"], 0.051)
+
+
+def test_attention(tmp_path):
+    cpu, cuda = on_both(attention, tmp_path, "--num_samples 10 --intervene_samples 2")
+    for key in ("model", "untrained", "interventions"):
+        assert_close(cpu[key], cuda[key], 1e-5)
+
+
+def test_patch(tmp_path):
+    cpu, cuda = on_both(patch, tmp_path, "--num_samples 10 --levels 5")
+    assert_close(cpu["another"]["5"]["model"], cuda["another"]["5"]["model"], 1e-4)
+
+
+@pytest.mark.parametrize("solver", ["--fit_samples 200", "--max_iters 30 --batch_size 4"])
+def test_probe(solver, tmp_path):
+    cpu, cuda = on_both(probe, tmp_path, f"--num_samples 50 --layers last --masks full {solver}")
+    for who in ("model", "untrained"):
+        assert_close(*(r[who]["layers"]["8"]["full"]["ancestor"] for r in (cpu, cuda)), 0.02)
+
+
+def test_beliefs(tmp_path):
+    cpu, cuda = on_both(probe, tmp_path, "--target belief --num_samples 20 --fit_samples 50", "probe_belief")
+    assert_close(cpu["model"], cuda["model"], 1e-3)
