@@ -21,7 +21,9 @@ import data
 import exact
 import families
 import measures
+import probe
 import report
+import sample
 import train
 
 import helpers
@@ -87,6 +89,22 @@ def interventions():
     return [found["knock_out"], *([x["ends"], x["control"], x["pairs"]] for x in found["blocking"].values())]
 
 
+def stage(module, flags):
+    """The JSON file of a stage, on a shipped model."""
+    with tempfile.TemporaryDirectory() as folder:
+        module.main(
+            ["--ckpt", str(helpers.ROOT / "pretrained/cfg3b"), "--out_dir", folder, "--device", "cpu", *flags.split()]
+        )
+        r = json.loads((Path(folder) / f"{module.__name__}.json").read_text(encoding="utf-8"))
+    return shortened({key: x for key, x in r.items() if key != "settings"})
+
+
+def shortened(tree):
+    if isinstance(tree, dict):
+        return {key: shortened(x) for key, x in tree.items()}
+    return [shortened(x) for x in tree[:: 1 + len(tree) // 4]] if isinstance(tree, list) else tree
+
+
 COMPACT = data.Vocabulary(5, (0, 1, 2, 3), 4)
 CASES = {
     **{f"{job.__name__} {v}": partial(job, v) for job in (outputs, training) for v in [*helpers.VARIANTS, "encoder"]},
@@ -100,6 +118,9 @@ CASES = {
     "new grammars": new_grammars,
     "scorecard": scorecard,
     "interventions": interventions,
+    "sample.json": partial(stage, sample, "--num_samples 4"),
+    "probe.json": partial(stage, probe, "--num_samples 10 --fit_samples 20 --layers 2 --masks tridiagonal"),
+    "attention.json": partial(stage, attention, "--num_samples 3 --intervene_samples 0"),
 }
 
 
