@@ -8,6 +8,7 @@ Shapes: B rows, T tokens, C = n_embd = heads * size. A query is at position j, a
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -111,25 +112,16 @@ class Cache:
 # ------------------------------------------------------------------------------------------ layers
 
 
-class _Linear(nn.Linear):
-    """nn.Linear, through oneDNN on AMD CPUs with AVX-512. In float32 on a Zen 5 that is twice as fast as torch's MKL."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not _onednn_is_faster(x, self.out_features):
-            return super().forward(x)
-        image = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)  # torch sends convolutions to oneDNN,
-        y = F.conv2d(image, self.weight[:, :, None, None], self.bias, dilation=2)  # if dilated even on one thread
-        return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-
-
-def _onednn_is_faster(x: Tensor, outputs: int) -> bool:
-    """On those CPUs it is, once a product is large enough to repay compiling a kernel for its shape."""
-    if not x.is_cpu or torch.compiler.is_compiling() or x.numel() * outputs < 30_000_000:
-        return False
-    if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-        return False
-    cpu = torch.cpu.get_capabilities()
-    return "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+def _after_earlier(layer: nn.Module, x: Tensor, n: int, cache: Cache | None) -> Tensor:
+    """x (B, T, ...) after the n positions that came before it, which are zeros at the start."""
+    if cache and cache.length:
+        earlier = cache.store[layer]
+    else:
+        earlier = x.new_zeros(x.size(0), n, *x.shape[2:])
+    padded = torch.cat([earlier, x], 1)
+    if cache:
+        cache.store[layer] = padded[:, -n:]
+    return padded
 
 
 class Canon(nn.Module):
@@ -140,27 +132,11 @@ class Canon(nn.Module):
         self.weight = nn.Parameter(torch.empty(4, width).uniform_(-0.5, 0.5))  # the last row meets the token itself
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        if cache is None and not torch.compiler.is_compiling():
-            return x + self._convolve(x)
-
-        # The same as four sums, which can go on from a cache, and which torch.compile fuses.
         T = x.size(1)
-        if cache and cache.length:
-            padded = torch.cat([cache.store[self], x], 1)  # (B, 3 + T, C)
-        else:
-            padded = F.pad(x, (0, 0, 3, 0))
-        if cache:
-            cache.store[self] = padded[:, -3:]
+        padded = _after_earlier(self, x, 3, cache)  # (B, 3 + T, C)
         for k in range(4):
             x = x.addcmul(padded[:, k : k + T], self.weight[k].to(x.dtype))
         return x
-
-    def _convolve(self, x: Tensor) -> Tensor:
-        image = x.float().unsqueeze(1).permute(0, 3, 1, 2)  # (B, C, 1, T) with channels last, which needs no copy
-        kernel = F.pad(self.weight, (0, 0, 0, 3)).T[:, None, None]  # (C, 1, 1, 7) with zeros for the 3 tokens ahead
-        with torch.autocast(x.device.type, enabled=False):  # on a CPU its backward pass is faster in float32
-            y = F.conv2d(image, kernel, padding=(0, 3), groups=x.size(2))
-        return y.squeeze(2).mT.to(x.dtype)
 
 
 class _Grams(nn.Module):
@@ -176,12 +152,7 @@ class _Grams(nn.Module):
 
     def forward(self, idx: Tensor, cache: Cache | None) -> Tensor:
         T, reach = idx.size(1), len(self.tables)
-        if cache and cache.length:
-            padded = torch.cat([cache.store[self], idx], 1)  # (B, reach + T)
-        else:
-            padded = F.pad(idx, (reach, 0))
-        if cache:
-            cache.store[self] = padded[:, -reach:]
+        padded = _after_earlier(self, idx, reach, cache)  # (B, reach + T)
 
         row = idx  # the last tokens, as the digits of a number
         parts = []
@@ -194,11 +165,8 @@ class _Grams(nn.Module):
 def skew(x: Tensor, first: int, width: int | None = None) -> Tensor:
     """For x of shape (..., T, R) with R > T, the view out[..., a, b] = x[..., a, first + b - a], `width` or T wide."""
     T, R = x.shape[-2:]
-    if torch.compiler.is_compiling():
-        flat = x.flatten(-2)[..., first : first + T * (R - 1)]
-        return flat.unflatten(-1, (T, R - 1))[..., : width or T]  # rows that are one shorter each start further left
-    x = x.contiguous()  # the same in one step, since each slice would copy the gradient
-    return x.as_strided((*x.shape[:-1], width or T), (*x.stride()[:-2], R - 1, 1), x.storage_offset() + first)
+    flat = x.flatten(-2)[..., first : first + T * (R - 1)]
+    return flat.unflatten(-1, (T, R - 1))[..., : width or T]  # rows that are one shorter each start further left
 
 
 def _distances(q: Tensor, past: int) -> Tensor:
@@ -232,8 +200,8 @@ class Attention(nn.Module):
         self.variant = VARIANTS[config.attention]
         C = config.n_embd
         width = 3 * C if self.variant.content else C  # queries, keys and values, or values alone
-        self.c_attn = _Linear(C, width, bias=config.bias)
-        self.c_proj = _Linear(C, C, bias=config.bias)
+        self.c_attn = nn.Linear(C, width, bias=config.bias)
+        self.c_proj = nn.Linear(C, C, bias=config.bias)
         self.canon_b = Canon(width) if "B" in config.canon else None
 
         # What one variant alone needs.
@@ -258,27 +226,22 @@ class Attention(nn.Module):
         dropout = self.config.dropout if self.training else 0.0
         q, k, v = self._project(x, cache)  # each (B, heads, T, size)
 
+        # Average the values. A hook needs the weights; otherwise two shortcuts give the same without them.
         if self.config.attention == "uni" and not hook:
             y = self.running_mean(v, cache)
+        elif self.variant.fused and not hook and _fused_is_faster(q):
+            k, v = self._remember(k, v, cache)
+            is_causal = self.config.causal and mask is not None
+            y = F.scaled_dot_product_attention(q, k, v, None if is_causal else mask, dropout, is_causal)
         else:
-            # Remember the keys and values of this pass, and recall those of earlier ones.
-            if cache:
-                v = cache.append((self, "v"), v)  # (B, heads, past + T, size)
-                k = cache.append((self, "k"), k) if self.variant.content else v
-
-            # Average the values: in one kernel, or through weights that a hook can see and change.
-            if self.variant.fused and not hook and _fused_is_faster(q):
-                y = self._fused(q, k, v, mask, dropout)
-            elif relative is not None and self.config.causal and not hook and _blocks_are_faster(q):
-                y = self._rel_in_blocks(q, k, v, relative, dropout)
-            else:
-                scores = self.scores(q, k, relative, past)
-                if mask is not None:
-                    scores += mask
-                weights = scores.softmax(-1)
-                if hook:
-                    weights = hook(self.layer, weights.expand(B, -1, -1, -1))
-                y = _weighted_sum(F.dropout(weights, dropout).to(v.dtype), v)
+            k, v = self._remember(k, v, cache)
+            scores = self.scores(q, k, relative, past)  # (B, heads, T, past + T)
+            if mask is not None:
+                scores += mask
+            weights = scores.softmax(-1)
+            if hook:
+                weights = hook(self.layer, weights.expand(B, -1, -1, -1))
+            y = _weighted_sum(F.dropout(weights, dropout).to(v.dtype), v)
 
         y = y.transpose(1, 2).reshape(B, T, C)  # the heads side by side
         return F.dropout(self.c_proj(y), dropout)
@@ -304,21 +267,12 @@ class Attention(nn.Module):
         x = x.contiguous()
         return torch.addcmul(x * self.cos[places].to(x.dtype), x @ self.swap, self.sin[places].to(x.dtype))
 
-    def _fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-        if not self.config.causal:
-            return F.scaled_dot_product_attention(q, k, v, mask, dropout)
-        if mask is None or dropout or not _blocks_are_faster(q):
-            return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=mask is not None)
-
-        # The CPU's kernel spends time on keys that the mask hides, so give 64 queries at a time just their own keys.
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        means = []
-        end = 0
-        for queries in q.split(64, 2):
-            first, end = end, end + queries.size(2)
-            mean = F.scaled_dot_product_attention(queries, k[:, :, :end], v[:, :, :end], mask[first:end, :end])
-            means.append(mean.transpose(1, 2))
-        return torch.cat(means, 1).transpose(1, 2)  # laid out so that the heads go side by side without a copy
+    def _remember(self, k: Tensor, v: Tensor, cache: Cache | None) -> tuple[Tensor, Tensor]:
+        """The keys and values of this pass, after those of earlier ones: each (B, heads, past + T, size)."""
+        if cache:
+            v = cache.append((self, "v"), v)
+            k = cache.append((self, "k"), k) if self.variant.content else v
+        return k, v
 
     def scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
         """The logit from query j to key i: (B, heads, T, past + T), without the B if content plays no part.
@@ -333,12 +287,12 @@ class Attention(nn.Module):
     _rot_scores = _abs_scores  # its queries and keys are already rotated
 
     def _rel_scores(self, q: Tensor, k: Tensor, relative: Tensor, past: int) -> Tensor:
-        """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size). `relative` embeds distances up to past + T - 1.
+        """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size). `relative` embeds distances up to past + T - 1."""
+        _, heads, T, size = q.shape
+        q_rel, k_rel = self.c_rel(relative).view(-1, 2, heads, size).permute(1, 2, 0, 3)  # (heads, distances, size)
+        q = q / math.sqrt(3 * size)
+        q_rel = q_rel / math.sqrt(3 * size)
 
-        `_rel_in_blocks` has the same terms, for large batches on a CPU: change both.
-        """
-        T = q.size(2)
-        q, q_rel, k_rel = self._rel_parts(q, relative)
         scores = q @ k.mT
         if T == 1:  # the keys lie at distances past ... 0
             scores += torch.einsum("bhjd,hid->bhji", q, k_rel[:, -past - 1 :].flip(1))
@@ -347,31 +301,6 @@ class Attention(nn.Module):
             scores += skew(q @ k_rel.flip(1).mT, T - 1)
             scores += skew(k @ q_rel.mT, len(relative) - T).mT
         return scores
-
-    def _rel_parts(self, q: Tensor, relative: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scaled queries; and the distances' scaled queries and their keys, each (heads, distances, size)."""
-        _, heads, _, size = q.shape
-        q_rel, k_rel = self.c_rel(relative).view(-1, 2, heads, size).permute(1, 2, 0, 3)
-        return q / math.sqrt(3 * size), q_rel / math.sqrt(3 * size), k_rel
-
-    def _rel_in_blocks(self, q: Tensor, k: Tensor, v: Tensor, relative: Tensor, dropout: float) -> Tensor:
-        """Causal attention by `_rel_scores`, 64 queries at a time, which skips most of what the mask would hide."""
-        T, n = q.size(2), 64
-        q, q_rel, k_rel = self._rel_parts(q, relative)
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        future = torch.full((n, n), -math.inf, dtype=q.dtype).triu(1)
-        tiles = []  # for each block of keys, the terms q_(j-i) . k_i with the blocks of queries that are still to come
-        means = []
-        for first, queries, keys in zip(range(0, T, n), q.split(n, 2), k.split(n, 2), strict=True):
-            rows = queries.size(2)
-            end = first + rows
-            tiles.append(iter(skew(keys @ q_rel[:, : T - first + 1].mT, 1, T - first).split(n, 3)))
-            scores = queries @ k[:, :, :end].mT  # (B, heads, rows, end)
-            scores += skew(queries @ k_rel[:, : end + 1].flip(1).mT, rows - 1, end)
-            scores += torch.cat([next(tile) for tile in tiles], 2).mT
-            scores.detach()[..., first:] += future[:rows, :rows]  # a constant, which autograd need not know of
-            means.append(F.dropout(scores.softmax(-1), dropout) @ v[:, :, :end])
-        return torch.cat(means, 2)
 
     def _pos_scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
         # Negative distances are masked anyway. Clamping them to 0 would make CUDA sum half of the gradient serially.
@@ -405,12 +334,6 @@ def _fused_is_faster(q: Tensor) -> bool:
     return not (q.is_cpu and (single or (q.dtype == torch.bfloat16 and q.requires_grad)))
 
 
-def _blocks_are_faster(q: Tensor) -> bool:
-    """They are on a CPU, once the scores outgrow its cache."""
-    B, heads, T, _ = q.shape
-    return q.is_cpu and T > 128 and B * heads * T * T > 1_500_000 and not torch.compiler.is_compiling()
-
-
 def _weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
     if weights.dim() == 3:  # all rows share them, so make one product and no copies
         return torch.einsum("hji,bhid->bhjd", weights, v)
@@ -421,8 +344,8 @@ class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.c_fc = _Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
-        self.c_proj = _Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
+        self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
+        self.c_proj = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
         self.canon_d = Canon(4 * config.n_embd) if "D" in config.canon else None
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
@@ -503,27 +426,14 @@ class LanguageModel(nn.Module):
         parts = []
         for start, covered, window in self._contexts(idx):
             states = self.states(window, None if lengths is None else lengths - start)
+            states = islice(states, max(wanted) + 1)  # the layers above are never run
             kept = {layer: x[:, covered:] for layer, x in enumerate(states) if layer in wanted}
             parts.append(torch.stack([kept[layer] for layer in wanted]))
         return torch.cat(parts, 2)
 
     def edited(self, idx: Tensor, edit: Edit) -> Tensor:
         """Logits (B, T, vocab_size), while `edit` reads or replaces each of the states that `states` yields."""
-        owner: Any = getattr(self, "net", self)  # whose `forward` draws on its `states`
-        states = owner.states
-
-        def edited_states(*arguments: Any, **options: Any) -> Iterator[Tensor]:
-            for layer, x in enumerate(states(*arguments, **options)):
-                new = edit(layer, x)
-                if new is not None:
-                    x.copy_(new)  # in place, since the paused pass goes on from this very tensor
-                yield x
-
-        owner.states = edited_states
-        try:
-            return self(idx)
-        finally:
-            del owner.states
+        return self(idx, edit=edit)
 
     @torch.inference_mode()
     def generate(
@@ -600,6 +510,11 @@ class LanguageModel(nn.Module):
 # ----------------------------------------------------------------------------------------- the GPT
 
 
+def _edited(x: Tensor, layer: int, edit: Edit | None) -> Tensor:
+    new = edit(layer, x) if edit else None
+    return x if new is None else new.to(x.dtype).expand_as(x)
+
+
 class GPT(LanguageModel):
     config: GPTConfig
     transformer: Any
@@ -631,15 +546,24 @@ class GPT(LanguageModel):
             self.transformer["grams"] = _Grams(config)
 
     def forward(
-        self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None
+        self,
+        idx: Tensor,
+        lengths: Tensor | None = None,
+        hook: Hook | None = None,
+        cache: Cache | None = None,
+        edit: Edit | None = None,
     ) -> Tensor:
         """Logits (B, T, vocab_size) for idx (B, T)."""
-        for x in self.states(idx, lengths, hook, cache):  # noqa: B007 (the last is the one we want)
-            pass
+        *_, x = self.states(idx, lengths, hook, cache, edit)
         return self.lm_head(x)
 
     def states(
-        self, idx: Tensor, lengths: Tensor | None = None, hook: Hook | None = None, cache: Cache | None = None
+        self,
+        idx: Tensor,
+        lengths: Tensor | None = None,
+        hook: Hook | None = None,
+        cache: Cache | None = None,
+        edit: Edit | None = None,
     ) -> Iterator[Tensor]:
         """The hidden states (B, T, C) of layers 0 ... n_layer: the embeddings first, and the last after the final norm.
 
@@ -652,7 +576,7 @@ class GPT(LanguageModel):
             raise ValueError(f"cannot take {T} tokens after {past}: the block is {c.block_size}; a cache grows by one")
 
         # Embed the tokens, and their positions or the distances between them.
-        x = self.transformer.wte(idx)
+        x = self.transformer.wte(idx)  # (B, T, C)
         if c.grams > 1:
             x = x + self.transformer.grams(idx, cache)
         if c.attention == "abs":
@@ -664,13 +588,15 @@ class GPT(LanguageModel):
             relative = self.transformer.wre.weight[c.block_size + lowest : c.block_size + past + T]
             relative = F.layer_norm(relative, (c.n_embd,))
 
+        # Go up through the blocks.
         mask = self._mask(x, lengths)
-        for block in self.transformer.h:
+        for layer, block in enumerate(self.transformer.h):
+            x = _edited(x, layer, edit)
             yield x
             x = block(x, relative, mask, cache, hook)
         if cache:
             cache.length += T
-        yield self.transformer.ln_f(x)
+        yield _edited(self.transformer.ln_f(x), c.n_layer, edit)
 
     def _mask(self, x: Tensor, lengths: Tensor | None) -> Tensor | None:
         """What to add to the scores: -inf for the keys to come or, in an encoder, for padding."""

@@ -91,5 +91,7 @@ class Muon(torch.optim.Optimizer):
         update = orthogonalise(matrices.to(self.dtype)).reshape(grad.shape)
         rate = group["lr"] * max(1, matrices.size(1) / matrices.size(2)) ** 0.5
         for p, change in zip(params, update, strict=True):
+            if p.grad is None:  # it took no part, and must not decay
+                continue
             p.mul_(1 - group["lr"] * group["weight_decay"])
             p.sub_(change, alpha=rate)

@@ -128,32 +128,11 @@ def test_muon_follows_torchs():
     torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("length", [64, 130, 192])
-@pytest.mark.parametrize("attention", ["abs", "rel", "rot"])
-def test_queries_in_blocks_give_the_same_logits_and_gradients(attention, length, monkeypatch):
-    gpt = model.GPT(model.GPTConfig(block_size=192, n_layer=2, n_head=2, n_embd=16, attention=attention)).double()
-    idx = torch.randint(5, (3, length))
-    found = []
-    for blocks in (False, True):
-        monkeypatch.setattr(model, "_blocks_are_faster", lambda q, blocks=blocks: blocks)
-        logits = gpt(idx)
-        found.append([logits, *torch.autograd.grad(logits.square().sum(), list(gpt.parameters()))])
-    torch.testing.assert_close(*found)
-
-
-@pytest.mark.parametrize("bias", [False, True])
-@variants
-def test_products_through_onednn_give_the_same_logits_and_gradients(attention, bias, monkeypatch):
-    gpt = model.GPT(model.GPTConfig(block_size=128, n_layer=2, n_head=2, n_embd=64, attention=attention, bias=bias))
-    for weight in gpt.parameters():
-        torch.nn.init.normal_(weight, std=0.1)
-    idx = torch.randint(5, (4, 101))
-    found = []
-    for onednn in (False, True):
-        monkeypatch.setattr(model, "_onednn_is_faster", lambda x, outputs, onednn=onednn: onednn)
-        logits = gpt(idx)
-        found.append([logits, *torch.autograd.grad(logits.square().mean(), list(gpt.parameters()))])
-    torch.testing.assert_close(*found, atol=1e-6, rtol=1e-4)
+def test_muon_leaves_a_weight_without_a_gradient_alone():
+    used, unused = (torch.ones(4, 4, requires_grad=True) for _ in range(2))
+    used.grad = torch.zeros(4, 4)
+    muon.Muon([unused, used], 0.1, weight_decay=0.5).step()
+    assert (unused == 1).all() and (used == 0.95).all()
 
 
 def test_generation_in_batches():
