@@ -1,22 +1,207 @@
-"""Every figure, drawn from the results of the stage that its section names."""
+"""Comparing several runs: which differ only by their seed, what to call them, and curves along a sweep.
+
+A stage comes here only when it is given more than one run. Its own figures are in its own file.
+"""
 
 import math
+import statistics
 import textwrap
+import zlib
 from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 if TYPE_CHECKING or not __package__:
-    import plot
+    import plot, report
 else:
-    from . import plot
+    from . import plot, report
 
 Array = np.ndarray
 Results = dict[str, Any]
 LEVEL = "level (2 is the highest)"
+SPREAD = "± is the standard deviation between seeds"
+_SHAPE = "n_layer n_head n_embd rotary_fraction canon activation bias dropout tied grams".split()
+_INCIDENTAL = """seed out_dir overwrite eval_interval eval_samples snapshot_interval gradient_accumulation_steps
+data_workers device compile notation figures wandb_log wandb_project wandb_run_name grammar model size objective
+attention""".split()  # settings that change no result, or that a label gives in another way
+_AXES = {
+    "n_embd": "width",
+    "n_layer": "layers",
+    "train_strings": "training strings",
+    "gamma": "γ",
+    "stopped_at": "step",
+}
+
+# ------------------------------------------------------------------------------------ groups of runs
+
+
+class Group(NamedTuple):
+    """Runs that differ only by their seed."""
+
+    grammar: str
+    variant: str
+    settings: dict[str, Any]  # those in which the runs being compared differ
+    members: list[int]  # places among those runs
+
+    def model(self, without: Sequence[str] = ()) -> str:
+        words = [f"{key}={'none' if x in ('', None) else x}" for key, x in self.settings.items() if key not in without]
+        return " ".join([self.variant, *words])
+
+    @property
+    def label(self) -> str:
+        seeds = f", {len(self.members)} seeds" if len(self.members) > 1 else ""
+        return self._replace(variant=f"{self.variant} on {self.grammar}").model() + seeds
+
+
+def _distinct_names(things: Sequence[Any], names: Sequence[str]) -> list[str]:
+    """Equal things take the first one's name. Unequal things of one name are numbered."""
+    found: list[str] = []
+    for k, thing in enumerate(things):
+        first = things.index(thing)
+        if first < k:
+            found.append(found[first])
+            continue
+        namesakes = {found[j] for j in range(k) if names[j] == names[k]}
+        found.append(f"{names[k]} ({len(namesakes) + 1})" if names[k] in found else names[k])
+    return found
+
+
+def _recipe(run: Any, keys: Sequence[str]) -> dict[str, Any]:
+    """What made this run what it is, its seed aside. What does not apply to its model is left out."""
+    c = asdict(run.gpt.config)
+    recipe = {key: c[key] for key in _SHAPE if key in c}
+    if c.get("attention") != "rot":
+        recipe.pop("rotary_fraction", None)
+    if not c["causal"]:
+        recipe["attention"] = c["attention"]
+    settings = {"adam_eps": 1e-8, "root_loss": False} | run.settings  # as in a run that has no record of them
+    recipe |= {key: settings.get(key) for key in keys}
+    if run.corpus:  # one path may have held other strings
+        recipe["train_file"] = f"{recipe['train_file']} ({zlib.crc32(b'|'.join(x.tobytes() for x in run.corpus)):08x})"
+    if run.parent:  # and other weights
+        recipe["init_from"] = f"{recipe['init_from']} ({run.parent})"
+    recipe["stopped_at"] = None if run.step == run.settings.get("max_iters") else run.step
+    recipe["extended_at"] = ",".join(f"{step}/{planned}" for step, planned in run.extended)
+    return recipe
+
+
+def groups(runs: Sequence[Any]) -> list[Group]:
+    """The rows of a comparison between these checkpoint.Runs. No two different models ever share one."""
+    grammars = _distinct_names([run.g for run in runs], [run.g.name + " with bags" * bool(run.g.bags) for run in runs])
+    classes = [getattr(run.gpt, "name", run.variant) for run in runs]
+    variants = _distinct_names(classes, [run.variant for run in runs])
+    keys = list(dict.fromkeys(key for run in runs for key in run.settings if key not in _INCIDENTAL + _SHAPE))
+    recipes = [_recipe(run, keys) for run in runs]
+
+    found: list[Group] = []
+    for k, recipe in enumerate(recipes):
+        differing = {key: x for key, x in recipe.items() if any(other.get(key, x) != x for other in recipes)}
+        seed = runs[k].settings.get("seed")
+        twins = [group for group in found if (group.grammar, group.variant) == (grammars[k], variants[k])]
+        twins = [group for group in twins if recipes[group.members[0]] == recipe]
+        if not twins:
+            found.append(Group(grammars[k], variants[k], differing, [k]))
+        elif any(runs[j].settings.get("seed") == seed for j in twins[0].members):  # no new draw, so no part of a spread
+            found.append(Group(grammars[k], variants[k], differing | {"repeat": len(twins)}, [k]))
+        else:
+            twins[0].members.append(k)
+    return found
+
+
+def spread(values: Sequence[float]) -> tuple[float, float]:
+    """The mean over seeds, and their standard deviation. One seed has none."""
+    mean = sum(values) / len(values)
+    if len(values) == 1 or not math.isfinite(mean):
+        return mean, math.nan
+    return mean, statistics.stdev(map(float, values))
+
+
+def labels(found: Sequence[Group]) -> list[str]:
+    """The shortest names that tell these groups apart, such as "rel", or "rot on cfg3h n_embd=64"."""
+    several_grammars = len({group.grammar for group in found}) > 1
+    names = []
+    for group in found:
+        namesakes = [other for other in found if (other.grammar, other.variant) == (group.grammar, group.variant)]
+        shared = [key for key, x in group.settings.items() if all(g.settings.get(key) == x for g in namesakes)]
+        variant = f"{group.variant} on {group.grammar}" if several_grammars else group.variant
+        names.append(group._replace(variant=variant).model(without=shared))
+    return names
+
+
+# ------------------------------------------------------------------------------------------ sweeps
+
+
+def write_runs(path: Path, runs: Sequence[Any], rows: Sequence[Sequence[Results]]) -> None:
+    """One tidy CSV from each run's tidy rows. What sets the runs apart becomes columns."""
+    found = groups(runs)
+    table = []
+    for group in found:
+        for k in group.members:
+            run = runs[k]
+            which = {"run": str(run.folder), "grammar": group.grammar, "variant": group.variant, **group.settings}
+            which |= {"seed": run.settings.get("seed"), "step": run.step}
+            table += [which | row for row in rows[k]]
+    report.write_tidy(path, table)
+
+
+def swept(runs: Sequence[Any]) -> tuple[str, list[float]] | None:
+    """If the groups of these runs differ in one number and no other setting: its name, and its value in each group."""
+    found = groups(runs)
+    keys = {key for group in found for key in group.settings}
+    if len(keys) != 1:
+        return None
+    (key,) = keys
+    values = [runs[group.members[0]].step if key == "stopped_at" else group.settings.get(key) for group in found]
+    if key == "repeat" or not all(type(x) in (int, float) for x in values):
+        return None
+    return _AXES.get(key, key), values  # type: ignore[return-value]
+
+
+def sweep(path: Path, title: str, runs: Sequence[Any], panels: dict[str, Sequence[dict[str, float]]]) -> bool:
+    """Curves against the one number in which the runs differ, with the spread of seeds as a band. False if none does.
+
+    `panels` maps a y-axis to each run's values, by the name of their line. A KL gets a logarithmic axis.
+    """
+    if not (found := swept(runs)):
+        return False
+    axis, xs = found
+    cells = groups(runs)
+    kinds = dict.fromkeys((group.grammar, group.variant) for group in cells)
+    names = labels([Group(grammar, variant, {}, []) for grammar, variant in kinds])
+    if any(len(group.members) > 1 for group in cells):
+        title += "\nBands: the standard deviation between seeds"
+
+    columns = min(3, len(panels))
+    with report.page(path, title, (math.ceil(len(panels) / columns), columns), (2.3, 2.3)) as axes:
+        for ax in axes.flat[len(panels) :]:
+            ax.axis("off")
+        for ax, (unit, values) in zip(axes.flat, panels.items(), strict=False):
+            lines = dict.fromkeys(line for by_line in values for line in by_line)
+            for (k, kind), (colour, line) in product(enumerate(kinds), enumerate(lines)):
+                along = sorted((j for j, group in enumerate(cells) if group[:2] == kind), key=xs.__getitem__)
+                points = [spread([values[i].get(line, math.nan) for i in cells[j].members]) for j in along]
+                label = ", ".join(filter(None, [names[k] if len(kinds) > 1 else "", line]))
+                style = {"label": label, "color": f"C{colour}", "linestyle": ("-", "--", ":", "-.")[k % 4]}
+                report.curve(ax, [xs[j] for j in along], *zip(*points, strict=True), **style)
+            ax.set(xlabel=axis, ylabel=unit)
+            _sweep_axis(ax, sorted(set(xs)))
+            if unit.startswith("KL"):
+                report.log_scale(ax, "y")
+            if len(ax.lines) > 1:
+                ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=0.8, handlelength=1.5)
+    return True
+
+
+def _sweep_axis(ax: Any, xs: Sequence[float]) -> None:
+    if xs[0] > 0 and xs[-1] >= 8 * xs[0]:
+        report.log_scale(ax, "x")
+    if len(xs) <= 5:
+        ax.set_xticks(xs, [f"{x:g}" for x in xs])
+
 
 # ---------------------------------------------------------------------------------------- train.py
 

@@ -132,7 +132,7 @@ def implicit(s: Settings) -> None:
     rows = [["run", "", *MEASURES.values()]]
     for group, who in product(groups, ("model", "untrained")):
         spreads = [report.spread([results[k][who][key] for k in group.members]) for key in MEASURES]
-        rows.append([group.label, who, *(report.plus_minus(*spread, ".3f") for spread in spreads)])
+        rows.append([group.label, who, *(report.plus_minus(x, e, ".3f") for x, e in spreads)])
     print(report.table(rows) + (report.SPREAD if len(groups) < len(runs) else ""))
 
 
