@@ -6,7 +6,7 @@ So a list does not deepen as it grows, whichever way its rule recurses.
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -175,6 +175,12 @@ def of_depth(g: cfg.Grammar, depth: int, n: int, seed: int | np.random.Generator
 # ----------------------------------------------------------------------------- what a run trains on
 
 
+@lru_cache(maxsize=4)
+def _shuffled(size: int, seed: int, number: int) -> Array:
+    """The order of one pass over a training set."""
+    return cfg.random_stream(seed, "pass", number).permutation(size)
+
+
 class Source:
     """A grammar's strings within any bounds. With a `corpus`, training draws from those strings alone."""
 
@@ -233,23 +239,68 @@ class Source:
         return in_tokens_of(self.g, self.shallow, strings)
 
     def draw(self, n: int, rng: np.random.Generator) -> list[Array]:
-        """n strings to train on. From a corpus they come in shuffled passes."""
+        """n strings like those of training. From a corpus, none comes twice before all have come."""
         if not self.corpus:
             return self.fresh(n, rng)
         size = len(self.corpus)
         order = [rng.choice(size, min(size, n - done), replace=False) for done in range(0, n, size)]
         return [self.corpus[k] for part in order for k in part]
 
+    def in_passes(self, first: int, n: int, seed: int) -> list[Array]:
+        """Training goes through the corpus again and again, shuffled each time. These are n strings from the `first`."""
+        size = len(self.corpus)
+        found: list[Array] = []
+        while len(found) < n:
+            number, place = divmod(first + len(found), size)
+            found += [self.corpus[k] for k in _shuffled(size, seed, number)[place : place + n - len(found)]]
+        return found
+
+    @cached_property
+    def _lengths(self) -> Array:
+        return np.array([len(string) for string in self.corpus])
+
+    def locate(self, token: int, wrapping: int, seed: int) -> tuple[int, int]:
+        """With those strings end to end, each `wrapping` tokens longer: which one holds a token, and how far in."""
+        spans = self._lengths + wrapping
+        number, token = divmod(token, int(spans.sum()))
+        spans = spans[_shuffled(len(spans), seed, number)]
+        starts = spans.cumsum() - spans
+        place = int(starts.searchsorted(token, side="right")) - 1
+        return number * len(spans) + place, token - int(starts[place])
+
+    def _sifted(self, n: int, rng: np.random.Generator) -> tuple[list[Array], list[Array]]:
+        """Draw until n strings are new, or for 100 rounds. Returns the new ones, and the copies of training strings."""
+        new: list[Array] = []
+        copies: list[Array] = []
+        for _ in range(100):
+            for string in self.fresh(n, rng):
+                (copies if self.is_copy(string) else new).append(string)
+            if len(new) >= n:
+                break
+        return new, copies
+
     def held_out(self, n: int, rng: np.random.Generator) -> list[Array]:
         """Up to n fresh strings that are not in the corpus."""
-        found: list[Array] = []
-        for _ in range(100):
-            found += [string for string in self.fresh(n, rng) if not self.is_copy(string)]
-            if len(found) >= n:
-                break
-        if not found:
-            raise cfg.GrammarError(f"the training set holds nearly every string of {self.g.name}: none can be held out")
-        return found[:n]
+        return self._held_out(n, rng)[0]
+
+    def _held_out(self, n: int, rng: np.random.Generator) -> tuple[list[Array], float]:
+        """The same, and the chance that a fresh string is not in the corpus."""
+        new, copies = self._sifted(n, rng)
+        if not new:
+            cure = "train on fewer strings, or set --eval_samples 0"
+            raise cfg.GrammarError(
+                f"the training set holds nearly all of {self.g.name}, so none can be held out: {cure}"
+            )
+        if not copies:
+            return new[:n], 1.0
+
+        # A count of few strings is a poor estimate. The exact chances of those that we met bound it from both sides.
+        def chance(strings: list[Array]) -> float:
+            distinct = {string.tobytes(): string for string in strings}
+            return float(np.exp2(self.log2p(list(distinct.values()))).sum())
+
+        counted = len(new) / (len(new) + len(copies))
+        return new[:n], max(chance(new), min(counted, 1 - chance(copies)))
 
     def log2p(self, strings: Sequence[Array]) -> Array:
         """The log2 probability that `fresh` gives each of these strings, which are short enough."""

@@ -1,6 +1,6 @@
 """Strings to token batches: vocabulary, perturbation, packing, masking and exact targets.
 
-A batch is a function of the seed and the step. Every process draws the same strings and keeps its share.
+A batch is a function of the seed and the step: `Stream.get_batch(step)`. Every process draws the same strings and keeps its share.
 """
 
 import math
@@ -128,6 +128,19 @@ class Batch(NamedTuple):
         return (kl + 0.001).sqrt().sum()
 
 
+class LabelledBatch(Batch):
+    """A batch with the true tree over each input token. Level l is column l - 1; BOS, EOS and padding have zeros."""
+
+    ancestors: Tensor  # (B, T, levels) indices into Grammar.symbols
+    boundaries: Tensor  # (B, T, levels) the token is the last under that ancestor
+
+    def share(self, k: int, parts: int, device: torch.device) -> "LabelledBatch":
+        part = LabelledBatch(*super().share(k, parts, device))
+        part.ancestors = self.ancestors[k::parts].to(device)
+        part.boundaries = self.boundaries[k::parts].to(device)
+        return part
+
+
 class _Text(NamedTuple):
     """Strings laid end to end, each from its BOS on."""
 
@@ -136,6 +149,7 @@ class _Text(NamedTuple):
     spans: Array  # (strings,) how many places each takes
     x: Array  # (places,) inputs
     y: Array  # (places,) targets, or IGNORE
+    tree: Array | None  # (places, 2, levels) ancestors and boundaries
 
 
 _NextRows = Callable[[Sequence[Array]], list[Array]]  # exact.next_rows, for one grammar
@@ -156,6 +170,7 @@ class Stream:
     seed: int = 0
     purpose: str = "train"  # streams for different purposes share no random numbers
     source: "conditional.Source | None" = None  # where the strings come from, if not from the whole grammar
+    labels: bool = False  # give LabelledBatches, for a loss on the tree
 
     def __post_init__(self) -> None:
         if self.exact_targets and self.gamma:
@@ -164,6 +179,8 @@ class Stream:
             )
         if self.exact_targets and self.vocabulary.mask is not None:
             raise configurator.Mistake("an encoder does not predict next-token rows: set --exact_targets false")
+        if self.labels and (self.gamma or self.source):
+            raise configurator.Mistake("only clean strings from the whole grammar come with their trees")
         self.draw(1, random_stream(self.seed, "check"))  # refuse now what cannot be sampled
 
     @property
@@ -187,13 +204,10 @@ class Stream:
         least = 1 if self.packed else 8
         return max(least, int(50_000 / self.tokens))
 
-    def draw(self, n: int, rng: np.random.Generator) -> list[Array]:
-        strings = self.source.draw(n, rng) if self.source else cfg.sample(self.g, n, rng)
-        if self.gamma:
-            chosen = np.flatnonzero(rng.random(n) < self.gamma)
-            for k, string in zip(chosen, perturbed(self.g, self.perturb, len(chosen), rng), strict=True):
-                strings[k] = string
-        return strings
+    def get_batch(self, step: int, rank: int = 0, world: int = 1) -> Batch:
+        """One process's share of the batch of a step. `batches` gives the same, faster."""
+        index, place = divmod(step, self.pool)
+        return self._make(index, slice(place, place + 1), rank, world, partial(exact.next_rows, self.g))[0]
 
     def make(self, index: int, rank: int = 0, world: int = 1) -> list[Batch]:
         """One process's share of the batches of steps index * pool up to (index + 1) * pool."""
@@ -202,45 +216,77 @@ class Stream:
     def _make(self, index: int, steps: slice, rank: int, world: int, next_rows: _NextRows) -> list[Batch]:
         """The same for some of those steps."""
         rng = random_stream(self.seed, self.purpose, index)
-        text, starts, ends = self._windows(rng) if self.packed else self._whole_strings(rng)
+        text, starts, ends = self._windows(index, rng) if self.packed else self._whole_strings(index, rng)
         starts = starts[steps, rank::world]  # (steps, this process's rows)
         ends = ends[steps, rank::world]
         targets = _exact_targets(text, starts, ends, next_rows) if self.exact_targets else None
         return [self._batch(text, *step, targets) for step in zip(starts, ends, strict=True)]
 
-    def _windows(self, rng: np.random.Generator) -> tuple[_Text, Array, Array]:
+    def draw(self, n: int, rng: np.random.Generator) -> list[Array]:
+        strings = self.source.draw(n, rng) if self.source else cfg.sample(self.g, n, rng)
+        if self.gamma:
+            chosen = np.flatnonzero(rng.random(n) < self.gamma)
+            for k, string in zip(chosen, perturbed(self.g, self.perturb, len(chosen), rng), strict=True):
+                strings[k] = string
+        return strings
+
+    def _strings(self, first: int, n: int, rng: np.random.Generator) -> tuple[list[Array], list[cfg.Labels]]:
+        """n strings, and their labels if we give them. From a finite set they are its draws from number `first` on."""
+        if self.source and self.source.corpus:
+            return self.source.in_passes(first, n, self.seed), []
+        if self.labels:
+            strings, trees = cfg.sample_trees(self.g, n, rng)
+            return strings, [trees.labels(self.g)]
+        return self.draw(n, rng), []
+
+    @property
+    def _wrapping(self) -> int:
+        """BOS and EOS go round each string. GPT-2 has one token between two texts, where we have both."""
+        return 1 if self.packed and self.vocabulary.bos == self.vocabulary.ids[0] else 2
+
+    def _windows(self, index: int, rng: np.random.Generator) -> tuple[_Text, Array, Array]:
         """A text, and where its windows start and end: each (pool, batch_size)."""
         n = self.pool * self.batch_size
+        first = 0
         skip = int(rng.integers(8 * int(self.mean_length + 2)))  # so that the first too starts anywhere in a string
+        if self.source and self.source.corpus:  # go on from where the last pool ended
+            first, skip = self.source.locate(index * n * self.block_size, self._wrapping, self.seed)
+
         strings: list[Array] = []
+        labels = []
         missing = skip + n * self.block_size + 1
         while missing > 0:
-            more = self.draw(int(missing / (self.mean_length + 1)) + 2, rng)
+            more, more_labels = self._strings(first + len(strings), int(missing / (self.mean_length + 1)) + 2, rng)
             missing -= sum(len(string) + 1 for string in more)
             strings += more
+            labels += more_labels
         starts = skip + self.block_size * np.arange(n).reshape(self.pool, -1)
-        return self._text(strings, rng), starts, starts + self.block_size
+        return self._text(strings, labels, rng), starts, starts + self.block_size
 
-    def _whole_strings(self, rng: np.random.Generator) -> tuple[_Text, Array, Array]:
+    def _whole_strings(self, index: int, rng: np.random.Generator) -> tuple[_Text, Array, Array]:
         """A text, and where its strings start and end. A step gets strings of like length, which need little padding."""
-        text = self._text(self.draw(self.pool * self.batch_size, rng), rng)
-        by_length = text.spans.argsort(kind="stable").reshape(self.pool, -1)
-        if self.source and 0 < len(self.source.corpus) < len(text.spans):  # sorting would put copies together
-            by_length = np.arange(len(text.spans)).reshape(self.pool, -1)
-        order = rng.permutation(by_length)  # (pool, batch_size)
+        n = self.pool * self.batch_size
+        text = self._text(*self._strings(index * n, n, rng), rng)
+        size = len(self.source.corpus) if self.source else 0
+        if 0 < size < n:  # sorting so small a set would make the same batches in every pass
+            order = np.arange(n).reshape(self.pool, -1)
+        else:
+            passes = (index * n + np.arange(n)) // size if size else np.zeros(n, int)
+            order = rng.permutation(np.lexsort((text.spans, passes)).reshape(self.pool, -1))  # (pool, batch_size)
+            order = order[passes[order].sum(1).argsort(kind="stable")]  # one pass ends before the next begins
+
         ends = text.firsts + text.spans
         if self.vocabulary.mask is None:  # nothing is predicted from EOS
             ends -= 1
         return text, text.firsts[order], ends[order]
 
-    def _text(self, strings: list[Array], rng: np.random.Generator) -> _Text:
+    def _text(self, strings: list[Array], labels: list[cfg.Labels], rng: np.random.Generator) -> _Text:
         v = self.vocabulary
         eos = self.vocabulary.ids[0]
 
-        # Wrap each string in BOS and EOS. GPT-2 has one token between two texts, where we have both.
-        joint = self.packed and v.bos == eos
+        # Wrap each string in BOS and EOS.
         lengths = np.array([len(string) for string in strings])
-        spans = lengths + (1 if joint else 2)
+        spans = lengths + self._wrapping
         firsts = spans.cumsum() - spans
         x = np.full(spans.sum(), eos)
         x[firsts] = v.bos
@@ -249,7 +295,7 @@ class Stream:
 
         if v.mask is None:  # the target is the next token
             y = np.append(x[1:], eos)
-            if not joint:
+            if self._wrapping == 2:
                 y[firsts + spans - 1] = IGNORE  # BOS always follows EOS
         else:  # BERT's recipe: of the chosen tokens 80% become MASK, 10% a random token, and 10% stay
             chosen = (rng.random(len(x)) < MASK_RATE) & (v.to_grammar[x] > 0)
@@ -257,7 +303,13 @@ class Stream:
             stand_in = np.where(fate < 0.8, v.mask, rng.choice(v.to_model[1:], len(x)))
             y = np.where(chosen, x, IGNORE)
             x = np.where(chosen & (fate < 0.9), stand_in, x)
-        return _Text(strings, firsts, spans, x, y)
+
+        tree = None
+        if labels:
+            joined = cfg.Labels.joined(labels)
+            tree = np.zeros((len(x), 2, self.g.levels), np.int64)
+            tree[inside] = np.stack([joined.symbols.T, joined.boundaries.T], 1)
+        return _Text(strings, firsts, spans, x, y, tree)
 
     def _batch(self, text: _Text, starts: Array, ends: Array, targets: tuple[Array, Array] | None) -> Batch:
         # A string that is longer than the block goes on in further rows.
@@ -277,7 +329,16 @@ class Stream:
         if targets:
             table, row_at = targets
             rows = torch.from_numpy(table[np.where(real, row_at[at], 0)])
-        return Batch(x, y, rows, torch.tensor(lengths))
+        if text.tree is None:
+            return Batch(x, y, rows, torch.tensor(lengths))
+
+        batch = LabelledBatch(x, y, rows, torch.tensor(lengths))
+        tree = torch.from_numpy(text.tree[at] * real[..., None, None])  # (B, T, 2, levels)
+        batch.ancestors = tree[:, :, 0]
+        batch.boundaries = tree[:, :, 1].bool()
+        return batch
+
+    # ------------------------------------------------------------------ the same batches, ahead of need
 
     def _jobs(self, step: int, until: float) -> Iterator[tuple[int, slice]]:
         """(a pool, some of its steps): a whole pool at once, unless its exact targets would take too much memory."""
@@ -299,7 +360,7 @@ class Stream:
         until: float = math.inf,
         stopped: Callable[[], bool] = lambda: False,
     ) -> Generator[Batch, None, None]:
-        """The batches from `step` up to `until`, made ahead of need. They end early if `stopped()` during a wait.
+        """`get_batch` from `step` up to `until`. They end early if `stopped()` during a wait.
 
         Each worker is a thread. For exact targets it has a process too, which does not hold up the caller's Python.
         """

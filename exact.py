@@ -196,6 +196,13 @@ def next_symbols(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
     return cfg.over_charts(g, strings, read)
 
 
+def divergence(true_rows: Array, logp: Array) -> Array:
+    """KL(truth || model) in nats at each position. The paper's KL is the mean over strings of its mean."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        terms = true_rows * (np.log(true_rows) - logp)
+    return np.where(true_rows > 0, terms, 0).sum(-1)
+
+
 class Worker:
     """`next_rows` in float32, from a process of its own: it shares no GIL with us, and `close` ends it at once."""
 

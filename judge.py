@@ -1,6 +1,7 @@
 """Section 3's basic measures: draw from a model, read its next-token rows, and hold both against the grammar."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -10,12 +11,13 @@ import numpy as np
 import torch
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, conditional, data, exact, measures, model
+    import cfg, checkpoint, data, exact, model, report
 else:
-    from . import cfg, checkpoint, conditional, data, exact, measures, model
+    from . import cfg, checkpoint, data, exact, model, report
 
 Array = np.ndarray
-interval, mean_error, divergence = measures.interval, measures.mean_error, measures.divergence
+divergence = exact.divergence
+__getattr__ = report._moved(measures="interval mean_error")
 
 
 def default_cut(g: cfg.Grammar) -> int:
@@ -125,27 +127,46 @@ def complete(
     return Samples([string[string > 0] for string in strings], ended, -np.array(logp) / math.log(2))
 
 
+@torch.no_grad()
+def check_layer_0(run: checkpoint.Run) -> None:
+    """Layer 0 should be the embeddings, which depend on no other token. Otherwise layers do not compare across models."""
+    _ = run.gpt.state_shape  # a model that shows no states is refused here
+    eos, token = run.vocabulary.ids[0], run.vocabulary.ids[-1]
+    ours, other = run.gpt.hidden(torch.tensor([[token, token], [eos, token]], device=run.gpt.device), [0])[0, :, 1]
+    if not torch.allclose(ours, other, rtol=1e-4, atol=1e-6):
+        cause = "it has grams" if getattr(run.gpt.config, "grams", 1) > 1 else "let `states` yield the embeddings first"
+        warnings.warn(f"layer 0 of {run.variant} depends on earlier tokens: {cause}", stacklevel=2)
+
+
 # --------------------------------------------------------------------------------- during training
 
 
-@torch.inference_mode()
-def _fill_in(run: checkpoint.Run, n: int, seed: int) -> dict[str, float]:
+def _masked_evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]]:
     """An encoder's scores on the masked tokens of n strings."""
-    block_size = run.gpt.config.block_size
-    stream = data.Stream(run.g, run.vocabulary, 4, block_size, packed=False, seed=seed, purpose="evaluate")
+    stream = data.Stream(run.g, run.vocabulary, 4, run.gpt.config.block_size, False, seed=seed, purpose="evaluate")
     if run.source:
-        unseen = conditional.Source(run.g)
+        unseen = cfg._beside("conditional").Source(run.g)
         unseen.corpus = run.source.held_out(n, data.random_stream(seed, "evaluate"))
         stream = replace(stream, source=unseen)
-    losses, hits = [], []
-    for batch in stream.batches(until=math.ceil(n / 4)):
-        x, y, _, lengths = batch.share(0, 1, run.gpt.device)
-        masked = y != data.IGNORE
-        logits = run.gpt(x, lengths)[masked]  # (masked tokens, vocab_size)
-        losses += torch.nn.functional.cross_entropy(logits, y[masked], reduction="none").tolist()
-        hits += (logits.argmax(-1) == y[masked]).tolist()
-    count = max(1, len(hits))
-    return {"loss": sum(losses) / count, "masked_accuracy": sum(hits) / count}
+    batches = list(stream.batches(until=math.ceil(n / 4)))
+    exactly = None if run.source else masked_scorer(run, n, seed)
+
+    @torch.inference_mode()
+    def score() -> dict[str, float]:
+        losses, hits = [], []
+        for batch in batches:
+            x, y, _, lengths = batch.share(0, 1, run.gpt.device)
+            masked = y != data.IGNORE
+            logits = run.gpt(x, lengths)[masked]  # (masked tokens, vocab_size)
+            losses += torch.nn.functional.cross_entropy(logits, y[masked], reduction="none").tolist()
+            hits += (logits.argmax(-1) == y[masked]).tolist()
+        count = max(1, len(hits))
+        scores = {"loss": sum(losses) / count, "masked_accuracy": sum(hits) / count}
+        if exactly:
+            scores["kl"] = exactly()["kl"]
+        return scores
+
+    return score
 
 
 def masked_scorer(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]] | None:
@@ -164,6 +185,7 @@ def masked_scorer(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[s
     if not strings:
         return None
     true = exact.masked_rows(g, strings)
+    measures = cfg._beside("measures")
 
     @torch.inference_mode()
     def score() -> dict[str, float]:
@@ -188,32 +210,45 @@ def nats(string: Array, logp: Array) -> float:
     return -logp[np.arange(len(logp)), np.append(string, 0)].sum()
 
 
-def _held_out_evaluator(
-    run: checkpoint.Run, source: conditional.Source, n: int, seed: int
-) -> Callable[[], dict[str, float]]:
-    """For limited data the grammar's rows are not the truth, so the loss and its floor are those of the tokens drawn."""
-    strings = source.held_out(n, data.random_stream(seed, "evaluate"))
+def _accuracy(run: checkpoint.Run, n: int, limit: int, seed: int) -> float:
+    """The share of n samples that are valid."""
+    samples = complete(run, [np.zeros(0, np.int64)] * n, limit, 1.0, data.random_stream(seed, "evaluate", 1))
+    return float(samples.correct(run.g).mean())
+
+
+def _held_out_evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]]:
+    """For limited data the grammar's rows are not the truth, so the loss is that of the tokens drawn."""
+    strings, share = run.source._held_out(n, data.random_stream(seed, "evaluate"))
+    if share < 0.1:
+        different = len({string.tobytes() for string in strings})
+        report.say(f"note: the training set covers {1 - share:.2%} of draws; the loss is on {different} other strings")
     targets = sum(len(string) + 1 for string in strings)
-    floor = -source.log2p(strings).sum() * math.log(2) / targets
+    logp = run.source.log2p(strings) * math.log(2)
     limit = length_limit(run.g)
 
-    def predict() -> dict[str, float]:
-        loss = sum(map(nats, strings, log_rows(run, strings))) / targets
-        samples = complete(run, [x[:0] for x in strings], limit, 1.0, data.random_stream(seed, "evaluate", 1))
-        return {"loss": float(loss), "floor": float(floor), "accuracy": float(samples.correct(run.g).mean())}
+    # The best model for these strings would give nothing to the training set, and so beats the grammar itself.
+    floor = max(0.0, float((math.log(share) - logp).sum() / targets))
+    known = {"floor": floor, "grammar_loss": float(-logp.sum() / targets)}
 
-    return predict
+    def score() -> dict[str, float]:
+        loss = sum(map(nats, strings, log_rows(run, strings))) / targets
+        return {"loss": float(loss), **known, "accuracy": _accuracy(run, n, limit, seed)}
+
+    return score
 
 
 def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]]:
-    """A function that scores a run as it trains: on the same n clean strings each time, which training never sees."""
+    """A function that scores a run as it trains: on the same n clean strings each time, which training never sees.
+
+    The strings are drawn now, so that whatever is wrong with them shows before the run begins.
+    """
     if not run.gpt.config.causal:
-        exactly = None if run.source else masked_scorer(run, n, seed)
-        return lambda: _fill_in(run, n, seed) | ({"kl": exactly()["kl"]} if exactly else {})
+        return _masked_evaluator(run, n, seed)
     if run.source:
-        return _held_out_evaluator(run, run.source, n, seed)
+        return _held_out_evaluator(run, n, seed)
     g = run.g
-    strings = cfg.sample(g, n, data.random_stream(seed, "evaluate"))
+    strings, trees = cfg.sample_trees(g, n, data.random_stream(seed, "evaluate"))
+    passed = np.concatenate([[0, *tree.deepest] for tree in trees.labels(g).split(trees.lengths)])  # before each row
     limit = length_limit(g)
     size = strings_at_once(g)
 
@@ -221,19 +256,19 @@ def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, 
     def true_rows(first: int) -> list[Array]:
         return exact.next_rows(g, strings[first : first + size])
 
-    def predict() -> dict[str, float]:
+    def score() -> dict[str, float]:
         kl, entropy = [], []  # for each string, at each position
         for first in range(0, n, size):
             for true, logp in zip(true_rows(first), log_rows(run, strings[first : first + size]), strict=True):
                 kl.append(divergence(true, logp))
                 entropy.append(-divergence(true, np.zeros(1)))
-        floor = float(np.concatenate(entropy).mean())
-        samples = complete(run, [x[:0] for x in strings], limit, 1.0, data.random_stream(seed, "evaluate", 1))
-        return {
-            "loss": floor + float(np.concatenate(kl).mean()),
-            "floor": floor,
-            "kl": float(np.mean([positions.mean() for positions in kl])),
-            "accuracy": float(samples.correct(g).mean()),
-        }
+        floor = np.concatenate(entropy).mean()
+        everywhere = np.concatenate(kl)
+        scores = {"loss": floor + everywhere.mean(), "floor": floor, "kl": np.mean([row.mean() for row in kl])}
+        scores["accuracy"] = _accuracy(run, n, limit, seed)
+        for level in np.unique(passed[passed > 0]):
+            scores[f"kl_{level}"] = everywhere[passed == level].mean()
+        return {key: float(x) for key, x in scores.items()}
 
-    return predict
+    true_rows(0)
+    return score

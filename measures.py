@@ -19,6 +19,7 @@ else:
     from . import cfg, exact
 
 Array = np.ndarray
+divergence = exact.divergence
 
 # -------------------------------------------------------------------------------------- statistics
 
@@ -47,13 +48,6 @@ def ratio(sums: Array, counts: Array) -> tuple[Array, Array]:
         mean = sums.sum(0) / counts.sum(0)
         residuals = sums - mean * counts
         return mean, np.sqrt((residuals**2).sum(0) * n / (n - 1)) / counts.sum(0)
-
-
-def divergence(true_rows: Array, logp: Array) -> Array:
-    """KL(truth || model) in nats at each position. The paper's KL is the mean over strings of its mean."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        terms = true_rows * (np.log(true_rows) - logp)
-    return np.where(true_rows > 0, terms, 0).sum(-1)
 
 
 def added(total: Array, values: Array) -> Array:
@@ -187,6 +181,7 @@ class Scorecard:
         self.census = {"model": Census(g), "truth": Census(g)}
         self.values: dict[str, list[float]] = defaultdict(list)  # a number for each string
         self.hits: dict[int, list[int]] = defaultdict(lambda: [0, 0])  # cut -> [valid, all]
+        self.tested: set[bytes] = set()  # a few of the test strings, to know whether they differ
         self.causes: Counter[str] = Counter()
         self.by_position = np.zeros((2, 0))  # sums and counts of KL
         self.by_level: list[Array] = []  # the same, for each string
@@ -240,6 +235,8 @@ class Scorecard:
         """The model's natural-log rows, (length + 1, columns), on true strings. The labels default to the best parse's."""
         labels = labels or exact.parse_labels(self.g, strings)
         levels = max(2, self.g.levels)
+        if len(self.tested) < 2:
+            self.tested |= {np.asarray(string).tobytes() for string in strings}
         for true, rows, tree in zip(exact.next_rows(self.g, strings), logp, labels, strict=True):
             if tree is None or true.shape != rows.shape:
                 raise cfg.GrammarError("KL needs strings of the grammar, each with rows of shape (length + 1, columns)")
@@ -260,12 +257,17 @@ class Scorecard:
         if not self.by_level:
             return {}
         sums, counts = np.stack(self.by_level, 1)
-        rows = zip(level_names(self.g), *ratio(sums, counts), strict=True)
+        means, errors = ratio(sums, counts)
+        if len(self.tested) < 2:
+            errors[:] = math.nan
+        rows = zip(level_names(self.g), means, errors, strict=True)
         return {name: {"mean": mean, "error": error} for name, mean, error in rows}
 
     def results(self) -> dict[str, Any]:
         cuts = {cut: (good, n) for cut, (good, n) in sorted(self.hits.items()) if n}
         kl, kl_error = mean_error(self.values["kl"])
+        if len(self.tested) < 2:  # one string, however often it is taken, shows no spread
+            kl_error = math.nan
         edits = sorted(Counter(self.values["edits"]).items())
         return {
             "grammar": self.g.name,
