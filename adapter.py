@@ -61,8 +61,35 @@ class Adapter(model.LanguageModel):
         self.config = config
         self.name = name  # file.py:Class
 
+    @property
+    def variant(self) -> str:
+        return type(self.net).__name__
+
+    def rebuilt(self, config: Config) -> "Adapter":
+        """The same class, made again from this config."""
+        return Adapter(type(self.net)(config), config, self.name)
+
     def fresh(self) -> "Adapter":
-        return Adapter(type(self.net)(self.config), self.config, self.name)
+        """The same class with random weights, even if it loads trained ones as it is made."""
+        twin = self.rebuilt(self.config)
+        loaded = _learned_in_both(twin, self.rebuilt(self.config))
+        if not loaded:
+            return twin
+
+        before = copy.deepcopy(twin)
+        for module in twin.modules():
+            if callable(reset := getattr(module, "reset_parameters", None)):
+                reset()
+        if kept := _learned_in_both(twin, before) & loaded:
+            raise configurator.Mistake(
+                f"{self.name} gives {min(kept)} the same values whatever the seed, so it has no untrained twin, and "
+                "those rows are left out: give that module a method reset_parameters"
+            )
+        return twin
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint needs to make the model again."""
+        return {"architecture": self.name, "fingerprint": self.fingerprint()}
 
     def forward(self, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.net(idx)
@@ -73,7 +100,27 @@ class Adapter(model.LanguageModel):
                 f"{self.name} shows no hidden states: add a method states(self, idx) that yields (B, T, C) for each "
                 "layer, from the embeddings up. The run need not be trained again"
             )
-        return iter(self.net.states(idx))
+        return (x.clone() for x in self.net.states(idx))  # the net may go on to change them in place
+
+    def edited(self, idx: Tensor, edit: model.Edit) -> Tensor:
+        if callable(getattr(self.net, "edited", None)):
+            return self.net.edited(idx, edit)
+
+        # The net knows nothing of edits. So change each state in place, while its pass is paused at the `yield`.
+        states = self.net.states
+
+        def edited_states(*arguments: Any, **options: Any) -> Iterator[Tensor]:
+            for layer, x in enumerate(states(*arguments, **options)):
+                new = edit(layer, x.clone())
+                if new is not None:
+                    x.copy_(new)
+                yield x
+
+        self.net.states = edited_states
+        try:
+            return self.net(idx)
+        finally:
+            del self.net.states
 
     @cached_property
     def state_shape(self) -> tuple[int, int]:
@@ -104,6 +151,12 @@ class Adapter(model.LanguageModel):
         logp = self.eval()(_some_tokens(self.config, 8).to(self.device)).log_softmax(-1)
         self.train(training)
         return logp[..., :16].float().cpu().clone()
+
+
+def _learned_in_both(a: nn.Module, b: nn.Module) -> set[str]:
+    """The weights that are the same in two models, but for plain patterns such as ones or a ramp, which have few values."""
+    pairs = zip(a.named_parameters(), b.parameters(), strict=True)
+    return {name for (name, p), q in pairs if torch.equal(p, q) and len(p.unique()) > 64}
 
 
 def _some_tokens(config: Config, length: int) -> Tensor:
@@ -204,7 +257,7 @@ def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
 def check(gpt: Adapter) -> None:
     """Refuse a model whose outputs have the wrong shape, or depend on tokens that it should not see."""
     c = gpt.config
-    idx = _some_tokens(c, c.block_size)
+    idx = _some_tokens(c, c.block_size).to(gpt.device)
     logits = gpt.eval()(idx)
     if not isinstance(logits, Tensor) or logits.shape != (*idx.shape, c.vocab_size):
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING or not __package__:
-    import adapter, cfg, checkpoint, conditional, configurator, data, exact, judge, measures, model, report
+    import cfg, checkpoint, conditional, configurator, data, exact, judge, measures, model, report
 else:
-    from . import adapter, cfg, checkpoint, conditional, configurator, data, exact, judge, measures, model, report
+    from . import cfg, checkpoint, conditional, configurator, data, exact, judge, measures, model, report
 
 Array = np.ndarray
 Results = dict[Any, Any]
@@ -32,10 +32,7 @@ def on_grammar(run: checkpoint.Run, g: cfg.Grammar) -> checkpoint.Run:
 def with_context(run: checkpoint.Run, block_size: int) -> checkpoint.Run:
     """The same weights with another context, if none of them depends on its length."""
     config = replace(run.gpt.config, block_size=block_size)
-    if isinstance(run.gpt, adapter.Adapter):
-        gpt: model.LanguageModel = adapter.Adapter(type(run.gpt.net)(config), config, run.gpt.name)
-    else:
-        gpt = model.GPT(config)
+    gpt = run.gpt.rebuilt(config) if run.is_own else model.GPT(config)
     try:
         gpt.load_state_dict(run.gpt.state_dict())
     except RuntimeError:

@@ -3,30 +3,23 @@
 python train.py --model examples/huggingface.py:Llama --out_dir out/llama
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
+
+try:
+    from nanocfg import gpt2
+except ImportError:  # in a checkout
+    import gpt2
 
 
-class Causal(nn.Module):
+class Causal(gpt2.Causal):
     def __init__(self, config: Any, kind: str, **options: Any) -> None:
-        super().__init__()
         shape = {"vocab_size": config.vocab_size, "hidden_size": config.n_embd, "num_hidden_layers": config.n_layer}
         no_special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))  # a pad's embedding would stay 0
         theirs = transformers.AutoConfig.for_model(kind, **shape, **no_special, **options)
-        self.inner: Any = transformers.AutoModelForCausalLM.from_config(theirs)
-
-    def forward(self, idx: Tensor) -> Tensor:
-        return self.inner(idx, use_cache=False).logits
-
-    def states(self, idx: Tensor) -> Iterator[Tensor]:
-        yield from self.inner(idx, use_cache=False, output_hidden_states=True).hidden_states
-
-    def step(self, idx: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        out = self.inner(idx, use_cache=True, cache=cache)  # older transformers have other names for it
-        return out.logits, out.cache
+        gpt2.configured(theirs, config.dropout).update(options)  # a dropout among the options wins
+        super().__init__(transformers.AutoModelForCausalLM.from_config(theirs))
 
 
 class Llama(Causal):
