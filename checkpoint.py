@@ -1,10 +1,14 @@
-"""Saving and opening a run. A checkpoint holds all that any stage needs, and only tensors and plain values."""
+"""Saving and opening a run, and guarding what is in its folder.
+
+A checkpoint holds all that any stage needs, and only tensors and plain values.
+"""
 
 import copy
 import io
+import math
 import os
+import shlex
 import shutil
-import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -15,11 +19,27 @@ import numpy as np
 import torch
 
 if TYPE_CHECKING or not __package__:
-    import adapter, cfg, conditional, configurator, data, model
+    import cfg, configurator, data, launch, model, report
 else:
-    from . import adapter, cfg, conditional, configurator, data, model
+    from . import cfg, configurator, data, launch, model, report
 
-FORMAT = 3  # 2 adds a user's own model and untied embeddings, and 3 grams. A run gets the lowest that holds it
+FORMAT = (
+    4  # 2 adds own models and untied embeddings, 3 grams, 4 Transformers models. A run gets the lowest that holds it
+)
+STAGES = ("sample", "probe", "attention", "implicit", "robust", "patch")
+_FIGURES = ("png", "pdf", "svg")
+_ANALYSES = [f"{stage}{part}.{kind}" for stage in STAGES for part in ("", "_*") for kind in _FIGURES]
+_ANALYSES += [stage + ending for stage in STAGES for ending in (".json", ".csv", ".txt", "_compare.csv", "_runs.csv")]
+_ANALYSES += [
+    "probe_*.json",
+    "probe_*.csv",
+    "probe_*.txt",
+    "sample_errors.jsonl",
+    "sample_strings.jsonl",
+    "on_*/sample*",
+]
+RESULTS = ["log.jsonl", *(f"log.{kind}" for kind in _FIGURES), "with_bags.cfg", "snapshots/step*.pt", *_ANALYSES]
+pick_device = launch.pick_device
 _SHIPPED = Path(__file__).parent / "pretrained"
 
 
@@ -40,20 +60,32 @@ class Run:
     batch_mb: float | None = None  # for analyses, and not saved: see judge.at_once
     corpus: list[np.ndarray] = field(default_factory=list)  # the strings of train_file
     parent: str | None = None  # a checksum of the weights of init_from
+    wandb_id: str | None = None  # its record in Weights & Biases
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the model is someone else's, and not our GPT."""
+        return not isinstance(self.gpt, model.GPT)
 
     @property
     def variant(self) -> str:
-        if isinstance(self.gpt, adapter.Adapter):
-            return type(self.gpt.net).__name__
+        if self.is_own:
+            return self.gpt.variant
         return self.gpt.config.attention if self.gpt.config.causal else "encoder"
 
+    @property
+    def tokens(self) -> int:
+        """How many tokens it has trained on, in expectation."""
+        row = self.gpt.config.block_size if self.settings.get("packed") else (self.source or self.g).mean_length + 1
+        return round(self.step * self.settings.get("batch_size", 0) * row)
+
     @cached_property
-    def source(self) -> conditional.Source | None:
-        """What the run trains on, unless that is fresh strings from the whole grammar."""
+    def source(self) -> Any:
+        """A conditional.Source of what the run trains on, or None if that is fresh strings from the whole grammar."""
         length, depth, n = (self.settings.get(key) for key in ("max_length", "max_depth", "train_strings"))
         if length is None and depth is None and not n and not self.corpus:
             return None
-        source = conditional.Source(self.g, length, depth)
+        source = cfg._beside("conditional").Source(self.g, length, depth)
         source.corpus = self.corpus
         if n:
             source.fix(n, self.settings["seed"])
@@ -63,44 +95,28 @@ class Run:
         """GPT_rand: the same architecture with fresh weights."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.settings.get("seed", 0))
-            fresh = self.gpt.fresh() if isinstance(self.gpt, adapter.Adapter) else model.GPT(self.gpt.config)
+            fresh = self.gpt.fresh() if self.is_own else model.GPT(self.gpt.config)
         return replace(self, gpt=fresh.to(self.gpt.device).eval(), step=0)
+
+    def with_twin(self) -> dict[str, "Run"]:
+        """The run as "model" and, if random weights can be made for it, its twin as "untrained"."""
+        try:
+            return {"model": self, "untrained": self.untrained()}
+        except configurator.Mistake as error:
+            report.say(f"note: {error}")
+            return {"model": self}
 
     def snapshots(self) -> list[Path]:
         return sorted((self.folder / "snapshots").glob("step*.pt"), key=lambda path: cfg.natural(path.name))
 
-
-def _unusable_gpu() -> str | None:
-    """Why torch cannot use this machine's NVIDIA GPU, if it has one that nobody has hidden."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    if hidden or not shutil.which("nvidia-smi"):
-        return None
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
-    if "mismatch" in answer.stdout:
-        return "this machine's NVIDIA driver and its library differ in version: reboot it"
-    if answer.returncode or not answer.stdout.strip():  # the tool without a GPU, as on a login node
-        return None
-    name, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
-    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
-    return (
-        f"torch cannot use this machine's {name}: the driver is {driver}, and torch {torch.__version__} {build}. "
-        "CUDA 13 needs driver 580, and CUDA 12 driver 525. For the latter: pip install --force-reinstall "
-        f"torch=={torch.__version__.partition('+')[0]} --index-url https://download.pytorch.org/whl/cu126"
-    )
+    def earlier(self, models: Sequence[str] = ()) -> Iterator["Run"]:
+        """The run at each of its snapshots, one at a time."""
+        for path in self.snapshots():
+            snapshot = load(path, models=models)
+            yield replace(self, gpt=snapshot.gpt.to(self.gpt.device), step=snapshot.step)
 
 
-def pick_device(name: str = "auto") -> torch.device:
-    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    present = [kind for kind in found if found[kind]]  # the best first
-    if name.startswith(("auto", "cuda")) and "cuda" not in present and (cause := _unusable_gpu()):
-        raise configurator.Mistake(f"{cause} (or go ahead with --device cpu)")
-    if name == "auto":
-        return torch.device(present[0])
-    numbered = [f"cuda:{k}" for k in range(torch.cuda.device_count())] if "cuda" in present else []
-    if name not in present + numbered:
-        raise configurator.Mistake(f"no device {name!r} here: use auto or {' or '.join(present + numbered)}")
-    return torch.device(name)
+# ------------------------------------------------------------------------------ saving and opening
 
 
 @torch.no_grad()
@@ -120,13 +136,12 @@ def save(run: Run, path: Path, half: bool = False) -> None:
     """
     path = Path(path)
     require_finite(run)
-    own = isinstance(run.gpt, adapter.Adapter)
-    net = run.gpt.net if own else run.gpt
+    net = run.gpt.net if run.is_own else run.gpt
     config = asdict(run.gpt.config)
     for key, granted in (("tied", True), ("grams", 1)):  # what format 1 takes for granted
         if config.get(key) == granted:
             del config[key]
-    version = 2 if own or "tied" in config else 1
+    version = 2 if run.is_own or "tied" in config else 1
     contents = {
         "format": 3 if "grams" in config else version,
         "grammar": cfg.to_text(run.g),
@@ -143,11 +158,12 @@ def save(run: Run, path: Path, half: bool = False) -> None:
         "extended": run.extended,
         "job": run.job,
         "parent": run.parent,
+        "wandb_id": run.wandb_id,
     }
     if run.corpus:  # end to end, with a 0 after each
         contents["corpus"] = torch.from_numpy(np.concatenate([np.append(x, 0) for x in run.corpus], dtype=np.int32))
-    if own:  # the class's name and a few of its outputs, never its code
-        contents |= {"architecture": run.gpt.name, "fingerprint": run.gpt.fingerprint()}
+    if run.is_own:  # what it is, never its code
+        contents |= run.gpt.record()
 
     buffer = io.BytesIO()  # so that a full disk is a plain OSError from our own write
     torch.save(contents, buffer)
@@ -165,11 +181,18 @@ def save(run: Run, path: Path, half: bool = False) -> None:
         raise OSError(f"cannot write {path}: {error.strerror}. {advice}") from None
 
 
+def _how_to_import(source: Path) -> str:
+    command = shlex.join(["python", "train.py", "--init_from", str(source), "--grammar", "YOUR_GRAMMAR"])
+    return f"make a run of it with {command} --max_iters 0 --out_dir out/theirs"
+
+
 def _locate(given: Path) -> tuple[Path, Path]:
     """The checkpoint's file, and the folder for its results."""
     file = given / "ckpt.pt" if given.is_dir() else given
     if file.is_file():
         return file, file.parent
+    if (given / "config.json").is_file():
+        raise configurator.Mistake(f"{given} is a model of Transformers: {_how_to_import(given)}")
 
     # Away from a checkout, pretrained/NAME is the model that came with the package.
     parts = given.parent.parts if given.name == "ckpt.pt" else given.parts
@@ -178,8 +201,23 @@ def _locate(given: Path) -> tuple[Path, Path]:
         if parts[1] in names:
             return _SHIPPED / parts[1] / "ckpt.pt", Path("out", *parts)
         raise configurator.Mistake(f"no checkpoint at {given}: pretrained/ has {', '.join(names)}")
-    advice = f"did you mean pretrained/{given}?" if str(given) in names else "give the --out_dir of a run of train.py"
+    if str(given) in names:
+        raise configurator.Mistake(f"no checkpoint at {file}: did you mean pretrained/{given}?")
+    advice = "give the --out_dir of a run of train.py"
+    if not given.exists() and len(given.parts) <= 2 and not given.is_absolute() and given.parts[0] != "out":
+        advice += f". If it names a model on the Hugging Face hub, {_how_to_import(given)}"
     raise configurator.Mistake(f"no checkpoint at {file}: {advice}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """What one of our checkpoints holds, or one of nanoGPT's."""
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        if isinstance(saved.get("format"), int) or "model_args" in saved:
+            return saved
+    except Exception:  # torch raises half a dozen kinds for a damaged file
+        pass
+    raise configurator.Mistake(f"{path} is damaged, or is not a nanoCFG checkpoint")
 
 
 def load(path: str | Path, device: str = "cpu", causal: bool = False, models: Sequence[str] = ()) -> Run:
@@ -188,11 +226,10 @@ def load(path: str | Path, device: str = "cpu", causal: bool = False, models: Se
     `models` are the values of --model: files that we may run if the checkpoint needs a class of theirs.
     """
     path, folder = _locate(Path(path))
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        version = int(saved["format"])
-    except Exception:  # torch raises half a dozen kinds for a damaged file
-        raise configurator.Mistake(f"{path} is damaged, or is not a nanoCFG checkpoint") from None
+    saved = _read(path)
+    if "model_args" in saved:
+        raise configurator.Mistake(f"{path} is nanoGPT's: {_how_to_import(path)}")
+    version = saved["format"]
     if version > FORMAT:
         raise configurator.Mistake(f"{path} has format {version}, and this nanoCFG reads up to {FORMAT}: update it")
     if causal and not saved["config"]["causal"]:
@@ -202,8 +239,10 @@ def load(path: str | Path, device: str = "cpu", causal: bool = False, models: Se
 
     gpt: model.LanguageModel
     with torch.random.fork_rng(devices=[]):  # opening a run must not use up the caller's random numbers
-        if "architecture" in saved:
-            gpt = adapter.restore(saved, models, path)
+        if "transformers" in saved:
+            gpt = cfg._beside("gpt2")._restore(saved)
+        elif "architecture" in saved:
+            gpt = cfg._beside("adapter").restore(saved, models, path)
         else:
             gpt = model.GPT(model.GPTConfig(**saved["config"]))
             gpt.load_state_dict(saved["model"])
@@ -211,7 +250,7 @@ def load(path: str | Path, device: str = "cpu", causal: bool = False, models: Se
 
     g = cfg.parse(saved["grammar"], saved["grammar_name"])
     vocabulary = data.Vocabulary(**saved["vocabulary"])
-    keys = ("settings", "step", "log", "optimizer", "seconds", "losses", "extended", "job", "parent")
+    keys = ("settings", "step", "log", "optimizer", "seconds", "losses", "extended", "job", "parent", "wandb_id")
     run = Run(g, vocabulary, gpt, folder=folder, **{key: saved[key] for key in keys if key in saved})
     if "corpus" in saved:
         tokens = saved["corpus"].long().numpy()
@@ -234,9 +273,84 @@ def in_turn(runs: Sequence[Run], device: str) -> Iterator[Run]:
         run.gpt.cpu()
 
 
+def require_snapshots(run: Run) -> None:
+    if not run.snapshots():
+        raise configurator.Mistake(f"{run.folder} has no snapshots: train with --snapshot_interval")
+
+
 def require_our_gpt(run: Run, stage: str) -> None:
-    if isinstance(run.gpt, adapter.Adapter):
+    if run.is_own:
         raise configurator.Mistake(
             f"{stage} reaches inside our GPT, and {run.folder} is a run of {run.gpt.name}: "
             "add your attention to model.py as a variant (docs/models.md)"
         )
+
+
+# ---------------------------------------------------------------------------- what is in the folder
+
+
+def _set_aside(folder: Path, patterns: list[str], name: str) -> None:
+    target = folder / "earlier" / name
+    paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
+    for path in paths:
+        moved = target / path.relative_to(folder)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(moved)
+    if paths:
+        report.say(f"earlier results are now in {target}")
+
+
+def clear(folder: Path, overwrite: bool) -> None:
+    """Before a new run. What another left in the folder must not pass for this one's."""
+    if overwrite:
+        for pattern in RESULTS:
+            for path in [*folder.glob(pattern), *folder.glob(f"earlier/step*/{pattern}")]:
+                path.unlink()
+    number = 1
+    while (folder / "earlier" / f"run{number}").exists():
+        number += 1
+    _set_aside(folder, [*RESULTS, "hf/*", "earlier/step*/*"], f"run{number}")
+
+
+def keep_copy(folder: Path, step: int) -> Path:
+    """Copy the checkpoint, which is of this step, to where that step's results go."""
+    kept = folder / "earlier" / f"step{step}" / "ckpt.pt"
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copy(folder / "ckpt.pt", kept))
+
+
+class Keeper:
+    """Decides whether the checkpoint on disk may be replaced, by the loss on one fixed batch."""
+
+    def __init__(self, run: Run, stream: data.Stream) -> None:
+        self.run = run
+        rows = min(stream.batch_size, max(2, int(2000 * stream.batch_size / stream.tokens)))
+        check = replace(stream, batch_size=rows, exact_targets=False, purpose="check")
+        self.batch = check.make(0)[0].share(0, 1, run.gpt.device)
+        self.step = run.step  # of the checkpoint on disk
+        self.loss = self._loss()
+
+    @torch.no_grad()
+    def _loss(self) -> float:
+        gpt = self.run.gpt
+        batch = self.batch
+        logits = gpt.eval()(batch.x, batch.lengths)
+        gpt.train()
+        targets = int((batch.y != data.IGNORE).sum())
+        return float(batch.loss(logits)) / max(1, targets)
+
+    def make_way(self) -> None:
+        """Call before each save. It refuses weights that have exploded, and moves the old step's results away."""
+        run = self.run
+        if run.step == self.step:
+            return
+        loss = self._loss()
+        rise = f"the loss went from {self.loss:.3g} at step {self.step} to {loss:.3g} at step {run.step}"
+        guessing = math.log(run.vocabulary.size)
+        if not loss <= 2 * max(guessing, self.loss):
+            raise configurator.Mistake(f"{rise}; the checkpoint of step {self.step} is kept: lower the learning rate")
+        if self.step and loss > 1.25 * self.loss + 0.1:  # it may yet recover
+            report.say(f"note: {rise}, so the older checkpoint is kept as {keep_copy(run.folder, self.step)}")
+        _set_aside(run.folder, [*_ANALYSES, "hf/*"], f"step{self.step}")
+        self.step = run.step
+        self.loss = loss

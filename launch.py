@@ -1,24 +1,82 @@
-"""Training as a job: torchrun's processes, signals, restarts, and one run to a folder."""
+"""A run as a job: its device, torchrun's processes, signals, restarts, the folder's lock, and Weights & Biases."""
 
 import contextlib
+import gc
 import os
+import re
 import shutil
 import signal
+import subprocess
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 if TYPE_CHECKING or not __package__:
-    import checkpoint, configurator
+    import configurator, report
 else:
-    from . import checkpoint, configurator
+    from . import configurator, report
+
+_BUILDS = "CUDA 12.6 serves GPUs from the V100 to the H100, and CUDA 13 those from the T4 to Blackwell"
+
+# ----------------------------------------------------------------------------------------- devices
+
+
+def _unusable_gpu() -> str | None:
+    """Why torch cannot use this machine's NVIDIA GPU, if it has one that nobody has hidden."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    if hidden or not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    if "mismatch" in answer.stdout:
+        return "this machine's NVIDIA driver and its library differ in version: reboot it"
+    if answer.returncode or not answer.stdout.strip():  # the tool without a GPU, as on a login node
+        return None
+    name, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return (
+        f"torch cannot use this machine's {name}: the driver is {driver}, and torch {torch.__version__} {build}. "
+        f"CUDA 12 needs driver 525, and CUDA 13 driver 580. {_BUILDS}. Update the driver, or pip install "
+        "another build from https://pytorch.org"
+    )
+
+
+def _require_kernels(device: torch.device) -> None:
+    """torch finds any GPU that the driver knows, but runs only on those that it was built for."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # as under ROCm
+        return
+    has = torch.cuda.get_device_capability(device)
+    for kind, major, minor in built:  # machine code serves its own generation, and `compute` all later ones too
+        if (int(major), int(minor)) <= has and (kind == "compute" or int(major) == has[0]):
+            return
+    raise configurator.Mistake(
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. {_BUILDS}: "
+        "pip install another build from https://pytorch.org (or go ahead with --device cpu)"
+    )
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    present = [kind for kind in found if found[kind]]  # the best first
+    if name.startswith(("auto", "cuda")) and "cuda" not in present and (cause := _unusable_gpu()):
+        raise configurator.Mistake(f"{cause} (or go ahead with --device cpu)")
+    if name == "auto":
+        name = present[0]
+    numbered = [f"cuda:{k}" for k in range(torch.cuda.device_count())] if "cuda" in present else []
+    if name not in present + numbered:
+        raise configurator.Mistake(f"no device {name!r} here: use auto or {' or '.join(present + numbered)}")
+    if name.startswith("cuda"):
+        _require_kernels(torch.device(name))
+    return torch.device(name)
+
 
 # --------------------------------------------------------------------------------------- processes
 
@@ -26,14 +84,14 @@ else:
 @contextlib.contextmanager
 def processes(name: str) -> Iterator[tuple[torch.device, int, int]]:
     """Join torchrun's other processes, if there are any. Yields (device, rank, their number)."""
-    device = checkpoint.pick_device(name)
+    device = pick_device(name)
     world = int(os.environ.get("WORLD_SIZE", 1))
     if world == 1:
         yield device, 0, 1
         return
 
     if device.type == "cuda":
-        device = checkpoint.pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
+        device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")  # MPS cannot take part
@@ -48,6 +106,9 @@ def processes(name: str) -> Iterator[tuple[torch.device, int, int]]:
         cause = configurator.one_line(error) or traceback.format_exc()
         print(f"rank {rank}: {cause}", file=sys.stderr, flush=True)
         os._exit(1)
+
+    # The group's threads stop only when nothing holds it any more. One that outlives Python aborts the process.
+    gc.collect()
     dist.destroy_process_group()
 
 
@@ -86,8 +147,11 @@ def require_compiler(device: torch.device) -> None:
 @contextlib.contextmanager
 def _on_signal(action: Callable[[int], None]) -> Iterator[None]:
     before = {}
-    for kind in (signal.SIGINT, signal.SIGTERM):
-        before[kind] = signal.signal(kind, lambda number, _: action(number))
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):  # those that torchrun passes on; Windows has two
+        kind = getattr(signal, name, None)
+        is_nohup = name == "SIGHUP" and kind and signal.getsignal(kind) == signal.SIG_IGN
+        if kind and not is_nohup:
+            before[kind] = signal.signal(kind, lambda number, _: action(number))
     try:
         yield
     finally:
@@ -97,7 +161,7 @@ def _on_signal(action: Callable[[int], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, so that the step can end and the run be saved."""
+    """Note Ctrl-C, SIGTERM or a closed terminal in a list, so that the step can end and the run be saved."""
     received: list[int] = []
     with _on_signal(received.append):
         yield received
@@ -161,3 +225,38 @@ def sole_use(folder: Path) -> Iterator[None]:
         finally:
             if is_new and list(folder.iterdir()) == [path]:  # a run that was refused leaves nothing
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+# -------------------------------------------------------------------------------- Weights & Biases
+
+
+@contextlib.contextmanager
+def _wandb(options: dict[str, Any] | None) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that sends an entry of the log, if there are options for `wandb.init`. No fault stops the run."""
+
+    @contextlib.contextmanager
+    def harmless() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = 'pip install ".[wandb]"' if isinstance(error, ImportError) else error
+            report.say(f"note: wandb failed, and log.jsonl has everything: {cause}")
+
+    record = None
+    if options:
+        with harmless():
+            import wandb
+
+            record = wandb.init(**options, resume="allow")
+
+    def send(entry: dict[str, Any]) -> None:
+        if record:
+            with harmless():
+                record.log(entry, step=entry["step"], commit=True)
+
+    try:
+        yield send
+    finally:
+        if record:
+            with harmless():
+                record.finish()

@@ -8,11 +8,12 @@ The defaults are a small model with exact targets and Muon; config/paper.py has 
 
 import json
 import math
-import sys
+import re
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -24,9 +25,9 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import adapter, cfg, checkpoint, configurator, data, figures, judge, launch, model, muon, report, start
+    import cfg, checkpoint, configurator, data, judge, launch, model, muon, report
 else:
-    from . import adapter, cfg, checkpoint, configurator, data, figures, judge, launch, model, muon, report, start
+    from . import cfg, checkpoint, configurator, data, judge, launch, model, muon, report
 
 _Variant: Any = Literal[tuple(model.VARIANTS)]
 
@@ -35,7 +36,7 @@ _Variant: Any = Literal[tuple(model.VARIANTS)]
 class Settings:
     out_dir: str | None = None  # by default out/ and the grammar's name
     overwrite: bool = False  # discard the run that is in out_dir, and start again
-    init_from: str = "scratch"  # or gpt2, or another run: its weights and architecture, with a fresh optimizer
+    init_from: str = "scratch"  # or the weights of another run, of nanoGPT, or of a Transformers model
     seed: int = 0  # for the weights and the data
     # data
     grammar: str = "demo"  # a built-in name, or the path of a grammar file
@@ -69,7 +70,7 @@ class Settings:
     bias: bool = False  # in linear layers and norms
     dropout: float = 0.0  # on embeddings, attention weights and each block's outputs
     # optimizer
-    max_iters: int = 2400  # steps; raise it to go on with a finished run
+    max_iters: int = 2400  # steps; raise it to go on with a finished run; 0 only makes the run
     learning_rate: float = 3e-3  # AdamW's peak rate
     muon_rate: float = 0.006  # Muon's peak rate, for the hidden matrices; 0 leaves them to AdamW
     muon_momentum: float = 0.9  # Muon's
@@ -93,12 +94,18 @@ class Settings:
     adam_eps: float = 1e-8  # AdamW's epsilon
     grams: int = 1  # each position embeds its last 1, 2, ... and this many tokens; 5 suits the paper's grammars
     root_loss: bool = False  # learn from the square root of each position's KL; the log keeps the cross-entropy
+    # these too may change when a run is resumed
+    notation: str | None = None  # of the grammar file, where it could be read in two ways
+    figures: report.Format = "png"  # the format of the log's figure
+    wandb_log: bool = False  # also send the log to Weights & Biases
+    wandb_project: str = "nanocfg"  # the project there
+    wandb_run_name: str | None = None  # the run's name there; by default its folder's
 
     def __post_init__(self) -> None:
-        configurator.require(self, "batch_size n_layer n_head n_embd max_iters eval_interval", 1)
+        configurator.require(self, "batch_size n_layer n_head n_embd eval_interval", 1)
         configurator.require(self, "gradient_accumulation_steps data_workers", 1)
         configurator.require(self, "seed bag_seed learning_rate muon_rate weight_decay grad_clip warmup_iters", 0)
-        configurator.require(self, "eval_samples snapshot_interval", 0)
+        configurator.require(self, "max_iters eval_samples snapshot_interval", 0)
         configurator.require(self, "adam_eps", 1e-30)
         configurator.require(self, "grams", 1, 16)
         configurator.require(self, "mean_length", 0.001, cfg.MAX_LENGTH)
@@ -122,10 +129,91 @@ class Settings:
             raise configurator.Mistake(f"--root_loss needs --exact_targets true and --packed false: {cause}")
 
 
-# These live in start.py and launch.py, and are public here too.
-new_run, inherited, open_run = start.new_run, start.inherited, start.open_run
-SHAPES, FREE, STAGES, RESULTS = start.SHAPES, start.FREE, start.STAGES, start.RESULTS
-processes, deferred_signals = launch.processes, launch.deferred_signals
+SHAPES = {"tiny": (4, 4, 64), "paper": (12, 12, 768), "tiny uni": (4, 8, 64), "paper uni": (12, 8, 1024)}
+FREE = """out_dir overwrite grammar bags train_file eval_interval eval_samples snapshot_interval gradient_accumulation_steps
+data_workers device dtype compile notation figures wandb_log wandb_project wandb_run_name""".split()  # on resuming
+_GPT_ONLY = ("attention", "rotary_fraction", "canon", "activation", "bias", "grams")
+_KEPT = ("tied", "adam_eps")  # a run that has no record of these keeps their defaults, though its config sets them
+__getattr__ = report._moved(start="inherited", checkpoint="STAGES RESULTS", launch="processes deferred_signals")
+
+# ---------------------------------------------------------------------------------------- the loop
+
+
+def loop(
+    s: Settings,
+    run: checkpoint.Run,
+    learner: "Learner",
+    stream: data.Stream,
+    rank: int,
+    world: int,
+    evaluate: Callable[[], dict[str, float]] | None = None,
+) -> None:
+    """Train up to max_iters, or until a signal comes. Rank 0 alone evaluates and saves."""
+    leads = rank == 0
+    keeper = checkpoint.Keeper(run, stream)
+    evaluate = evaluate or _evaluator(s, run, rank)
+    times = []
+
+    def is_due(interval: int) -> bool:
+        return leads and interval > 0 and (run.step % interval == 0 or run.step == s.max_iters)
+
+    def save() -> None:
+        keeper.make_way()  # weights that have exploded must not replace good ones
+        write(run, learner)
+
+    def log_scores() -> None:
+        with launch.until_signal(signals):
+            report.say(record(s, run, stream.tokens, evaluate))
+            send(run.log[-1])
+
+    with (
+        launch._wandb(_wandb_options(s, run) if leads and s.wandb_log else None) as send,
+        launch.deferred_signals() as signals,
+        closing(stream.batches(run.step, rank, world, s.data_workers, s.max_iters, lambda: bool(signals))) as batches,
+        tqdm(total=s.max_iters, initial=run.step, disable=None if leads else True, unit="step", smoothing=0.05) as bar,
+    ):
+        if run.losses and is_due(s.eval_interval):  # the run was stopped in this evaluation
+            log_scores()
+            save()
+
+        while run.step < s.max_iters:
+            # Get a batch. If any process has had a signal, all stop here.
+            began = time.perf_counter()
+            batch = next(batches, None)
+            waited = time.perf_counter() - began
+            if launch.summed([len(signals)], learner.device) != [0] or batch is None:
+                break
+
+            # Forward and backward, in as many pieces as memory needs.
+            own_loss = torch.zeros((), device=learner.device)
+            for piece in learner.pieces(batch, run.step):
+                logits = learner.logits(piece)  # (B, T, vocab_size)
+                loss, goal = learner.losses(piece, logits)
+                learner.scaler.scale(goal).backward()
+                own_loss += loss
+
+            # Step.
+            learner.update(run.step)
+            run.losses.append(_summed_loss(float(own_loss) * stream.scale, batch, learner.device))
+            run.step += 1
+            times.append((waited, time.perf_counter() - began))
+            run.seconds += times[-1][1]
+            bar.update()
+            if leads and (advice := _advice(s, run, times)):
+                report.say(advice)
+
+            # Evaluate, and save.
+            if is_due(s.snapshot_interval):
+                checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
+            if is_due(s.eval_interval) and not signals:
+                if s.eval_samples:  # a job that is told to stop has only seconds left, so save first too
+                    save()
+                log_scores()
+                save()
+
+        if leads and run.losses:  # a signal came between two evaluations
+            save()
+
 
 # ---------------------------------------------------------------------------------------- one step
 
@@ -177,7 +265,7 @@ class Learner:
         self.device = run.gpt.device
         self.dtype = pick_dtype(s.dtype, self.device)
         self.columns = torch.tensor(run.vocabulary.ids, device=self.device)
-        self.own = isinstance(run.gpt, adapter.Adapter)
+        self.own = run.is_own
 
         # The optimizers, as the checkpoint left them.
         self.optimizers = _optimizers(s, run.gpt, self.dtype)
@@ -199,69 +287,63 @@ class Learner:
     def state(self) -> list[dict[str, Any]]:
         return [part.state_dict() for part in [*self.optimizers, self.scaler]]
 
-    def step(self, batch: data.Batch, step: int) -> torch.Tensor:
-        """Learn from this process's share of a batch. Returns its share of the loss."""
+    def pieces(self, batch: data.Batch, step: int) -> Iterator[data.Batch]:
+        """This process's share of a batch, a piece at a time. The processes exchange gradients during the last."""
         s = self.s
-        world = dist.get_world_size() if self.ddp else 1
         if s.dropout or self.own:  # so that a resumed run drops the same units
             rank = dist.get_rank() if self.ddp else 0
             torch.manual_seed(int(data.random_stream(s.seed, f"dropout {rank}", step).integers(1 << 62)))
-
-        # Add up the gradient, a piece at a time. The processes exchange it after the last.
-        total = torch.zeros((), device=self.device)
         parts = s.gradient_accumulation_steps
         for k in range(parts):
-            piece = batch.share(k, parts, self.device)
-            if s.compile and not s.packed:  # lengths vary: compile once for all, and not for the first alone
-                torch._dynamo.maybe_mark_dynamic(piece.x, 1)
             with self.ddp.no_sync() if self.ddp and k < parts - 1 else nullcontext():
-                with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    logits = self.forward(piece.x, piece.lengths)  # (B, T, vocab_size)
-                loss = piece.loss(logits, self.columns) / self.scale
-                goal = piece.root_loss(logits, self.columns) / self.scale if s.root_loss else loss
-                self.scaler.scale(goal * world).backward()  # DDP takes the mean over processes, and we want the sum
-            total += loss.detach()
+                yield batch.share(k, parts, self.device)
 
-        # Clip it.
+    def logits(self, piece: data.Batch) -> torch.Tensor:
+        if self.s.compile and not self.s.packed:  # lengths vary: compile once for all, and not for the first alone
+            torch._dynamo.maybe_mark_dynamic(piece.x, 1)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.forward(piece.x, piece.lengths)
+
+    def losses(self, piece: data.Batch, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The cross-entropy, for the log; and what to minimise."""
+        loss = piece.loss(logits, self.columns) / self.scale
+        goal = piece.root_loss(logits, self.columns) / self.scale if self.s.root_loss else loss
+        world = dist.get_world_size() if self.ddp else 1
+        return loss.detach(), goal * world  # DDP takes the mean over processes, and we want the sum
+
+    def update(self, step: int) -> None:
+        """Clip the gradient, and follow it."""
+        s = self.s
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         limit = s.grad_clip or math.inf
         norm = torch.nn.utils.clip_grad_norm_(self.gpt.parameters(), limit, foreach=self.device.type != "mps")
 
-        # Follow it. An overflow in float16 must stop both optimizers.
-        if not self.scaler.is_enabled() or norm.isfinite():
+        if not self.scaler.is_enabled() or norm.isfinite():  # an overflow in float16 must stop both optimizers
             for optimizer, peak in zip(self.optimizers, (s.learning_rate, s.muon_rate), strict=False):
                 for group in optimizer.param_groups:
                     group["lr"] = peak * schedule(s, step)
                 optimizer.step()
         self.scaler.update()
         self.gpt.zero_grad()
+
+    def step(self, batch: data.Batch, step: int) -> torch.Tensor:
+        """All of that in one call, for a loop of your own. Returns this process's share of the loss."""
+        total = torch.zeros((), device=self.device)
+        for piece in self.pieces(batch, step):
+            loss, goal = self.losses(piece, self.logits(piece))
+            self.scaler.scale(goal).backward()
+            total += loss
+        self.update(step)
         return total
 
 
-# --------------------------------------------------------------------------------------- the loop
-
-
-def write(run: checkpoint.Run, learner: Learner) -> None:
-    """The checkpoint first. The log is written from it, so a killed run never repeats a line."""
-    checkpoint.save(replace(run, optimizer=learner.state()), run.folder / "ckpt.pt")
-    lines = [json.dumps(entry) + "\n" for entry in run.log]
-    (run.folder / "log.jsonl").write_text("".join(lines), encoding="utf-8")
-    if run.log:
-        figures.curves(run.folder / "log.png", f"{run.variant} on {run.g.name}", run.log)
-
-
-def record(s: Settings, run: checkpoint.Run, tokens: float, evaluate: Callable[[], dict[str, float]]) -> str:
-    """Add an evaluation to the run's log, and return it as a line to show."""
-    checkpoint.require_finite(run)
-    total, targets = np.sum(run.losses, 0).tolist()
-    run.gpt.eval()
-    scores = {"train_loss": total / max(1, targets), **evaluate()}
-    run.gpt.train()
-    run.log.append({"step": run.step, "tokens": round(run.step * tokens), "seconds": round(run.seconds, 2), **scores})
-    run.losses = []
-    left = timedelta(seconds=round(run.seconds / run.step * (s.max_iters - run.step)))
-    return f"step {run.step}/{s.max_iters}, {left} left: " + ", ".join(f"{key} {x:.4g}" for key, x in scores.items())
+def _summed_loss(own_loss: float, batch: data.Batch, device: torch.device) -> tuple[float, float]:
+    """A step's (loss, targets), over all processes."""
+    loss, targets = launch.summed([own_loss, int((batch.y != data.IGNORE).sum())], device)
+    if not math.isfinite(loss):
+        raise configurator.Mistake(f"the loss is {loss}; the last checkpoint is kept: lower the learning rate")
+    return loss, targets
 
 
 def _advice(s: Settings, run: checkpoint.Run, times: list[tuple[float, float]]) -> str | None:
@@ -277,86 +359,202 @@ def _advice(s: Settings, run: checkpoint.Run, times: list[tuple[float, float]]) 
     return None
 
 
-class _Clerk:
-    """What rank 0 does between steps: show progress, take snapshots, save and evaluate."""
+# ----------------------------------------------------------------------------------------- the log
 
-    def __init__(self, s: Settings, run: checkpoint.Run, learner: Learner, stream: data.Stream) -> None:
-        self.s = s
-        self.run = run
-        self.learner = learner
-        self.tokens = stream.tokens
-        self.keeper = start.Keeper(run, stream)
-        self.scores = judge.evaluator(run, s.eval_samples, s.seed) if s.eval_samples else dict
-        self.bar = tqdm(total=s.max_iters, initial=run.step, disable=None, unit="step", smoothing=0.05)
-        self.times: list[tuple[float, float]] = []
-
-    def is_due(self, interval: int) -> bool:
-        step = self.run.step
-        return interval > 0 and (step % interval == 0 or step == self.s.max_iters)
-
-    def save(self) -> None:
-        self.keeper.make_way()
-        write(self.run, self.learner)
-
-    def evaluate_if_due(self, received: list[int]) -> None:
-        if received or not self.run.losses or not self.is_due(self.s.eval_interval):
-            return
-        if self.s.eval_samples:  # a job that is told to stop has only seconds left, so save first
-            self.save()
-        with launch.until_signal(received):
-            self.bar.write(record(self.s, self.run, self.tokens, self.scores), file=sys.stderr)
-        self.save()
-
-    def note_step(self, waited: float, seconds: float) -> None:
-        run = self.run
-        self.bar.update()
-        self.times.append((waited, seconds))
-        if advice := _advice(self.s, run, self.times):
-            self.bar.write(advice, file=sys.stderr)
-        if self.is_due(self.s.snapshot_interval):
-            checkpoint.save(replace(run, optimizer=None), run.folder / "snapshots" / f"step{run.step}.pt")
-
-    def finish(self) -> None:
-        self.bar.close()
-        if self.run.losses:  # a signal came between two evaluations
-            self.save()
+_LOSS, _KL = "loss, nats a token", "KL, nats a token"
+_LEVEL_KL = re.compile(r"kl_(\d+)")
+_LINES = {  # a key of the log -> its axis, label and colour
+    "train_loss": (_LOSS, "training", "C0"),
+    "loss": (_LOSS, "held out", "C1"),
+    "floor": (_LOSS, "floor", "black"),
+    "grammar_loss": (_LOSS, "the grammar's", "grey"),
+    "kl": (_KL, "all tokens", "black"),
+    "accuracy": ("share of valid samples", "", "C0"),
+    "masked_accuracy": ("share of masked tokens right", "", "C0"),
+}
 
 
-def loop(s: Settings, run: checkpoint.Run, learner: Learner, stream: data.Stream, rank: int, world: int) -> None:
-    """Train up to max_iters, or until a signal comes."""
-    clerk = _Clerk(s, run, learner, stream) if rank == 0 else None
-    batches = stream.batches(run.step, rank, world, s.data_workers, s.max_iters, stopped=lambda: bool(received))
-    with launch.deferred_signals() as received, closing(batches):
-        if clerk:
-            clerk.evaluate_if_due(received)  # one that was cut short
+def _evaluator(s: Settings, run: checkpoint.Run, rank: int) -> Callable[[], dict[str, float]]:
+    """To log a number of your own, add it to what this function's result returns. The figure draws it too."""
+    if rank > 0 or not s.eval_samples:
+        return dict
+    return judge.evaluator(run, s.eval_samples, s.seed)
 
-        while run.step < s.max_iters:
-            # Get a batch. If any process has had a signal, all stop here.
-            began = time.perf_counter()
-            batch = next(batches, None)
-            waited = time.perf_counter() - began
-            (signals,) = launch.summed([len(received)], learner.device)
-            if signals or batch is None:
-                break
 
-            # Learn from it.
-            own_loss = float(learner.step(batch, run.step)) * stream.scale
-            own_targets = int((batch.y != data.IGNORE).sum())
-            loss, targets = launch.summed([own_loss, own_targets], learner.device)
-            if not math.isfinite(loss):
-                raise configurator.Mistake(f"the loss is {loss}; the last checkpoint is kept: lower the learning rate")
+def record(s: Settings, run: checkpoint.Run, tokens: float, evaluate: Callable[[], dict[str, float]]) -> str:
+    """Add an evaluation to the run's log, and return it as a line to show."""
+    checkpoint.require_finite(run)
+    total, targets = np.sum(run.losses, 0).tolist()
+    run.gpt.eval()
+    scores = {"train_loss": total / max(1, targets), **evaluate()}
+    run.gpt.train()
+    run.log.append({"step": run.step, "tokens": round(run.step * tokens), "seconds": round(run.seconds, 2), **scores})
+    run.losses = []
+    left = timedelta(seconds=round(run.seconds / run.step * (s.max_iters - run.step)))
+    shown = [f"{key} {x:.4g}" for key, x in scores.items() if not _LEVEL_KL.fullmatch(key)]
+    return f"step {run.step}/{s.max_iters}, {left} left: {', '.join(shown)}"
 
-            # Keep the books.
-            seconds = time.perf_counter() - began
-            run.step += 1
-            run.seconds += seconds
-            run.losses.append((loss, targets))
-            if clerk:
-                clerk.note_step(waited, seconds)
-                clerk.evaluate_if_due(received)
 
-        if clerk:
-            clerk.finish()
+def write(run: checkpoint.Run, learner: Learner) -> None:
+    """The checkpoint first. The log is written from it, so a killed run never repeats a line."""
+    checkpoint.save(replace(run, optimizer=learner.state()), run.folder / "ckpt.pt")
+    lines = [json.dumps(entry) + "\n" for entry in run.log]
+    (run.folder / "log.jsonl").write_text("".join(lines), encoding="utf-8")
+    if run.log:
+        _draw_log(run.folder / f"log.{learner.s.figures}", f"{run.variant} on {run.g.name}", run.log)
+
+
+def _draw_log(path: Path, title: str, log: Sequence[dict[str, Any]]) -> None:
+    """A panel each for the loss, the KL and the accuracy, and one for every other number in the log."""
+    keys = list(dict.fromkeys(key for entry in log for key, x in entry.items() if isinstance(x, int | float)))
+    panels: dict[str, dict[str, dict[str, str]]] = {}  # the axis -> each line's key and style
+    for key in keys:
+        if level := _LEVEL_KL.fullmatch(key):
+            panels.setdefault(_KL, {})[key] = report.level_style(level[1]) | {"label": f"after NT{level[1]}"}
+        elif key not in ("step", "tokens", "seconds"):
+            axis, label, colour = _LINES.get(key, (key, "", "C0"))
+            panels.setdefault(axis, {})[key] = {"label": label, "color": colour}
+
+    tokens = [entry.get("tokens", entry["step"]) for entry in log]
+    columns = min(3, len(panels))
+    with report.page(path, title, (math.ceil(len(panels) / columns), columns), (2.3, 2.2)) as axes:
+        for ax in axes.flat[len(panels) :]:
+            ax.axis("off")
+        for ax, (axis, lines) in zip(axes.flat, panels.items(), strict=False):
+            for key, style in lines.items():
+                report.curve(ax, tokens, [entry.get(key) for entry in log], **style)
+            ax.set_ylabel(axis)
+            report.token_axis(ax)
+            if axis == _KL:
+                report.log_scale(ax, "y")
+            if len(lines) > 1:
+                ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=0.8, handlelength=1)
+
+
+def _wandb_options(s: Settings, run: checkpoint.Run) -> dict[str, Any]:
+    name = s.wandb_run_name or run.folder.name
+    return {"project": s.wandb_project, "name": name, "id": run.wandb_id, "config": asdict(s), "dir": run.folder}
+
+
+# ---------------------------------------------------------------------------- starting and resuming
+
+
+def _grammar(s: Settings) -> cfg.Grammar:
+    g = cfg.load(s.grammar, s.mean_length)
+    if s.bags:
+        deal = cfg._beside("families").bags
+        g = cfg.Grammar(
+            g.rules, g.start, deal(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.bag_seed, cfg.read_lines), g.name
+        )
+    g.require_finite()
+    return g
+
+
+def _corpus(s: Settings, g: cfg.Grammar) -> list[np.ndarray]:
+    return cfg._beside("start")._read_corpus(s.train_file, g) if s.train_file else []
+
+
+def _architecture(s: Settings, g: cfg.Grammar, vocab_size: int) -> Any:
+    """The model's config, as the settings ask for it."""
+    layers, heads, width = SHAPES.get(f"{s.size} {s.attention}", SHAPES[s.size])
+    longest = g.length_range[1]
+    shape: dict[str, Any] = {
+        "vocab_size": vocab_size,
+        "block_size": s.block_size or (int(longest) + 2 if longest <= 4094 else 512),
+        "n_layer": s.n_layer or layers,
+        "n_head": s.n_head or heads,
+        "n_embd": s.n_embd or width,
+        "dropout": s.dropout,
+    }
+    if not s.model:
+        options: dict[str, Any] = {key: getattr(s, key) for key in _GPT_ONLY} | {"canon": s.canon.upper()}
+        return model.GPTConfig(**shape, **options, causal=s.objective != "masked", tied=s.tied)
+
+    if s.objective == "masked":
+        raise configurator.Mistake("a model of your own predicts the next token: leave out --objective masked")
+    if ignored := [key for key in (*_GPT_ONLY, "tied") if getattr(s, key) != getattr(Settings, key)]:
+        report.say(f"note: {s.model} is not told of {', '.join(ignored)}")
+    return cfg._beside("adapter").Config(**shape)
+
+
+def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
+    parent = None
+    if s.init_from in ("scratch", "resume"):
+        vocabulary = data.Vocabulary.compact(g, masked=s.objective == "masked")
+        if s.tokenizer == "gpt2":
+            vocabulary = cfg._beside("start")._gpt2_vocabulary(s, g)
+        config = _architecture(s, g, vocabulary.size)
+        torch.manual_seed(s.seed)
+        gpt = cfg._beside("adapter").build(s.model, config) if s.model else model.GPT(config)
+    else:
+        vocabulary, gpt, parent = cfg._beside("start")._inherit(s, g, _architecture(s, g, 0))
+
+    corpus = _corpus(s, g)
+    if invalid := int((~cfg.valid(g, corpus[:200])).sum()):
+        report.say(f"note: {invalid} of the first {len(corpus[:200])} training strings are not valid under {g.name}")
+    return checkpoint.Run(g, vocabulary, gpt, asdict(s), 0, [], job=launch.job(), corpus=corpus, parent=parent)
+
+
+def _differences(s: Settings, g: cfg.Grammar, run: checkpoint.Run) -> list[str]:
+    """Why these settings are not that run's. They may make it longer."""
+    same = run.g == g
+    if s.mean_length and (g.symbols, g.rhs, g.bags) == (run.g.symbols, run.g.rhs, run.g.bags):
+        same = np.allclose(g.prob, run.g.prob, rtol=1e-5)  # a tilt's last digits depend on the machine
+    found = [] if same else ["another grammar"]
+    corpus = _corpus(s, g)
+    if len(corpus) != len(run.corpus) or not all(map(np.array_equal, corpus, run.corpus)):
+        found.append("other training strings")
+    before = asdict(Settings()) | run.settings
+    for key, value in asdict(s).items():
+        allowed = key in FREE or (key, value) == ("init_from", "resume") or (key == "max_iters" and value > before[key])
+        if key in _KEPT and key not in run.settings:
+            if value != before[key]:
+                report.say(f"note: the run in {run.folder} keeps {key} {before[key]!r}")
+        elif value != before[key] and not allowed:
+            found.append(f"{key} {before[key]!r}, not {value!r}")
+    if not found and run.optimizer is None and run.step < s.max_iters:
+        found.append("weights only, which --init_from takes")
+    return found
+
+
+def open_run(s: Settings, folder: Path) -> checkpoint.Run:
+    """The run in the folder if these settings made it, or a new one."""
+    g = _grammar(s)
+    discard = s.overwrite and s.init_from != "resume"
+    is_there = (folder / "ckpt.pt").exists() or s.init_from == "resume"
+    if not is_there or (discard and not launch.is_restart()):
+        return new_run(s, g)
+
+    run = checkpoint.load(folder.resolve(), models=[s.model] if s.model else [])
+    differences = _differences(s, g, run)
+    if discard:  # a job that is restarted goes on with its own run, unless it never got as far as saving it
+        another_job = None not in (run.job, launch.job()) and run.job != launch.job()
+        if differences or another_job or run.settings["max_iters"] != s.max_iters:
+            return new_run(s, g)
+    elif differences:
+        raise configurator.Mistake(
+            f"{folder} holds a different run ({'; '.join(differences)}): give another --out_dir, or --overwrite true"
+        )
+    return replace(run, folder=folder)
+
+
+def require_short_strings(s: Settings, stream: data.Stream, steps: int) -> None:
+    """Refuse a run that may well draw a string past the limit: it would draw the same one on every resume."""
+    if stream.source and (stream.source.corpus or s.max_length):
+        return
+    g = stream.source.shallow if stream.source else stream.g
+    if not Path(__file__).with_name("lengths.py").exists():  # a fork without it is stopped by that string itself
+        return
+    strings_a_step = stream.tokens / (g.mean_length + 1)
+    drawn = math.ceil(steps / stream.pool) * stream.pool * strings_a_step
+    parsed = s.eval_samples + (steps * strings_a_step if s.exact_targets else 0)
+    for count, limit in ((parsed, g.max_length), (drawn, cfg.MAX_LENGTH)):
+        chance = -math.expm1(-count * cfg._beside("lengths").tail(g, limit))
+        if chance > 0.01:
+            raise configurator.Mistake(
+                f"{g.name} has a heavy tail: with a chance of {chance:.0%}, this run would draw a string past the limit "
+                f"of {limit:,} tokens and could never finish. Give a --mean_length below its {stream.g.mean_length:.3g}, or a --max_length"
+            )
 
 
 def _begin(s: Settings, run: checkpoint.Run, learner: Learner, world: int) -> None:
@@ -365,56 +563,68 @@ def _begin(s: Settings, run: checkpoint.Run, learner: Learner, world: int) -> No
     machine = f"{str(learner.dtype).removeprefix('torch.')} on {world} x {learner.device.type}"
     report.say(f"{run.folder}: {run.variant} on {run.g.name}, {size:,} parameters, {machine}")
     if run.optimizer is None and not run.step:
-        start.clear(run.folder, s.overwrite)
+        checkpoint.clear(run.folder, s.overwrite)
     elif run.step < s.max_iters:
         report.say(f"resuming at step {run.step}")
     elif not run.losses:
         report.say("this run is already finished: raise --max_iters to go on")
         return
 
+    if s.wandb_log and not run.wandb_id:
+        run.wandb_id = uuid.uuid4().hex[:12]
     write(run, learner)
     if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
         (run.folder / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
 
     planned = run.settings["max_iters"]
-    if s.max_iters > planned:
+    if s.max_iters > planned and run.step:
         was = schedule(replace(s, max_iters=planned), run.step)
         report.say(
             f"max_iters rises from {planned} to {s.max_iters}, and the schedule is now that of the longer run: "
             f"the rates go from {was:.0%} to {schedule(s, run.step):.0%} of their peak, and reach 0 at its end. "
             "If they had begun to fall, the result will differ from that of a run which was this long from the start. "
-            f"The run as it stands is kept as {start.keep_copy(run.folder, run.step)}"
+            f"The run as it stands is kept as {checkpoint.keep_copy(run.folder, run.step)}"
         )
         run.extended.append((run.step, planned))
-        run.settings["max_iters"] = s.max_iters
+    run.settings["max_iters"] = s.max_iters
+
+
+def _train(s: Settings, folder: Path, device: torch.device, rank: int, world: int) -> checkpoint.Run:
+    # Open the run and its data.
+    shares = world * s.gradient_accumulation_steps
+    if s.batch_size < shares:
+        raise configurator.Mistake(
+            f"batch_size must be at least {shares}: the processes times gradient_accumulation_steps"
+        )
+    run = replace(open_run(s, folder), folder=folder)
+    shape = (s.batch_size, run.gpt.config.block_size, s.packed, bool(s.exact_targets))
+    stream = data.Stream(run.g, run.vocabulary, *shape, s.perturb, s.gamma, s.seed, source=run.source)
+
+    # Do all that can be refused before anything is written.
+    if run.is_own:
+        cfg._beside("adapter").check(run.gpt)
+    if run.step < s.max_iters:
+        require_short_strings(s, stream, s.max_iters - run.step)
+        stream.get_batch(run.step, rank, world)
+    has_work = run.step < s.max_iters or bool(run.losses)
+    evaluate = _evaluator(s, run, rank) if has_work else None
+    run.gpt.to(device).train()
+    learner = Learner(s, run, stream.scale)
+    if launch.summed([run.step], device) != [world * run.step]:
+        raise configurator.Mistake(f"the nodes see different checkpoints in {folder}: put it on a shared disk")
+
+    if rank == 0:
+        _begin(s, run, learner, world)
+    if has_work:
+        loop(s, run, learner, stream, rank, world, evaluate)
+    launch.summed([0], device)  # nobody leaves before rank 0 has saved
+    return run
 
 
 def train(s: Settings) -> checkpoint.Run:
     folder = Path(s.out_dir or Path("out") / Path(s.grammar).stem.lower())
     with launch.sole_use(folder), launch.processes(s.device) as (device, rank, world):
-        # Open the run and its data, and refuse now whatever would fail later.
-        shares = world * s.gradient_accumulation_steps
-        if s.batch_size < shares:
-            raise configurator.Mistake(
-                f"batch_size must be at least {shares}: the processes times gradient_accumulation_steps"
-            )
-        run = replace(start.open_run(s, folder), folder=folder)
-        shape = (s.batch_size, run.gpt.config.block_size, s.packed, bool(s.exact_targets))
-        stream = data.Stream(run.g, run.vocabulary, *shape, s.perturb, s.gamma, s.seed, source=run.source)
-        if run.step < s.max_iters:
-            start.require_short_strings(s, stream, s.max_iters - run.step)
-        if isinstance(run.gpt, adapter.Adapter):
-            adapter.check(run.gpt)
-        if launch.summed([run.step], device) != [world * run.step]:
-            raise configurator.Mistake(f"the nodes see different checkpoints in {folder}: put it on a shared disk")
-
-        run.gpt.to(device).train()
-        learner = Learner(s, run, stream.scale)
-        if rank == 0:
-            _begin(s, run, learner, world)
-        if run.step < s.max_iters or run.losses:
-            loop(s, run, learner, stream, rank, world)
-        launch.summed([0], device)  # nobody leaves before rank 0 has saved
+        run = _train(s, folder, device, rank, world)  # a function of its own, so that DDP is gone before its group
 
     if rank == 0 and (run.step < s.max_iters or run.losses):
         again = "the same command without --overwrite" if s.overwrite else "the same command"
