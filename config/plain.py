@@ -1,0 +1,19 @@
+# cfg3b with the paper's own attention: no Canon layers and no grams. pretrained/plain_rel is
+#     python train.py config/plain.py --attention rel --out_dir out/plain_rel
+# and likewise abs, rot, pos and uni. Give uni --n_head 8.
+grammar = "cfg3b"
+out_dir = "out/plain_rel"
+attention = "rel"
+n_layer = 8
+n_head = 3
+n_embd = 96
+root_loss = True
+
+batch_size = 16
+max_iters = 5000
+weight_decay = 0.02
+decay_fraction = 0.9
+
+eval_interval = 500
+eval_samples = 100
+snapshot_interval = 250
