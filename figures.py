@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING or not __package__:
-    import plot, report
+    import cfg, plot, report
 else:
-    from . import plot, report
+    from . import cfg, plot, report
 
 Array = np.ndarray
 Results = dict[str, Any]
@@ -35,6 +35,11 @@ _AXES = {
     "gamma": "γ",
     "stopped_at": "step",
 }
+__getattr__ = report._moved(
+    train="curves=_draw_log",
+    sample="scorecard=_draw_scorecard marginals=_draw_marginals string_with_rows=_draw_string",
+    generalise="by_size=_draw_by_size",
+)
 
 # ------------------------------------------------------------------------------------ groups of runs
 
@@ -203,121 +208,96 @@ def _sweep_axis(ax: Any, xs: Sequence[float]) -> None:
         ax.set_xticks(xs, [f"{x:g}" for x in xs])
 
 
-# ---------------------------------------------------------------------------------------- train.py
-
-
-def curves(path: Path, title: str, log: Sequence[Results]) -> None:
-    panels = [
-        (
-            "nats a token",
-            {"train_loss": "training batches", "loss": "held-out strings", "floor": "the grammar's floor"},
-        ),
-        ("nats a token", {"kl": "KL"}),
-        ("accuracy", {"accuracy": "valid samples", "masked_accuracy": "masked tokens"}),
-    ]
-    logged = {key for entry in log for key in entry}
-    steps = [entry["step"] for entry in log]
-    panels = [(unit, lines) for unit, lines in panels if logged & lines.keys()]
-    with plot.page(path, title, (1, len(panels)), (3.6, 2.8)) as axes:
-        for ax, (unit, lines) in zip(axes[0], panels, strict=True):
-            for key in (key for key in lines if key in logged):
-                ax.plot(steps, [entry.get(key) for entry in log], "k--" if key == "floor" else ".-", label=lines[key])
-            ax.set(xlabel="step", ylabel=unit)
-            ax.legend()
-            if "kl" in lines:
-                plot.log_scale(ax, "y")
-
-
 # --------------------------------------------------------------------------------------- sample.py
 
-
-def scorecard(path: Path, title: str, r: Results) -> None:
-    with plot.page(path, title, (2, 2), (4.2, 3.2)) as ((lengths, errors), (positions, levels)):
-        top = max(map(len, r["length_counts"].values()))
-        edges = np.arange(0, top + 3 + top // 40, 1 + top // 40) - 0.5
-        for side, counts in r["length_counts"].items():
-            lengths.hist(np.arange(len(counts)), edges, weights=counts, histtype="step", label=side)
-        lengths.set(title="Lengths", xlabel="tokens", ylabel="strings")
-        lengths.legend()
-
-        counts = r["first_error_counts"]
-        errors.hist(np.arange(len(counts)), edges, weights=counts, color="C3")
-        errors.set(title=f"Where {counts.sum()} invalid samples became impossible", xlabel="position", ylabel="samples")
-
-        kl = {name: x for name, x in r["kl_by_level"].items() if math.isfinite(x["mean"])}
-        positions.plot(1 + np.arange(len(r["kl_by_position"])), r["kl_by_position"])
-        positions.set(title="KL by position", xlabel="position of the predicted token", ylabel="nats", visible=bool(kl))
-        levels.bar(list(kl), [x["mean"] for x in kl.values()], yerr=[x["error"] for x in kl.values()] or None)
-        levels.set(title="KL by the boundary just passed", xlabel=f"its {LEVEL}", ylabel="nats", visible=bool(kl))
+_AVERAGED = {"accuracy": ".2f", "accuracy_at_cut": ".2f", "entropy": ".1f", "kl": ".5f"}  # over seeds, and how shown
+VARIANTS = ("abs", "rel", "rot", "pos", "uni")  # the paper's
+PAPER = {  # the paper's table of accuracy, for each variant: accuracy in % at cut 0 and temperature 1, and KL
+    "cfg3b": ((99.8, 99.8, 99.8, 99.9, 99.9), (0.00008, 0.00011, 0.00009, 0.00009, 0.00004)),
+    "cfg3i": ((99.5, 99.8, 99.4, 99.8, 99.6), (0.00025, 0.00014, 0.00029, 0.00015, 0.00021)),
+    "cfg3h": ((96.8, 99.7, 99.6, 99.0, 98.9), (0.00079, 0.00023, 0.00024, 0.00027, 0.00036)),
+    "cfg3g": ((64.1, 99.1, 98.6, 97.0, 96.7), (0.00452, 0.00034, 0.00047, 0.00058, 0.00070)),
+    "cfg3f": ((57.1, 98.8, 97.6, 93.9, 92.8), (0.00486, 0.00043, 0.00060, 0.00094, 0.00113)),
+}
 
 
-def marginals(path: Path, title: str, m: Results) -> None:
-    """The 32 commonest symbols, at the positions that 2% of strings reach."""
-    shown = np.sort(np.argsort(-m["truth"].sum(1), kind="stable")[:32])
-    reached = m["truth"].sum(0)
-    width = int((reached >= 0.02 * reached.max()).sum())
-    p, q = m["model"][shown, :width], m["truth"][shown, :width]
-    names = ["level {}: {}".format(*m["rows"][k]) for k in shown]
-    title += "\np(a, i): how often token i lies under symbol a, in the best parses of valid samples"
-    title += f" (the {len(shown)} commonest of {len(m['rows'])})" if len(shown) < len(m["rows"]) else ""
-    scale = {"vmin": 0, "vmax": max(p.max(), q.max())}
-    panels = [("model", p, scale), ("truth", q, scale), ("model - truth", p - q, plot.centred(p - q))]
-    with plot.page(path, title, (1, 3), (4, 1.2 + 0.16 * len(shown)), sharey=True) as axes:
-        for ax, (name, values, options) in zip(axes[0], panels, strict=True):
-            ax.figure.colorbar(plot.heat_map(ax, values, names, range(1, width + 1), **options))
-            ax.set(title=name, xlabel="position i")
+def comparison(name: str, variant: str, g: cfg.Grammar, r: Results, temperature: float) -> Results:
+    """One run's line in a comparison, with the paper's figures if it has this variant on this grammar."""
+    paper_accuracy: float | str = ""
+    paper_kl: float | str = ""
+    for known, (accuracies, kls) in PAPER.items():
+        if variant in VARIANTS and cfg.load(known) == g:
+            paper_accuracy = accuracies[VARIANTS.index(variant)] if temperature == 1 else ""
+            paper_kl = kls[VARIANTS.index(variant)]
+    cut = max(r["accuracy"])
+    low, high = r["accuracy_interval"][0]
+    return {
+        "run": name,
+        "grammar": g.name + (" with bags" if g.bags else ""),
+        "variant": variant,
+        "temperature": temperature,
+        "accuracy": 100 * r["accuracy"][0],
+        "low": 100 * low,
+        "high": 100 * high,
+        "cut": cut,
+        "accuracy_at_cut": 100 * r["accuracy"][cut],
+        "entropy": r["entropy"]["model"]["mean"],
+        "true_entropy": r["entropy"]["truth"]["mean"],
+        "kl": r["kl"],
+        "kl_error": r["kl_error"],
+        "paper_accuracy": paper_accuracy,
+        "paper_kl": paper_kl,
+    }
 
 
-def string_with_rows(
-    path: Path, title: str, tree: list[Any], columns: Sequence[str], string: Array, true: Array, logp: Array | None
-) -> None:
-    """Figure 1, with the next-token rows (their 12 likeliest columns) under the tokens that they predict."""
-    shown = np.sort(np.argsort(-true.sum(0), kind="stable")[:12])
-    grey: dict[str, Any] = {"vmin": 0, "vmax": 1, "cmap": "Greys"}
-    panels = [("exact", true, grey)]
-    if logp is not None:
-        gap = np.exp(logp) - true
-        panels += [("model", np.exp(logp), grey), ("model - exact", gap, plot.centred(gap))]
-    title += "\nA string under its most probable tree, and the probability of each token given those before it"
-    title += f" (the {len(shown)} likeliest of {len(columns)})" if len(shown) < len(columns) else ""
-    ticks = 0.08 * max(len(columns[t]) for t in shown)  # inches
-    size = (min(30, 2.6 + ticks + 0.17 * len(string)), 1.2 + 0.1 * len(shown))
-    ratios = [2.5] + [1] * len(panels)
-    with plot.page(path, title, (len(ratios), 1), size, sharex=True, height_ratios=ratios) as axes:
-        for ax, (name, rows, options) in zip(axes[1:, 0], panels, strict=True):
-            image = plot.heat_map(ax, rows[:, shown].T, [columns[t] for t in shown], range(1, len(rows) + 1), **options)
-            ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
-        plot.tree(axes[0, 0], tree, [columns[t] for t in string])
-        axes[-1, 0].set_xlabel("position")
+def _over_seeds(group: Group, lines: list[Results]) -> Results:
+    """One line from those of a group's runs."""
+    line = lines[0] | {"run": " ".join(line["run"] for line in lines), "grammar": group.grammar}
+    line |= {"model": group.model(), "seeds": len(lines)}
+    for key in _AVERAGED:
+        line[key], deviation = spread([other[key] for other in lines])
+        line[key + "_spread"] = "" if math.isnan(deviation) else deviation
+    if len(lines) > 1:  # these are one run's sampling errors, and say nothing of a mean over seeds
+        line |= {"low": "", "high": "", "kl_error": ""}
+    return line
 
 
-def by_size(path: Path, title: str, kind: str, curves: dict[str, tuple[int | None, list[Results]]]) -> None:
-    """KL and accuracy by length or depth. A curve is (the bound in training, each seed's size -> scores)."""
-    title += (
-        f", by {kind}. Shaded: the training range. Bars: one standard error and a 95% interval, or the seeds' spread"
-    )
-    with plot.page(path, title, (1, 2), (4.6, 3.4)) as ((left, right),):
-        for label, (_, seeds) in curves.items():
-            sizes = list(seeds[0])
-            kl, accuracy = (np.array([[r[size][key] for size in sizes] for r in seeds]) for key in ("kl", "accuracy"))
-            if len(seeds) > 1:
-                kl_error, accuracy_error = kl.std(0, ddof=1), accuracy.std(0, ddof=1)
-            else:
-                kl_error = [x["kl_error"] for x in seeds[0].values()]
-                accuracy_error = np.abs(np.array([x["accuracy_interval"] for x in seeds[0].values()]).T - accuracy)
-            left.errorbar(sizes, kl.mean(0), kl_error, marker=".", label=label)
-            right.errorbar(sizes, 100 * accuracy.mean(0), 100 * accuracy_error, marker=".")
-        for ax, bound in product((left, right), {bound for bound, _ in curves.values() if bound is not None}):
-            ax.axvspan(0, bound, color="black", alpha=0.08, linewidth=0)
-        left.set(xlabel=kind, ylabel="KL, nats a token")
-        right.set(xlabel=kind, ylabel="valid completions, %", ylim=(-3, 103))
-        left.legend()
+def _cell(line: Results, key: str) -> str:
+    deviation = line[key + "_spread"]
+    return report.plus_minus(line[key], math.nan if deviation == "" else deviation, _AVERAGED[key])
+
+
+def _tabulate(folder: Path, runs: Sequence[Results], found: Sequence[Group]) -> list[Results]:
+    """Print and write a line for each group, from each run's `comparison`."""
+    lines = [_over_seeds(group, [runs[k] for k in group.members]) for group in found]
+    rows = [["grammar", "model", "seeds", "accuracy, %", "from a prefix", "entropy", "KL", "paper, %", "paper, KL"]]
+    for line in lines:
+        cells = [_cell(line, key) for key in _AVERAGED]
+        rows.append([line["grammar"], line["model"], line["seeds"], *cells, line["paper_accuracy"], line["paper_kl"]])
+    print(report.table(rows) + (SPREAD if len(lines) < len(runs) else ""))
+    report.write_csv(folder / "sample_compare.csv", [list(lines[0]), *(list(line.values()) for line in lines)])
+    return lines
+
+
+def _draw_lines(path: Path, lines: Sequence[Results], found: Sequence[Group]) -> None:
+    models = labels([group._replace(grammar="") for group in found])
+    by_grammar: dict[str, list[Results]] = {}
+    for line, name in zip(lines, models, strict=True):
+        by_grammar.setdefault(line["grammar"], []).append(line | {"model": name})
+    grammars_by_variants(path, list(by_grammar.values()), list(dict.fromkeys(models)))
+
+
+def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]], groups: Sequence[Group] = ()) -> None:
+    """From each run's grammar and `comparison`: a line for each group, and heat maps of grammars by models."""
+    if not groups:
+        groups = [Group(x["grammar"], x["variant"], {"run": x["run"]}, [k]) for k, (_, x) in enumerate(runs)]
+    _draw_lines(folder / "sample_compare.png", _tabulate(folder, [line for _, line in runs], groups), groups)
 
 
 def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], variants: Sequence[str]) -> None:
-    """Figure 3, from the lines of sample.compare. A cell shows one line, never a mean of several."""
+    """Accuracy, entropy and KL, from the lines of `compare`. A cell shows one line, never a mean of several."""
     panels = [
-        ("accuracy", "paper_accuracy", "accuracy at cut 0, %", ".1f", "viridis"),
+        ("accuracy", "paper_accuracy", "valid samples, %", ".1f", "viridis"),
         ("entropy", "true_entropy", "entropy, bits", ".1f", "Blues"),
         ("kl", "paper_kl", "KL, nats a token", ".5f", "viridis_r"),
     ]
@@ -328,12 +308,12 @@ def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], va
     grammars = [lines[0]["grammar"] for lines in by_grammar]
     models = [textwrap.fill(name, 36) for name in variants]
     shape = (len(models), len(grammars))
-    width = 1.6 + 0.75 * len(grammars) + min(36, max(map(len, variants))) / 40
-    height = 0.8 + len(models) * max(0.55, 0.17 * max(name.count("\n") + 1 for name in models))
-    title = "Figure 3. In brackets, the grammar's entropy or the paper's figure"
+    width = 0.9 + 0.55 * len(grammars) + min(36, max(map(len, variants))) / 45
+    height = 0.6 + len(models) * max(0.4, 0.17 * max(name.count("\n") + 1 for name in models))
+    title = "In brackets, the grammar's entropy or the paper's figure"
     if any(line.get("kl_spread", "") != "" for line in cells.values()):
         title += ". ± is the spread between seeds"
-    with plot.page(path, title, (1, 3), (width, height), sharey=True) as axes:
+    with report.page(path, title, (1, 3), (width, height), sharey=True) as axes:
         for ax, (key, beside, label, form, colours) in zip(axes[0], panels, strict=True):
             grid = np.full(shape, np.nan)
             notes = np.full(shape, "", object)
@@ -347,8 +327,63 @@ def grammars_by_variants(path: Path, by_grammar: Sequence[Sequence[Results]], va
             # The colours cover a least range, so that a gap within the error does not look like a failure.
             low = np.nanmin(grid, initial=90 if key == "accuracy" else 0)
             high = np.nanmax(grid, initial=100 if key == "accuracy" else 0.002)
-            plot.heat_map(ax, grid, models, grammars, form, notes=notes, cmap=colours, vmin=low, vmax=high)
+            report.heat_map(ax, grid, models, grammars, form, notes=notes, cmap=colours, vmin=low, vmax=high)
             ax.set_title(label)
+
+
+def _draw_logs(path: Path, runs: Sequence[Any], found: Sequence[Group]) -> None:
+    """The KL that each group's runs logged as they trained, at the token counts that they share."""
+    curves = {}
+    for group, label in zip(found, labels(found), strict=True):
+        logs = [{x["tokens"]: x["kl"] for x in runs[k].log if "kl" in x and "tokens" in x} for k in group.members]
+        tokens = [n for n in logs[0] if all(n in log for log in logs)]
+        if tokens:
+            curves[label] = (tokens, [spread([log[n] for log in logs]) for n in tokens])
+    if not curves:
+        return
+    with report.page(path, "KL during training", (1, 1), (3.3, 2.3)) as ((ax,),):
+        for label, (tokens, points) in curves.items():
+            report.curve(ax, tokens, *zip(*points, strict=True), label=label)
+        ax.set_ylabel("KL, nats a token")
+        report.log_scale(ax, "y")
+        report.token_axis(ax)
+        report.legend(ax)
+
+
+def _compare_samples(
+    s: Any, folder: Path, runs: Sequence[Any], judged: Sequence[Any], results: Sequence[Results], rows: Sequence[Any]
+) -> None:
+    """All that sample.py says of several runs. `judged` are the same runs with the grammar that they were tested on."""
+    found = groups(runs)
+    lines = []
+    for path, run, r in zip(s.ckpt, judged, results, strict=True):
+        lines.append(comparison(path, run.variant, run.g, r, s.temperature))
+    if tested := " and ".join(filter(None, (s.grammar, s.input))):  # the paper tests on what it trains on
+        found = [group._replace(grammar=f"{group.grammar}, tested on {tested}") for group in found]
+        lines = [line | {"paper_accuracy": "", "paper_kl": ""} for line in lines]
+    lines = _tabulate(folder, lines, found)
+    write_runs(folder / "sample_runs.csv", runs, rows)
+
+    # Curves if the runs differ in one number, and otherwise heat maps.
+    accuracy, kl = [], []
+    for r in results:
+        accuracy.append({f"cut {cut}": 100 * x for cut, x in r["accuracy"].items()})
+        by_level = {f"after NT{level}": x["mean"] for level, x in r["kl_by_level"].items() if level.isdigit()}
+        kl.append(by_level | {"all tokens": r["kl"]})
+    path = folder / f"sample_compare.{s.figures}"
+    if not sweep(path, "Runs compared", runs, {"valid samples, %": accuracy, "KL, nats a token": kl}):
+        _draw_lines(path, lines, found)
+    _draw_logs(folder / f"sample_compare_log.{s.figures}", runs, found)
+
+    for kind in ("length", "depth"):
+        curves = {}
+        for group, label in zip(found, labels(found), strict=True):
+            if seeds := [results[k][f"by_{kind}"] for k in group.members if f"by_{kind}" in results[k]]:
+                curves[label] = (cfg._beside("generalise")._bound(judged[group.members[0]], kind), seeds)
+        if curves:
+            path = folder / f"sample_compare_{kind}.{s.figures}"
+            cfg._beside("generalise")._draw_by_size(path, "Runs compared", kind, curves)
+    report.say(f"the comparison is in {folder / 'sample_compare'}* and sample_runs.csv")
 
 
 # ---------------------------------------------------------------------------------------- probe.py

@@ -1,12 +1,18 @@
-"""Beyond the training data, for sample.py: longer and deeper strings, other grammars, and what is new in samples."""
+"""sample.py beyond a run's own strings: other grammars, files, longer and deeper strings, and what is new in samples.
+
+Here `s` is always sample.py's settings.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
     import cfg, checkpoint, conditional, configurator, data, exact, judge, measures, model, report
@@ -43,6 +49,121 @@ def with_context(run: checkpoint.Run, block_size: int) -> checkpoint.Run:
     return replace(run, gpt=gpt.eval())
 
 
+def _prepared(s: Any, run: checkpoint.Run, lines: Sequence[str]) -> checkpoint.Run:
+    """The run as the settings would have it judged. What would fail later is refused now."""
+    if s.block_size:
+        run = with_context(run, s.block_size)
+    if s.grammar:
+        run = on_grammar(run, cfg.load(s.grammar))
+    g = run.g
+
+    strings = [g.encode(line) for line in lines if line.strip()]
+    longest = max([*s.lengths, *map(len, strings)], default=0)
+    if longest > g.max_length:
+        raise configurator.Mistake(f"cannot score {longest:,} tokens: for {g.name} the limit is {g.max_length:,}")
+    if s.input and not any(cfg.valid(g, [string])[0] for string in strings):
+        raise configurator.Mistake(f"none of the strings is valid under {g.name}, so they have no KL")
+    if s.lengths:
+        conditional.ByLength(run.source.shallow if run.source else g, max(s.lengths)).sample(s.lengths)
+    if s.depths:
+        conditional.with_depth(g, max(s.depths), exactly=True)
+    return run
+
+
+# ------------------------------------------------------------------------------------ strings in a file
+
+
+def _score_given(run: checkpoint.Run, lines: Sequence[str], path: Path) -> list[Array]:
+    """Write each line's probability under the model and under the grammar. Returns the valid strings."""
+    g = run.g
+    rows = [(number, line, g.encode(line)) for number, line in enumerate(lines, 1) if line.strip()]
+    size = judge.strings_at_once(g)
+    valid, verdicts = [], []
+    for first in range(0, len(rows), size):
+        chunk = rows[first : first + size]
+        strings = [string for _, _, string in chunk]
+        for row, true, logp in zip(chunk, cfg.log2p(g, strings), judge.log_rows(run, strings), strict=True):
+            is_valid = bool(true > -math.inf)
+            scores = {"log2p": true if is_valid else None, "model_log2p": report.plain(-_bits(row[2], logp))}
+            verdicts.append(cfg.verdict(g, *row, valid=is_valid, **scores))
+            if is_valid:
+                valid.append(row[2])
+    report._write_lines(path, verdicts)
+    report.say(f"wrote {path}. The other scores are on the {len(valid)} of its {len(rows)} strings that are valid")
+    return valid
+
+
+def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
+    """Another model's log rows over `g.columns`, for strings of these lengths; see docs/analyses.md."""
+    try:
+        with np.load(path) as file:
+            (kind,) = {"probs", "logits"} & set(file)
+            names = file["columns"].astype(str).tolist()
+            table = file[kind].astype(np.float64)
+    except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
+        expected = "`columns` (an array of text) and either `probs` or `logits` (one array of numbers)"
+        raise configurator.Mistake(f"{path}: expected an .npz with {expected}") from None
+    if odd := [column for column in g.columns if names.count(column) != 1]:
+        raise configurator.Mistake(f"{path}: `columns` must name {odd[0]!r} exactly once")
+
+    # Drop any padding.
+    counts = np.array(lengths) + 1
+    if table.ndim == 3 and len(table) == len(counts) and table.shape[1] >= counts.max():
+        table = table[np.arange(table.shape[1]) < counts[:, None]]
+    shape = (int(counts.sum()), len(names))
+    if table.shape != shape:
+        raise configurator.Mistake(
+            f"{path}: `{kind}` has shape {table.shape}, but a row before each token and one after the last make {shape}"
+        )
+
+    # Normalise over all the model's columns, and then keep the grammar's.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logp = np.log(table) if kind == "probs" else table
+        total = np.logaddexp.reduce(logp, axis=1, keepdims=True)
+    if kind == "probs" and not (np.abs(total) <= 0.01).all():
+        advice = "save logits as `logits`, and keep every column"
+        raise configurator.Mistake(f"{path}: a row of `probs` does not sum to 1: {advice}")
+    if not np.isfinite(total).all():
+        raise configurator.Mistake(f"{path}: a row of `logits` is not finite")
+    ours = [names.index(column) for column in g.columns]
+    return cfg.pieces((logp - total)[:, ours], counts)
+
+
+def _bits(string: Array, logp: Array) -> float:
+    """Minus the log2 probability of a string and its end, under these rows."""
+    if not string.all():  # it has a symbol that the grammar lacks
+        return math.nan
+    return judge.nats(string, logp) / math.log(2)
+
+
+def score_file(s: Any, card: measures.Scorecard, examples: list[Any]) -> Iterator[str]:
+    """Fill the scorecard from a file of strings, and yield a line of JSON for each invalid sample."""
+    g = card.g
+    chunks: Any = cfg.read_strings(g, str(s.input), judge.strings_at_once(g))
+    rows = None
+    if s.probs and (chunks := list(chunks)):
+        rows = iter(read_rows(s.probs, g, [len(string) for chunk in chunks for _, _, string in chunk]))
+        report.say(
+            "note: the entropy is the model's only if it generated these strings, "
+            "and KL is the paper's only if the grammar did"
+        )
+    for chunk in tqdm(chunks, desc=s.input, unit="chunk", disable=None):
+        strings = [string for _, _, string in chunk]
+        logp: list[Any] = [next(rows) if rows else None for _ in strings]
+        bits = list(map(_bits, strings, logp)) if rows else []
+        errors = {error.pop("index"): error for error in card.add_samples(strings, bits=np.array(bits))}
+        good = [k for k in range(len(strings)) if k not in errors]
+        if not examples:
+            examples += [(strings[k], logp[k]) for k in good[:50]]
+        if rows:
+            card.add_rows([strings[k] for k in good], [logp[k] for k in good])
+        for k, error in errors.items():
+            number, line, string = chunk[k]
+            yield cfg.verdict(g, number, line, string, **error, string=line.strip())
+    if not card.hits[0][1]:
+        raise configurator.Mistake(f"{s.input} holds no strings")
+
+
 # ---------------------------------------------------------------------------------- length and depth
 
 
@@ -72,12 +193,17 @@ def _unseen(
     return [string for string, _ in kept[:n]], [cut for _, cut in kept[:n]]
 
 
+def _bound(run: checkpoint.Run, kind: str) -> int | None:
+    """The greatest length or depth in training. It says nothing of another grammar's strings."""
+    return run.settings.get(f"max_{kind}") if run.source else None
+
+
 def by_length(run: checkpoint.Run, sizes: Sequence[int], n: int, temperature: float, seed: int) -> Results:
     """length -> scores on n strings of that length, completed from their middle. By default, up to twice the bound.
 
     The strings keep within any bound on depth, so that only their length is new.
     """
-    bound = run.settings.get("max_length") or 0
+    bound = _bound(run, "length") or 0
     longest = max(sizes, default=min(2 * bound, run.g.max_length - 1))
     shallow = run.source.shallow if run.source else run.g
     sampler = conditional.ByLength(shallow, longest)
@@ -103,7 +229,7 @@ def by_depth(run: checkpoint.Run, depths: Sequence[int], n: int, temperature: fl
     """
     longest = (run.source and run.source.max_length) or run.g.max_length - 1
     found = {}
-    for depth in sorted(set(depths or range(1, 2 * max(2, run.settings["max_depth"]) + 1))):
+    for depth in sorted(set(depths or range(1, 2 * max(2, _bound(run, "depth") or 0) + 1))):
         draw = partial(conditional.of_depth, run.g, depth, n, data.random_stream(seed, "depth", depth))
         strings, cuts = _unseen(draw, n, run.source, longest)
         if strings:
@@ -123,7 +249,45 @@ def size_table(kind: str, bound: int | None, found: Results) -> str:
     return report.table(rows)
 
 
+def _draw_by_size(path: Path, title: str, kind: str, curves: dict[str, tuple[int | None, list[Results]]]) -> None:
+    """KL and accuracy by length or depth. A curve is (the bound in training, each seed's size -> scores)."""
+    with report.page(path, title, (1, 2), (2.8, 2.2)) as ((left, right),):
+        for k, (label, (_, seeds)) in enumerate(curves.items()):
+            sizes = [size for size in seeds[0] if all(size in r for r in seeds)]
+            kl = np.array([[r[size]["kl"] for size in sizes] for r in seeds])  # (seeds, sizes)
+            accuracy = 100 * np.array([[r[size]["accuracy"] for size in sizes] for r in seeds])
+
+            # The bands are the spread of seeds, or one run's sampling error.
+            if len(seeds) > 1:
+                kl_error = kl.std(0, ddof=1)
+                low = accuracy.mean(0) - accuracy.std(0, ddof=1)
+                high = accuracy.mean(0) + accuracy.std(0, ddof=1)
+            else:
+                kl_error = [x["kl_error"] for x in seeds[0].values()]
+                low, high = 100 * np.array([x["accuracy_interval"] for x in seeds[0].values()]).T
+            report.curve(left, sizes, kl.mean(0), kl_error, label=label, color=f"C{k}")
+            report.curve(right, sizes, accuracy.mean(0), color=f"C{k}")
+            right.fill_between(sizes, low, high, color=f"C{k}", alpha=0.2, linewidth=0)
+
+        for bound in sorted({bound for bound, _ in curves.values() if bound is not None}):
+            for ax in (left, right):
+                ax.axvspan(0, bound, color="black", alpha=0.08, linewidth=0, label=f"trained on, up to {bound}")
+        left.set(xlabel=kind, ylabel="KL, nats a token")
+        right.set(xlabel=kind, ylabel="valid completions, %", ylim=(-3, 103))
+        report.legend(left)
+
+
 # ------------------------------------------------------------------------------------------ novelty
+
+
+def _held_out(run: checkpoint.Run, n: int, rng: np.random.Generator) -> list[Array]:
+    """Up to n strings that the run never saw. They are from the whole grammar, whatever bounds its training set had."""
+    whole = conditional.Source(run.g)
+    whole.corpus = run.source.corpus
+    new = whole._sifted(n, rng)[0][:n]
+    if len(new) < n:
+        report.say(f"note: the training set holds nearly all of {run.g.name}: found {len(new)} of {n} test strings")
+    return new
 
 
 def _subtrees(g: cfg.Grammar, strings: Sequence[Array]) -> dict[int, Array]:
@@ -163,3 +327,37 @@ def novelty_table(r: Results) -> str:
     for level in r["grammar"]["new_subtrees"]:
         rows.append([f"new subtrees at level {level}, %", *(report.percent(x["new_subtrees"][level]) for x in sides)])
     return report.table(rows)
+
+
+def _beyond(
+    s: Any, run: checkpoint.Run, drawn: list[Array], folder: Path, title: str
+) -> tuple[Results, list[Results], list[str]]:
+    """Novelty, and scores by length and depth, where the run or the settings call for them: (JSON, tidy rows, tables)."""
+    r: Results = {}
+    rows = []
+    tables = []
+    if run.source and run.source.corpus:
+        r["novelty"] = novelty(run.source, drawn, s.seed)
+        tables.append(novelty_table(r["novelty"]))
+        for side, name in (("model", "model"), ("grammar", "truth")):
+            x = r["novelty"][side]
+            rows.append({"measure": "copies", "of": name, "samples": x["strings"], "value": x["copies"]})
+            for level, share in x["new_subtrees"].items():
+                rows.append({"measure": "new_subtrees", "of": name, "level": level, "value": share})
+
+    n = min(200, s.num_samples or 200)
+    for kind, sizes, score in (("length", s.lengths, by_length), ("depth", s.depths, by_depth)):
+        bound = _bound(run, kind)
+        found = score(run, sizes, n, s.temperature, s.seed) if sizes or bound is not None else {}
+        if not found:
+            continue
+        r[f"by_{kind}"] = found
+        tables.append(size_table(kind, bound, found))
+        for size, x in found.items():
+            low, high = x["accuracy_interval"]
+            rows.append({"measure": f"kl_by_{kind}", kind: size, "value": x["kl"], "error": x["kl_error"]})
+            rows.append(
+                {"measure": f"accuracy_by_{kind}", kind: size, "value": x["accuracy"], "low": low, "high": high}
+            )
+        _draw_by_size(folder / f"sample_{kind}.{s.figures}", title, kind, {run.variant: (bound, [found])})
+    return r, rows, tables

@@ -81,6 +81,11 @@ def write_json(path: Path, settings: Any, results: dict[str, Any]) -> None:
     path.write_text(json.dumps(contents, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def _write_lines(path: Path, lines: Sequence[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+
+
 def _inert(cell: object) -> object:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     is_formula = isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r"))

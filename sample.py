@@ -2,16 +2,17 @@
 
 python sample.py --ckpt out/demo
 python sample.py --ckpt out/demo --prompt "1 2 3"
-python sample.py --ckpt out/a out/b out/c                          Figure 3
+python sample.py --ckpt out/demo --snapshots true                  when each level is learned
+python sample.py --ckpt out/a out/b out/c                          runs compared
 python sample.py --ckpt out/demo --grammar other.cfg               out of distribution; or --input strings.txt
 python sample.py --grammar cfg3f --input strings.txt [--probs rows.npz]   any other model
 """
 
 import json
 import math
-import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +20,9 @@ import numpy as np
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, conditional, configurator, data, exact, figures, generalise, judge, measures, report
+    import cfg, checkpoint, configurator, data, exact, judge, measures, report
 else:
-    from . import cfg, checkpoint, conditional, configurator, data, exact, figures, generalise, judge, measures, report
+    from . import cfg, checkpoint, configurator, data, exact, judge, measures, report
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Settings:
     lengths: tuple[int, ...] = ()  # also score strings of these lengths; by default up to twice a run's max_length
     depths: tuple[int, ...] = ()  # also score strings of these depths; by default up to twice a run's max_depth
     block_size: int | None = None  # another context than in training, if no weight depends on it
+    snapshots: bool = False  # also score each of the run's snapshots, on num_samples strings or 200
+    figures: report.Format = "png"  # the format of the figures
 
     def __post_init__(self) -> None:
         configurator.require(self, "batch_mb", 1)
@@ -55,6 +58,8 @@ class Settings:
         configurator.require(self, "block_size", 2, cfg.MAX_LENGTH + 2)
         if (not self.ckpt and bool(self.input) != bool(self.grammar)) or (self.probs and (self.ckpt or not self.input)):
             raise configurator.Mistake("give either --ckpt, or both --grammar and --input (and perhaps --probs)")
+        if self.snapshots and (self.grammar or self.input or self.block_size):
+            raise configurator.Mistake("--snapshots follows a run on its own data: give one snapshot as --ckpt instead")
         for key in ("prompt", "cuts", "num_samples", "temperature", "lengths", "depths", "block_size"):
             if self.input and not self.ckpt and getattr(self, key) not in (getattr(Settings, key), (0,)):
                 raise configurator.Mistake(
@@ -65,15 +70,8 @@ class Settings:
 Array = np.ndarray
 Results = dict[str, Any]
 Example = tuple[Array, Array | None]  # a valid string, and the model's log rows on it
-_AVERAGED = {"accuracy": ".2f", "accuracy_at_cut": ".2f", "entropy": ".1f", "kl": ".5f"}  # over seeds, and how shown
-VARIANTS = ("abs", "rel", "rot", "pos", "uni")  # the paper's
-PAPER = {  # Figure 3, for each variant: accuracy in % at cut 0 and temperature 1, and KL
-    "cfg3b": ((99.8, 99.8, 99.8, 99.9, 99.9), (0.00008, 0.00011, 0.00009, 0.00009, 0.00004)),
-    "cfg3i": ((99.5, 99.8, 99.4, 99.8, 99.6), (0.00025, 0.00014, 0.00029, 0.00015, 0.00021)),
-    "cfg3h": ((96.8, 99.7, 99.6, 99.0, 98.9), (0.00079, 0.00023, 0.00024, 0.00027, 0.00036)),
-    "cfg3g": ((64.1, 99.1, 98.6, 97.0, 96.7), (0.00452, 0.00034, 0.00047, 0.00058, 0.00070)),
-    "cfg3f": ((57.1, 98.8, 97.6, 93.9, 92.8), (0.00486, 0.00043, 0.00060, 0.00094, 0.00113)),
-}
+_NO_PREFIX = np.zeros(0, np.int64)
+__getattr__ = report._moved(generalise="read_rows score_file", figures="VARIANTS PAPER comparison compare")
 
 # --------------------------------------------------------------------------------------- measuring
 
@@ -88,14 +86,11 @@ def _test_strings(s: Settings, run: checkpoint.Run, given: Sequence[Array]) -> I
     total = s.num_samples or len(given) or 2000
     for done in range(0, max(total, len(given)), size):
         count = max(0, min(size, total - done))
+        rng = data.random_stream(s.seed, "test", done)
         if given:
             yield count, list(given[done : done + size]), None
-            continue
-        rng = data.random_stream(s.seed, "test", done)
-        if run.source and run.source.corpus:  # from the whole grammar, whatever bounds the training set had
-            whole = conditional.Source(run.g)
-            whole.corpus = run.source.corpus
-            yield count, whole.held_out(count, rng), None
+        elif run.source and run.source.corpus:
+            yield count, cfg._beside("generalise")._held_out(run, count, rng), None
         else:
             strings, trees = cfg.sample_trees(run.g, count, rng)
             yield count, strings, trees.labels(run.g).split(trees.lengths)
@@ -132,7 +127,7 @@ def score_run(
                 card.add_verdicts(cut, completed.correct(g))
 
             # Its own strings.
-            samples = judge.complete(run, [np.zeros(0, np.int64)] * count, limit, s.temperature, rng)
+            samples = judge.complete(run, [_NO_PREFIX] * count, limit, s.temperature, rng)
             errors = {error.pop("index"): error for error in card.add_samples(*samples)} if count else {}
             for k, string in enumerate(samples.strings[: max(0, s.show - done)]):
                 print("invalid" if k in errors else "valid  ", g.decode(string))
@@ -145,98 +140,26 @@ def score_run(
             bar.update(count)
 
 
-def _score_given(run: checkpoint.Run, lines: Sequence[str], path: Path) -> list[Array]:
-    """Write each line's probability under the model and under the grammar. Returns the valid strings."""
-    g = run.g
-    rows = [(number, line, g.encode(line)) for number, line in enumerate(lines, 1) if line.strip()]
-    valid = []
-    with open(path, "w", encoding="utf-8") as file:
-        for first in range(0, len(rows), chunk_size(g)):
-            chunk = rows[first : first + chunk_size(g)]
-            strings = [string for _, _, string in chunk]
-            for row, true, logp in zip(chunk, cfg.log2p(g, strings), judge.log_rows(run, strings), strict=True):
-                is_valid = bool(true > -math.inf)
-                scores = {"log2p": true if is_valid else None, "model_log2p": report.plain(-_bits(row[2], logp))}
-                print(cfg.verdict(g, *row, valid=is_valid, **scores), file=file)
-                if is_valid:
-                    valid.append(row[2])
-    report.say(
-        f"wrote {path}. KL and completions are scored on the {len(valid)} of its {len(rows)} strings that are valid"
-    )
-    if not valid:
-        raise configurator.Mistake(f"none of the strings is valid under {g.name}, so they have no KL")
-    return valid
+def _over_training(s: Settings, run: checkpoint.Run) -> list[Results]:
+    """KL and accuracy for the untrained twin, each snapshot and the run itself, all on the same strings."""
+    s = replace(s, num_samples=s.num_samples or 200)
+    tests = list(_test_strings(s, run, ()))
+    limit = s.max_length or judge.length_limit(run.g)
+    twin = [other for name, other in run.with_twin().items() if name == "untrained"]
 
-
-def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
-    """Another model's log rows over `g.columns`, for strings of these lengths; see docs/analyses.md."""
-    try:
-        with np.load(path) as file:
-            (kind,) = {"probs", "logits"} & set(file)
-            names = file["columns"].astype(str).tolist()
-            table = file[kind].astype(np.float64)
-    except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
-        expected = "`columns` (an array of text) and either `probs` or `logits` (one array of numbers)"
-        raise configurator.Mistake(f"{path}: expected an .npz with {expected}") from None
-    if odd := [column for column in g.columns if names.count(column) != 1]:
-        raise configurator.Mistake(f"{path}: `columns` must name {odd[0]!r} exactly once")
-
-    # Drop any padding.
-    counts = np.array(lengths) + 1
-    if table.ndim == 3 and len(table) == len(counts) and table.shape[1] >= counts.max():
-        table = table[np.arange(table.shape[1]) < counts[:, None]]
-    shape = (int(counts.sum()), len(names))
-    if table.shape != shape:
-        raise configurator.Mistake(
-            f"{path}: `{kind}` has shape {table.shape}, but a row before each token and one after the last make {shape}"
-        )
-
-    # Normalise over all the model's columns, and then keep the grammar's.
-    with np.errstate(divide="ignore", invalid="ignore"):
-        logp = np.log(table) if kind == "probs" else table
-        total = np.logaddexp.reduce(logp, axis=1, keepdims=True)
-    if kind == "probs" and not (np.abs(total) <= 0.01).all():
-        advice = "save logits as `logits`, and keep every column"
-        raise configurator.Mistake(f"{path}: a row of `probs` does not sum to 1: {advice}")
-    if not np.isfinite(total).all():
-        raise configurator.Mistake(f"{path}: a row of `logits` is not finite")
-    ours = [names.index(column) for column in g.columns]
-    return cfg.pieces((logp - total)[:, ours], counts)
-
-
-def _bits(string: Array, logp: Array) -> float:
-    """Minus the log2 probability of a string and its end, under these rows."""
-    if not string.all():  # it has a symbol that the grammar lacks
-        return math.nan
-    return judge.nats(string, logp) / math.log(2)
-
-
-def score_file(s: Settings, card: measures.Scorecard, examples: list[Example]) -> Iterator[str]:
-    """Fill the scorecard from a file of strings, and yield a line of JSON for each invalid sample."""
-    g = card.g
-    chunks: Any = cfg.read_strings(g, str(s.input), chunk_size(g))
-    rows = None
-    if s.probs and (chunks := list(chunks)):
-        rows = iter(read_rows(s.probs, g, [len(string) for chunk in chunks for _, _, string in chunk]))
-        report.say(
-            "note: the entropy is the model's only if it generated these strings, "
-            "and KL is the paper's only if the grammar did"
-        )
-    for chunk in tqdm(chunks, desc=s.input, unit="chunk", disable=None):
-        strings = [string for _, _, string in chunk]
-        logp: list[Any] = [next(rows) if rows else None for _ in strings]
-        bits = list(map(_bits, strings, logp)) if rows else []
-        errors = {error.pop("index"): error for error in card.add_samples(strings, bits=np.array(bits))}
-        good = [k for k in range(len(strings)) if k not in errors]
-        if not examples:
-            examples += [(strings[k], logp[k]) for k in good[:50]]
-        if rows:
-            card.add_rows([strings[k] for k in good], [logp[k] for k in good])
-        for k, error in errors.items():
-            number, line, string = chunk[k]
-            yield cfg.verdict(g, number, line, string, **error, string=line.strip())
-    if not card.hits[0][1]:
-        raise configurator.Mistake(f"{s.input} holds no strings")
+    found = {}
+    for stage in tqdm(chain(twin, run.earlier(s.model), [run]), desc="snapshots", disable=None):
+        if stage.step in found:
+            continue
+        card = measures.Scorecard(run.g)
+        rng = data.random_stream(s.seed, "sample")
+        for count, strings, labels in tests:
+            card.add_rows(strings, judge.log_rows(stage, strings), labels)
+            card.add_verdicts(0, judge.complete(stage, [_NO_PREFIX] * count, limit, s.temperature, rng).correct(run.g))
+        r = card.results()
+        scores = {key: r[key] for key in ("accuracy", "accuracy_interval", "kl", "kl_error", "kl_by_level")}
+        found[stage.step] = {"step": stage.step, "tokens": stage.tokens, **scores}
+    return list(found.values())
 
 
 def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
@@ -255,34 +178,46 @@ def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
     report.say(f"{samples.correct(g).sum()} of {len(samples.strings)} completions are valid")
 
 
-# --------------------------------------------------------------------------------------- reporting
+# ------------------------------------------------------------------------------------------ tables
+
+_HEADING = ["measure (± one standard error)", "model", "grammar"]
+
+
+def _shown(estimate: dict[str, float], digits: int) -> str:
+    return report.plus_minus(estimate["mean"], estimate["error"], f"z.{digits}f")
+
+
+def _main_lines(r: Results) -> list[list[str]]:
+    """Are the samples valid, are the predictions right, and are the samples as varied as the grammar's?"""
+    lines = []
+    for cut, (low, high) in r["accuracy_interval"].items():
+        shown = f"{100 * r['accuracy'][cut]:.2f} ({100 * low:.2f} to {100 * high:.2f})"
+        lines.append([f"accuracy at cut {cut}, % (95% interval)", shown, "100"])
+    if r["kl_strings"]:
+        kl = report.plus_minus(r["kl"], r["kl_error"], "z.5f")
+        lines.append([f"KL on {r['kl_strings']} strings, nats a token", kl, "0"])
+    lines.append(["entropy, bits", _shown(r["entropy"]["model"], 1), _shown(r["entropy"]["truth"], 1)])
+    return lines
 
 
 def summary(r: Results) -> str:
-    def pm(estimate: dict[str, float], digits: int) -> str:
-        return report.plus_minus(estimate["mean"], estimate["error"], f"z.{digits}f")
-
-    rows = [["measure (± one standard error)", "model", "grammar"]]
-    for cut, (low, high) in r["accuracy_interval"].items():
-        shown = f"{100 * r['accuracy'][cut]:.2f} ({100 * low:.2f} to {100 * high:.2f})"
-        rows.append([f"accuracy at cut {cut}, % (95% interval)", shown, "100"])
-    if r["kl_strings"]:
-        overall = {"mean": r["kl"], "error": r["kl_error"]}
-        rows.append([f"KL on {r['kl_strings']} strings, nats a token", pm(overall, 5), "0"])
+    """Every measure, as a table."""
+    lines = [_HEADING, *_main_lines(r)]
+    valid_bits, true_bits = r["entropy"]["valid_under_grammar"], r["entropy"]["truth"]
+    lines.append(["bits of valid samples under the grammar", _shown(valid_bits, 1), _shown(true_bits, 1)])
+    lines.append(["length", _shown(r["length"]["model"], 1), _shown(r["length"]["truth"], 1)])
     for name, kl in r["kl_by_level"].items():
         place = {"none": "after no boundary", "start": "at the start"}.get(name, f"after a level-{name} boundary")
-        rows.append([f"  {place}", pm(kl, 5), "0"])
-    for key, label in (("model", "entropy, bits"), ("valid_under_grammar", "bits of valid samples under the grammar")):
-        rows.append([label, pm(r["entropy"][key], 1), pm(r["entropy"]["truth"], 1)])
-    rows.append(["length", pm(r["length"]["model"], 1), pm(r["length"]["truth"], 1)])
+        lines.append([f"KL {place}", _shown(kl, 5), "0"])
     for level, x in r["marginals"]["by_level"].items():
-        rows.append([f"relative gap in p(a, i) at level {level}", f"{x['gap']:.3f}", f"{x['chance']:.3f} by chance"])
-    for row in (row for row in r["birthday"] if row["level"] == 1 and row["samples"]):
-        counts = [f"{row[side]['distinct']} ± {row[side]['error']:.0f}" for side in ("model", "truth")]
-        below = "whole strings" if row["to_level"] == "tokens" else f"root's expansions to level {row['to_level']}"
-        rows.append([f"distinct {below}, of {row['samples']}", *counts])
+        lines.append([f"relative gap in p(a, i) at level {level}", f"{x['gap']:.3f}", f"{x['chance']:.3f} by chance"])
+    for row in r["birthday"]:
+        if row["level"] == 1 and row["samples"]:
+            counts = [f"{row[side]['distinct']} ± {row[side]['error']:.0f}" for side in ("model", "truth")]
+            below = "whole strings" if row["to_level"] == "tokens" else f"root's expansions to level {row['to_level']}"
+            lines.append([f"distinct {below}, of {row['samples']}", *counts])
 
-    text = report.table(rows)
+    text = report.table(lines)
     if r["error_causes"]:
         positions = np.repeat(np.arange(len(r["first_error_counts"])), r["first_error_counts"])
         text += "invalid samples: " + ", ".join(f"{n} {cause}" for cause, n in r["error_causes"].items()) + "\n"
@@ -293,185 +228,267 @@ def summary(r: Results) -> str:
     return text
 
 
-def comparison(name: str, variant: str, g: cfg.Grammar, r: Results, temperature: float) -> Results:
-    """One run's line in a comparison, with the paper's figures if it has this variant on this grammar."""
-    paper_accuracy: float | str = ""
-    paper_kl: float | str = ""
-    for known, (accuracies, kls) in PAPER.items():
-        if variant in VARIANTS and cfg.load(known) == g:
-            paper_accuracy = accuracies[VARIANTS.index(variant)] if temperature == 1 else ""
-            paper_kl = kls[VARIANTS.index(variant)]
-    cut = max(r["accuracy"])
-    low, high = r["accuracy_interval"][0]
-    return {
-        "run": name,
-        "grammar": g.name + (" with bags" if g.bags else ""),
-        "variant": variant,
-        "temperature": temperature,
-        "accuracy": 100 * r["accuracy"][0],
-        "low": 100 * low,
-        "high": 100 * high,
-        "cut": cut,
-        "accuracy_at_cut": 100 * r["accuracy"][cut],
-        "entropy": r["entropy"]["model"]["mean"],
-        "true_entropy": r["entropy"]["truth"]["mean"],
-        "kl": r["kl"],
-        "kl_error": r["kl_error"],
-        "paper_accuracy": paper_accuracy,
-        "paper_kl": paper_kl,
-    }
+def _snapshot_table(snapshots: list[Results]) -> str:
+    levels = [name for name in snapshots[0]["kl_by_level"] if name.isdigit()]
+    lines = [["step", "tokens", "accuracy, %", "KL", *(f"after NT{level}" for level in levels)]]
+    for x in snapshots:
+        by_level = [f"{x['kl_by_level'][level]['mean']:.5f}" for level in levels]
+        lines.append([x["step"], f"{x['tokens']:,}", report.percent(x["accuracy"][0]), f"{x['kl']:.5f}", *by_level])
+    return report.table(lines)
 
 
-def _over_seeds(group: report.Group, lines: list[Results]) -> Results:
-    """One line from those of a group's runs."""
-    line = lines[0] | {"run": " ".join(line["run"] for line in lines), "grammar": group.grammar}
-    line |= {"model": group.model(), "seeds": len(lines)}
-    for key in _AVERAGED:
-        line[key], spread = report.spread([other[key] for other in lines])
-        line[key + "_spread"] = "" if math.isnan(spread) else spread
-    if len(lines) > 1:  # these are one run's sampling errors, and say nothing of a mean over seeds
-        line |= {"low": "", "high": "", "kl_error": ""}
-    return line
+def _tidy_scores(r: Results) -> list[Results]:
+    """The rows for accuracy and KL, which a snapshot has too."""
+    rows = []
+    for cut, (low, high) in r["accuracy_interval"].items():
+        rows.append({"measure": "accuracy", "cut": cut, "value": r["accuracy"][cut], "low": low, "high": high})
+    rows.append({"measure": "kl", "level": "all", "value": r["kl"], "error": r["kl_error"]})
+    for level, kl in r["kl_by_level"].items():
+        rows.append({"measure": "kl", "level": level, "value": kl["mean"], "error": kl["error"]})
+    return rows
 
 
-def compare(folder: Path, runs: list[tuple[cfg.Grammar, Results]], groups: Sequence[report.Group] = ()) -> None:
-    """Figure 3, from each run's grammar and `comparison`: a line for each group, and heat maps of grammars by models."""
-    if not groups:
-        groups = [report.Group(x["grammar"], x["variant"], {"run": x["run"]}, [k]) for k, (_, x) in enumerate(runs)]
-    lines = [_over_seeds(group, [runs[k][1] for k in group.members]) for group in groups]
-
-    rows = [
-        ["grammar", "model", "seeds", "accuracy, %", "from a prefix", "entropy", "KL", "paper, %", "paper, KL", "runs"]
-    ]
-    for line in lines:
-        spreads = {key: math.nan if line[key + "_spread"] == "" else line[key + "_spread"] for key in _AVERAGED}
-        cells = [report.plus_minus(line[key], spreads[key], form) for key, form in _AVERAGED.items()]
-        rows.append(
-            [
-                line["grammar"],
-                line["model"],
-                line["seeds"],
-                *cells,
-                line["paper_accuracy"],
-                line["paper_kl"],
-                line["run"],
-            ]
-        )
-    print(report.table(rows) + (report.SPREAD if len(lines) < len(runs) else ""))
-    report.write_csv(folder / "sample_compare.csv", [list(lines[0]), *(list(line.values()) for line in lines)])
-
-    grammars = dict.fromkeys(line["grammar"] for line in lines)
-    by_grammar = [[line for line in lines if line["grammar"] == name] for name in grammars]
-    models = list(dict.fromkeys(line["model"] for line in lines))
-    figures.grammars_by_variants(folder / "sample_compare.png", by_grammar, models)
+def _tidy(r: Results) -> list[Results]:
+    """The tables again, with one number to a row."""
+    rows = _tidy_scores(r)
+    for measure in ("entropy", "length"):
+        for side, x in r[measure].items():
+            rows.append({"measure": measure, "of": side, "value": x["mean"], "error": x["error"]})
+    for level, x in r["marginals"]["by_level"].items():
+        rows.append({"measure": "marginal_gap", "of": "model", "level": level, "value": x["gap"]})
+        rows.append({"measure": "marginal_gap", "of": "chance", "level": level, "value": x["chance"]})
+    for x in r["birthday"]:
+        place = {key: x[key] for key in ("level", "symbol", "to_level", "samples")}
+        for side in ("model", "truth"):
+            counted = {"value": x[side]["distinct"], "error": x[side]["error"]}
+            rows.append({"measure": "distinct", "of": side, **place, **counted})
+    return rows
 
 
-def _beyond(s: Settings, run: checkpoint.Run, drawn: list[Array], folder: Path, title: str) -> Results:
-    """What limited training data calls for, or the settings do: novelty, and scores by length and by depth."""
-    r: Results = {}
-    if run.source and run.source.corpus:
-        r["novelty"] = generalise.novelty(run.source, drawn, s.seed)
-        print(generalise.novelty_table(r["novelty"]))
-    n = min(200, s.num_samples or 200)
-    for kind, sizes, score in (("length", s.lengths, generalise.by_length), ("depth", s.depths, generalise.by_depth)):
-        bound = run.settings.get(f"max_{kind}")
-        if (sizes or bound is not None) and (found := score(run, sizes, n, s.temperature, s.seed)):
-            r[f"by_{kind}"] = found
-            print(generalise.size_table(kind, bound, found))
-            figures.by_size(folder / f"sample_{kind}.png", title, kind, {run.variant: (bound, [found])})
+# ----------------------------------------------------------------------------------------- figures
+
+
+def _draw_scorecard(path: Path, title: str, r: Results) -> None:
+    """Lengths; where invalid samples went wrong, if any did; and KL by position and by level, if it is known."""
+    first_errors = r["first_error_counts"]
+    kl = {name: x for name, x in r["kl_by_level"].items() if math.isfinite(x["mean"])}
+    panels = 1 + bool(first_errors.sum()) + 2 * bool(kl)
+    with report.page(path, title, (2, 2) if panels == 4 else (1, panels), (2.3, 2)) as grid:
+        axes = iter(grid.flat)
+        ax = next(axes)
+        shortest = min(np.flatnonzero(counts)[0] for counts in r["length_counts"].values())
+        top = max(map(len, r["length_counts"].values()))
+        width = 1 + (top - shortest) // 30
+        for side, label in (("model", "model"), ("truth", "grammar")):
+            counts = r["length_counts"][side]
+            edges = np.arange(shortest, top + width + 1, width) - 0.5
+            ax.hist(np.arange(len(counts)), edges, weights=counts, histtype="step", label=label)
+        ax.set(xlabel="length", ylabel="strings")
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+
+        if first_errors.sum():
+            ax = next(axes)
+            edges = np.arange(0, top + 3 + top // 30, 1 + top // 30) - 0.5
+            ax.hist(np.arange(len(first_errors)), edges, weights=first_errors, color="C3")
+            ax.set(xlabel="position of the first error", ylabel="invalid samples")
+            ax.locator_params(axis="y", integer=True)
+
+        if kl:
+            ax = next(axes)
+            ax.plot(1 + np.arange(len(r["kl_by_position"])), r["kl_by_position"], linewidth=0.7)
+            ax.set(xlabel="position", ylabel="KL, nats a token")
+            ax = next(axes)
+            ax.bar(list(kl), [x["mean"] for x in kl.values()], yerr=[x["error"] for x in kl.values()])
+            ax.set(xlabel="level of the boundary just passed", ylabel="KL, nats a token")
+
+
+def _draw_marginals(path: Path, title: str, m: Results) -> None:
+    """p(a, i) for the 32 commonest symbols, at the positions that 2% of strings reach."""
+    shown = np.sort(np.argsort(-m["truth"].sum(1), kind="stable")[:32])
+    reached = m["truth"].sum(0)
+    width = int((reached >= 0.02 * reached.max()).sum())
+    p = m["model"][shown, :width]
+    q = m["truth"][shown, :width]
+    names = ["level {}: {}".format(*m["rows"][k]) for k in shown]
+
+    title += "\nHow often the token at each position lies under each symbol"
+    if len(shown) < len(m["rows"]):
+        title += f" (the {len(shown)} commonest of {len(m['rows'])})"
+    scale = {"vmin": 0, "vmax": max(p.max(), q.max())}
+    panels = [("model", p, scale), ("grammar", q, scale), ("model − grammar", p - q, report.centred(p - q))]
+    with report.page(path, title, (1, 3), (2.3, 1.2 + 0.12 * len(shown)), sharey=True) as axes:
+        for ax, (name, values, options) in zip(axes[0], panels, strict=True):
+            image = report.heat_map(ax, values, names, range(1, width + 1), **options)
+            ax.figure.colorbar(image, location="bottom", aspect=25)
+            ax.set(title=name, xlabel="position")
+
+
+def _draw_string(
+    path: Path, title: str, tree: list[Any], columns: Sequence[str], string: Array, true: Array, logp: Array | None
+) -> None:
+    """A string under its tree, and the 12 likeliest columns of the next-token rows under the tokens they predict."""
+    shown = np.sort(np.argsort(-true.sum(0), kind="stable")[:12])
+    names = [columns[t] for t in shown]
+    grey: dict[str, Any] = {"vmin": 0, "vmax": 1, "cmap": "Greys"}
+    panels = [("grammar", true, grey)]
+    if logp is not None:
+        gap = np.exp(logp) - true
+        panels += [("model", np.exp(logp), grey), ("difference", gap, report.centred(gap))]
+
+    title += "\nA string under its most probable tree, and the probability of each next token"
+    if len(shown) < len(columns):
+        title += f" (the {len(shown)} likeliest of {len(columns)})"
+    size = (6.9, 0.65 + 0.08 * len(shown))
+    ratios = [1.6] + [1] * len(panels)
+    seen = 70  # tokens that fit across a page
+    with report.page(path, title, (len(ratios), 1), size, sharex=True, height_ratios=ratios) as axes:
+        for ax, (name, rows, options) in zip(axes[1:, 0], panels, strict=True):
+            rows = rows[: seen + 1, shown]
+            image = report.heat_map(ax, rows.T, names, range(1, len(rows) + 1), **options)
+            ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
+        report.tree(axes[0, 0], tree, [columns[t] for t in string[:seen]])
+        axes[-1, 0].set_xlabel("position" if len(string) <= seen else f"position, in a string of {len(string)}")
+
+
+def _draw_snapshots(path: Path, title: str, snapshots: list[Results]) -> None:
+    tokens = [x["tokens"] for x in snapshots]
+    with report.page(path, title, (1, 2), (2.8, 2.2)) as ((left, right),):
+        report.curve(left, tokens, [x["kl"] for x in snapshots], color="black", label="all tokens")
+        for level in filter(str.isdigit, snapshots[0]["kl_by_level"]):
+            kl = [x["kl_by_level"][level] for x in snapshots]
+            style = report.level_style(level) | {"label": f"after NT{level}"}
+            report.curve(left, tokens, [x["mean"] for x in kl], [x["error"] for x in kl], **style)
+        left.set_ylabel("KL, nats a token")
+        report.log_scale(left, "y")
+
+        low, high = 100 * np.array([x["accuracy_interval"][0] for x in snapshots]).T
+        report.curve(right, tokens, [100 * x["accuracy"][0] for x in snapshots], color="black")
+        right.fill_between(tokens, low, high, color="black", alpha=0.2, linewidth=0)
+        right.set_ylabel("valid samples, %")
+        report.token_axis(left)
+        report.token_axis(right)
+        report.legend(left)
+
+
+def _draw(s: Settings, g: cfg.Grammar, folder: Path, title: str, r: Results, examples: list[Example]) -> None:
+    _draw_scorecard(folder / f"sample.{s.figures}", title, r)
+    if r["marginals"]["by_level"]:
+        _draw_marginals(folder / f"sample_marginals.{s.figures}", title, r["marginals"])
+    if examples:
+        string, logp = min(examples, key=lambda example: abs(len(example[0]) - 60))
+        (tree,) = exact.parse(g, [string])
+        (true,) = exact.next_rows(g, [string])
+        _draw_string(folder / f"sample_string.{s.figures}", title, tree or [], g.columns, string, true, logp)
+
+
+# ------------------------------------------------------------------------------------- the command
+
+
+def _goes_beyond(s: Settings, run: checkpoint.Run) -> bool:
+    """Whether generalise.py has work: the run's data was limited, or the settings ask for other strings."""
+    return bool(run.source or s.lengths or s.depths or s.input)
+
+
+def _judge_file(s: Settings, g: cfg.Grammar, folder: Path) -> Results:
+    """Another model's samples, in --input."""
+    title = f"{s.input} against {g.name}"
+    card = measures.Scorecard(g, s.seed, s.edits)
+    examples: list[Example] = []
+    errors = list(cfg._beside("generalise").score_file(s, card, examples))
+    r = card.results()
+    print(title)
+    print(report.table([_HEADING, *_main_lines(r)]))
+
+    report._write_lines(folder / "sample_errors.jsonl", errors)
+    _draw(s, g, folder, title, r, examples)
+    report.conclude(folder / "sample", s, r, _tidy(r), f"{title}\n{summary(r)}")
     return r
+
+
+def _judge_run(s: Settings, run: checkpoint.Run, folder: Path, lines: Sequence[str]) -> tuple[Results, list[Results]]:
+    """A run's results, and its tidy rows. Any `lines` are the strings to test it on."""
+    title = f"{run.variant} on {run.g.name}"
+    if s.temperature != 1:
+        title += f", temperature {s.temperature:g}"
+    print(f"{title}, step {run.step}")
+
+    # Measure.
+    card = measures.Scorecard(run.g, s.seed, s.edits)
+    examples: list[Example] = []
+    drawn: list[Array] = []
+    given = cfg._beside("generalise")._score_given(run, lines, folder / "sample_strings.jsonl") if s.input else []
+    errors = list(score_run(s, run, card, examples, given, drawn))
+    r = card.results() | {"step": run.step, "variant": run.variant}
+    rows = _tidy(r)
+    print(report.table([_HEADING, *_main_lines(r)]))
+
+    # Add what the run or the settings call for.
+    tables = []
+    if _goes_beyond(s, run):
+        more, more_rows, tables = cfg._beside("generalise")._beyond(s, run, drawn, folder, title)
+        r |= more
+        rows += more_rows
+    if s.snapshots:
+        r["snapshots"] = _over_training(s, run)
+        for x in r["snapshots"]:
+            rows += [{"step": x["step"], "tokens": x["tokens"], "of": "snapshot", **row} for row in _tidy_scores(x)]
+        tables.append(_snapshot_table(r["snapshots"]))
+        _draw_snapshots(folder / f"sample_snapshots.{s.figures}", title, r["snapshots"])
+    for table in tables:
+        print(table)
+
+    report._write_lines(folder / "sample_errors.jsonl", errors)
+    _draw(s, run.g, folder, title, r, examples)
+    report.conclude(folder / "sample", s, r, rows, "\n".join([f"{title}, step {run.step}", summary(r), *tables]))
+    return r, rows
 
 
 def judge_one(
     s: Settings, g: cfg.Grammar, run: checkpoint.Run | None, folder: Path, lines: Sequence[str] = ()
 ) -> Results:
     """Judge a run, perhaps on these `lines` of --input; or without one, the file itself."""
-    title = f"{s.input} against {g.name}"
-    if run:
-        title = f"{run.variant} on {g.name}, step {run.step}, temperature {s.temperature:g}"
-    print(title)
-
-    # Score it. The invalid samples go to disk as they are found.
-    card = measures.Scorecard(g, s.seed, s.edits)
-    examples: list[Example] = []
-    drawn: list[Array] = []
-    folder.mkdir(parents=True, exist_ok=True)
-    given = _score_given(run, lines, folder / "sample_strings.jsonl") if run and s.input else []
-    errors = score_run(s, run, card, examples, given, drawn) if run else score_file(s, card, examples)
-    partial = folder / "sample_errors.partial"
-    with open(partial, "w", encoding="utf-8") as file:
-        file.writelines(error + "\n" for error in errors)
-    partial.replace(folder / "sample_errors.jsonl")
-    r: Results = card.results()
-    if run:
-        r |= {"step": run.step, "variant": run.variant}
-    print(summary(r))
-    if run:
-        r |= _beyond(s, run, drawn, folder, title)
-
-    # Keep it.
-    report.write_json(folder / "sample.json", s, r)
-    figures.scorecard(folder / "sample.png", title, r)
-    if r["marginals"]["by_level"]:
-        figures.marginals(folder / "sample_marginals.png", title, r["marginals"])
-    if examples:
-        string, logp = min(examples, key=lambda example: abs(len(example[0]) - 60))
-        (tree,) = exact.parse(g, [string])
-        (true,) = exact.next_rows(g, [string])
-        figures.string_with_rows(folder / "sample_string.png", title, tree or [], g.columns, string, true, logp)
-    return r
-
-
-def _compare_sizes(folder: Path, runs: Sequence[checkpoint.Run], results: Sequence[Results]) -> None:
-    for kind in ("length", "depth"):
-        curves = {}
-        for group in report.groups(runs):
-            seeds = [results[k][f"by_{kind}"] for k in group.members if f"by_{kind}" in results[k]]
-            if seeds:
-                curves[group.label] = (runs[group.members[0]].settings.get(f"max_{kind}"), seeds)
-        if curves:
-            figures.by_size(folder / f"sample_compare_{kind}.png", "Models compared", kind, curves)
+    return _judge_run(s, run, folder, lines)[0] if run else _judge_file(s, g, folder)
 
 
 def _name(path: str) -> str:
     return Path(path).stem.strip("-") or "stdin"
 
 
+def _subfolder(s: Settings) -> str:
+    """Results on other strings or with another context must not replace the run's own."""
+    names = [_name(path) for path in (s.grammar, s.input) if path]
+    if s.block_size:
+        names.append(f"block{s.block_size}")
+    return "on_" + "_".join(names) if names else ""
+
+
 def sample(s: Settings) -> None:
     if s.input and s.grammar and not s.ckpt:
-        judge_one(s, cfg.load(s.grammar), None, Path(s.out_dir or f"out/{_name(s.input)}_scores"))
+        _judge_file(s, cfg.load(s.grammar), Path(s.out_dir or f"out/{_name(s.input)}_scores"))
         return
 
-    paths = s.ckpt or ("out/demo",)
-    runs = checkpoint.load_all(paths, True, s.model, s.batch_mb)
-    groups = report.groups(runs)
-    if s.block_size:
-        runs = [generalise.with_context(run, s.block_size) for run in runs]
-    judged = runs
-    if s.grammar:
-        other = cfg.load(s.grammar)
-        judged = [generalise.on_grammar(run, other) for run in runs]
-    if s.grammar or s.input:
-        tested = " and ".join(filter(None, (s.grammar, s.input)))
-        groups = [group._replace(grammar=f"{group.grammar}, tested on {tested}") for group in groups]
-    given = list(cfg.read_lines(s.input)) if s.input else []
+    # Open the runs, and refuse now whatever cannot be done.
+    runs = checkpoint.load_all(s.ckpt or ("out/demo",), True, s.model, s.batch_mb)
+    lines = list(cfg.read_lines(s.input)) if s.input else []
+    judged = []
+    for run in runs:
+        if s.snapshots:
+            checkpoint.require_snapshots(run)
+        if s.grammar or s.block_size or _goes_beyond(s, run):
+            run = cfg._beside("generalise")._prepared(s, run, lines)
+        judged.append(run)
 
-    # Results on other strings than the run's own go to a folder within its folder.
-    within = "on_" + "_".join(_name(path) for path in (s.grammar, s.input) if path) if s.grammar or s.input else ""
-    folders, top = report.folders([run.folder / within for run in runs], s.out_dir)
-    results, lines = [], []
-    for run, path, folder in zip(checkpoint.in_turn(judged, s.device), paths, folders, strict=True):
-        if s.prompt is not None:
+    if s.prompt is not None:
+        for run in checkpoint.in_turn(judged, s.device):
             complete_prompt(s, run)
-            continue
-        results.append(judge_one(s, run.g, run, folder, given))
-        line = comparison(path, run.variant, run.g, results[-1], s.temperature)
-        if within:  # the paper tests on what it trains on
-            line |= {"paper_accuracy": "", "paper_kl": ""}
-        lines.append((run.g, line))
-    if len(lines) > 1:
-        compare(top, lines, groups)
-        _compare_sizes(top, runs, results)
+        return
+
+    folders, top = report.folders([run.folder / _subfolder(s) for run in runs], s.out_dir)
+    found = []
+    for run, folder in zip(checkpoint.in_turn(judged, s.device), folders, strict=True):
+        found.append(_judge_run(s, run, folder, lines))
+    if len(runs) > 1:
+        cfg._beside("figures")._compare_samples(s, top, runs, judged, *zip(*found, strict=True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
