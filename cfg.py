@@ -1,45 +1,44 @@
 """Probabilistic context-free grammars: read one, sample it with trees, verify strings by DP.
 
-    python cfg.py show   --grammar cfg3f
-    python cfg.py sample --grammar cfg3f --num_samples 10 [--labels true | --tokens train.bin]
-    python cfg.py check  --grammar cfg3f --input strings.txt
-    python cfg.py random --sizes 1 3 3 3 3 --degrees 2 3 --seed 1
-    python cfg.py induce --input treebank/*.ptb
-    python cfg.py bags   --grammar cfg3b --bags overlap
+    python cfg.py show    --grammar cfg3f
+    python cfg.py sample  --grammar cfg3f --num_samples 10 [--labels true]
+    python cfg.py check   --grammar cfg3f --input strings.txt
+    python cfg.py prepare --grammar cfg3f --out_dir data/cfg3f     training data for nanoGPT
+    python cfg.py random  --sizes 1 3 3 3 3 --degrees 2 3 --seed 1
+    python cfg.py induce  --input treebank/*.ptb
+    python cfg.py bags    --grammar cfg3b --bags overlap
 
-As a library this file needs numpy alone. A string is an array of token ids that count from 1,
-so that id t is also column t of a next-token row, whose column 0 is the end of the string.
+This file needs numpy alone, and grammars/ for the built-in names. A feature that needs another file names it.
+A string is an array of token ids that count from 1. So id t is also column t of a next-token row, whose column 0
+is the end of the string.
 
     section        what to call
-    grammars       Grammar, with its encode, decode, mean_length and entropy
-    files          load, parse, to_text, read_strings
+    grammars       Grammar, with its encode, decode, mean_length and entropy; encoded
     sampling       sample, sample_trees, Trees.labels
     chart          log2p, valid; Chart and over_charts for more, as in exact.py
-    command line   main, which also needs configurator.py
-
-What is not needed for these has a file of its own, which is imported only when it is used: formats.py and ebnf.py
-for other notations, lengths.py for --mean_length, conditional.py for --length, families.py for random and bags,
-and treebank.py for induce.
+    files          load, parse, to_text, read_strings
+    command line   main
 """
 
+import argparse
 import ast
-import importlib
+import importlib.util
 import json
 import math
 import os
+import pickle
 import re
 import sys
 import unicodedata
 import warnings
 import zlib
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import islice, pairwise, repeat, takewhile, zip_longest
+from itertools import islice, pairwise, repeat
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -48,10 +47,10 @@ import numpy as np
 class Settings:
     grammar: str = "demo"  # a built-in name, or the path of a grammar file
     input: tuple[str, ...] = ("-",)  # check: a file of strings; induce: treebank files; - is standard input
-    seed: int = 0  # sample, random, bags: the same seed gives the same output
-    num_samples: int = 10  # sample: how many strings
+    seed: int = 0  # sample, prepare, random, bags: the same seed gives the same output
+    num_samples: int | None = None  # how many strings: by default 10 for sample, and 100,000 for prepare
     labels: bool = False  # sample: JSON Lines with each string's ancestors and boundaries
-    tokens: str | None = None  # sample: write BOS, string, EOS, ... to this file as uint16, for nanoGPT
+    tokens: str | None = None  # sample: write BOS, string, EOS, ... to this file as uint16
     sizes: tuple[int, ...] = (1, 3, 3, 3, 3, 3, 3)  # random: symbols at each level, from root to terminals
     degrees: tuple[int, ...] = (2, 3)  # random: a symbol's number of rules is drawn from these
     rule_lengths: tuple[int, ...] = (2, 3)  # random: a rule's length is drawn from these
@@ -65,9 +64,11 @@ class Settings:
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
     length: int | None = None  # sample: only strings of this many tokens, drawn exactly; any mean length will do
     rhm: tuple[int, ...] = ()  # random: the Random Hierarchy Model's v m s L: symbols, rules each, their length, levels
+    notation: str | None = None  # of the grammar file, if that is in doubt: nltk, gbnf, lark, iso, w3c or ebnf
+    out_dir: str | None = None  # prepare: the folder for train.bin, val.bin and meta.pkl
 
     def __post_init__(self) -> None:
-        if min(self.seed, self.num_samples) < 0:
+        if min(self.seed, self.num_samples or 0) < 0:
             raise GrammarError("--seed and --num_samples must be at least 0")
 
 
@@ -80,6 +81,7 @@ MAX_CELLS = 40_000_000  # for a grammar without levels: a string's length square
 EOS = "<eos>"
 
 Array = np.ndarray
+Strings = Sequence[Array | str]  # each as token ids, or as text
 Rules = dict[str, dict[tuple[str, ...], float]]  # symbol -> right side -> weight; 'x is the terminal x
 Bags = dict[str, dict[str, float]]  # terminal -> token -> weight
 Mode = Literal["sum", "best", "edits"]
@@ -95,9 +97,21 @@ class ChartTooLarge(GrammarError):
     pass
 
 
+def _is_beside(name: str) -> bool:
+    return Path(__file__).with_name(f"{name}.py").exists()
+
+
 def _beside(name: str) -> Any:
     """A file of the project, imported late so that a copy of this one needs only those that it uses."""
+    if not _is_beside(name):
+        raise GrammarError(f"this needs {name}.py: copy it from nanoCFG beside cfg.py")
     return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("parse_json", "LOOSE_WEIGHT"):
+        return getattr(_beside("formats"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 # ---------------------------------------------------------------------------------------- grammars
@@ -250,17 +264,8 @@ class Grammar:
             found.append(float(length[self.root]) if settled else math.inf)
         return found[0], found[1]
 
-    @cached_property
-    def _ascii_ids(self) -> Array:
-        return np.array([0 if chr(code).isspace() else self.ids.get(chr(code), 0) for code in range(128)])
-
     def encode(self, line: str) -> Array:
         """Token ids for a line of text. A symbol that the grammar lacks gets 0, which no string holds."""
-        raw = line.strip().encode(errors="replace")
-        if line.isascii() and not raw[1::2].strip(b" "):  # single characters with spaces between, as the paper's are
-            ids = self._ascii_ids.take(np.frombuffer(raw[::2], np.uint8))
-            if ids.all():
-                return ids
         words = self.split(line)
         return np.fromiter(map(self.ids.get, words, repeat(0)), np.int64, len(words))
 
@@ -292,420 +297,22 @@ class Grammar:
         return words
 
 
-# ------------------------------------------------------------------------------------------- files
-
-TOKEN = re.compile(
-    r"""(?P<comment>\#.*) | (?P<arrow>\|->|-->|->|→|↦|::=) | (?P<bar>\|)
-    | \[\s*(?P<weight>[-+−]?[\d.,][-+\deE.,/%]*)\s*\]
-    | (?P<quoted>\"\"\".+?\"\"\"(?!") | '[^']*' | "[^"]*" | ‘[^’]*’ | “[^”]*”)
-    | (?P<bare><[^\s<>|][^<>|]*(?<!\s-)> | (?:(?!-?->|→|↦|::=)[^\s|'"‘“\[\#])+ (?:'+(?=[\s|\[→]|->|$))? | \[)
-    | (?P<stray>\S)""",
-    re.X,
-)
-LOOSE_WEIGHT = re.compile(r"[({]?(0?\.\d+|1\.0+)[)}]?")  # a probability without its square brackets
-
-
-def read_lines(path: str | Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, or of standard input for `-`."""
-    source = sys.stdin.fileno() if path == "-" else path
-    with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=path != "-") as file:
-        for number, line in enumerate(file, 1):
-            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
-                raise GrammarError(f"{path}:{number}: the file is not UTF-8: save it as UTF-8")
-            yield line
-
-
-def read_strings(g: Grammar, path: str | Path, chunk: int = 4096) -> Iterator[list[tuple[int, str, Array]]]:
-    """A file's strings as (line number, text, ids), a chunk at a time. Blank lines are skipped."""
-
-    def read(number: int, line: str) -> tuple[int, str, Array]:
-        if len(string := g.encode(line)) > g.max_length:
-            raise GrammarError(f"{path}:{number}: the string has {len(string):,} tokens; the limit is {g.max_length:,}")
-        return number, line, string
-
-    blank = re.compile(r"\s*" if "," in g.ids else r"[\s,]*")  # a spreadsheet saves an empty row as commas
-    rows = (read(number, line) for number, line in enumerate(read_lines(path), 1) if not blank.fullmatch(line))
-    while part := list(islice(rows, chunk)):
-        yield part
-
-
-def alternatives(tokens: list[tuple[str, str]], where: str) -> Iterator[tuple[tuple[str, ...], float | None]]:
-    """The right sides in what follows an arrow, each with its weight if it has one."""
-    rhs: list[str] = []
-    weight = None
-    for kind, text in [*tokens, ("bar", "|")]:
-        if kind == "bar":
-            yield tuple(rhs), weight
-            rhs = []
-            weight = None
-        elif kind in ("arrow", "stray"):
-            raise GrammarError(
-                f"{where}: " + ("a second arrow: write one rule a line" if kind == "arrow" else "a quote is not closed")
-            )
-        elif weight is not None:
-            raise GrammarError(f"{where}: {text} follows a weight: a weight ends its alternative")
-        elif kind == "weight":
-            top, slash, bottom = text.replace("−", "-").partition("/")
-            try:
-                weight = float(top) / float(bottom if slash else 1)
-            except (ValueError, ZeroDivisionError):
-                cause = "has a decimal comma: write a point" if "," in text else "is not a number"
-                raise GrammarError(f"{where}: the weight [{text}] {cause}") from None
-            if not 0 <= weight < 1e300:
-                raise GrammarError(f"{where}: the weight [{text}] is {'negative' if weight < 0 else 'too large'}")
-        elif kind == "quoted":
-            terminal = text[3:-3] if text.startswith('"""') else text[1:-1]
-            if re.search(r"\s", terminal):
-                raise GrammarError(f"{where}: {text} holds a space, which separates symbols: split it or use _")
-            rhs += ["'" + terminal] if terminal else []
-        elif text not in ("ε", "ϵ"):
-            rhs.append(text)
-
-
-class _Rule(NamedTuple):
-    """One alternative, as it is written."""
-
-    lhs: str
-    rhs: tuple[str, ...]  # 'x was quoted
-    weight: float | None
-    where: str
-    is_bag: bool = False
-    comment: str | None = None  # what follows a # after it
-
-
-class _Line(NamedTuple):
-    where: str
-    tokens: list[tuple[str, str]]  # (its group in TOKEN, its text)
-    text: str  # without the comment
-    comment: str | None
-
-    @property
-    def opens(self) -> bool:
-        """Whether it begins a rule or a directive."""
-        return self.tokens[0][1].startswith("%") or "arrow" in [kind for kind, _ in self.tokens[1:]]
-
-
-def _lines(text: str, name: str) -> tuple[list[_Line], bool]:
-    """The lines that say something, with continued ones joined; and whether they quote their terminals."""
-    lines = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        found = list(TOKEN.finditer(line))
-        comment = found.pop() if found and found[-1].lastgroup == "comment" else None
-        tokens = [(str(m.lastgroup), m[str(m.lastgroup)]) for m in found]
-        is_remark = line.lstrip().startswith("//") and [kind for kind, _ in tokens[1:2]] != ["arrow"]
-        if tokens and not is_remark:
-            lines.append(_Line(f"{name}:{number}", tokens, line[: found[-1].end()], comment and comment[0][1:]))
-    heads = {line.tokens[0][1] for line in lines}
-
-    def before_remark(tokens: list[tuple[str, str]]) -> list[tuple[str, str]]:
-        return list(takewhile(lambda token: not token[1].startswith("//") or token[1] in heads, tokens))
-
-    quotes = in_bag = False
-    for line in lines:
-        in_bag = line.tokens[0][1] == "%bag" if line.opens else in_bag
-        quotes |= not in_bag and any(kind == "quoted" and len(word) > 2 for kind, word in before_remark(line.tokens))
-
-    # Where terminals are quoted, a bare // or \\ or ; can only be notation.
-    joined: list[_Line] = []
-    for line in lines:
-        if quotes:
-            line = line._replace(tokens=before_remark(line.tokens))
-        above = joined[-1].tokens if joined else [("", "")]
-        goes_on = not line.opens and line.tokens[0][0] != "bar"
-        if above[-1][1].endswith("\\") and above[-1][1] not in heads and not line.opens:
-            goes_on = goes_on or quotes or above[-2:-1] != [("bar", "|")]
-            above[-1:] = _without_last(above[-1]) if goes_on else above[-1:]
-        elif above[-1][0] not in ("bar", "arrow"):
-            goes_on = False
-        if goes_on:
-            joined[-1] = _Line(joined[-1].where, above + line.tokens, f"{joined[-1].text} {line.text}", line.comment)
+def encoded(g: Grammar, strings: Strings) -> list[Array]:
+    """Strings as arrays of token ids. Each may be given as ids, as a line of text, or as a list of its tokens."""
+    if isinstance(strings, str):
+        raise GrammarError(f"expected a list of strings, got one: write [{strings[:40]!r}]")
+    found = []
+    for string in strings:
+        array = np.asarray(string)
+        if isinstance(string, str):
+            found.append(g.encode(string))
+        elif array.ndim != 1:
+            raise GrammarError("expected a list of strings, each text or a row of token ids: for one, write [string]")
+        elif array.dtype.kind == "U":
+            found.append(np.array([g.ids.get(token, 0) for token in array.tolist()], np.int64))
         else:
-            joined.append(line)
-
-    ends = [line.tokens for line, below in zip_longest(joined, joined[1:]) if not below or below.opens]
-    ends = [tokens for tokens in ends if tokens[0][1] not in ("%", "%start")]
-    for mark in "\\;":
-        marked = [t for t in ends if t[-1][0] == "bare" and t[-1][1].endswith(mark) and t[-1][1] not in heads]
-        if mark == ";" and marked and len(marked) == len(ends) and not quotes:
-            raise GrammarError(f"{joined[0].where}: does ; end each rule? Drop it, or quote the terminals")
-        for tokens in marked if quotes and (mark != ";" or len(marked) == len(ends)) else ():
-            tokens[-1:] = _without_last(tokens[-1])
-    return [line for line in joined if line.tokens], quotes
-
-
-def _without_last(token: tuple[str, str]) -> list[tuple[str, str]]:
-    """A token without the sign that ends it."""
-    return [(token[0], token[1][:-1])] if len(token[1]) > 1 else []
-
-
-def _rules(lines: list[_Line]) -> tuple[list[_Rule], tuple[str, str] | None]:
-    """The alternatives in these lines, and any start symbol with its place."""
-    rules: list[_Rule] = []
-    start = None
-    hanging = False  # the line above ended with its arrow
-    for where, tokens, _, comment in lines:
-        words = [word for _, word in tokens]
-        if words[:-1] in (["%start"], ["%", "start"]) and tokens[-1][0] == "bare":
-            start = (words[-1], where)
-            continue
-        is_bag = words[0] == "%bag" and len(words) > 1
-        head, *rest = tokens[1:] if is_bag else tokens
-        if rest and (head[0], rest[0][0]) == ("quoted" if is_bag else "bare", "arrow") and head[1] not in ("ε", "ϵ"):
-            lhs = "".join(next(alternatives([head], where))[0])
-            rest = rest[1:]
-        elif rules and head[0] == "bar":
-            lhs = rules[-1].lhs
-            is_bag = rules[-1].is_bag
-            if hanging:
-                _warn(f"{where}: nothing after the arrow above is an empty rule; write ε if you mean one")
-        else:
-            expected = "a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S"
-            raise GrammarError(f"{where}: expected {expected}; got {' '.join(words)[:40]!r}")
-        hanging = not rest
-        rules += [_Rule(lhs, rhs, weight, where, is_bag) for rhs, weight in alternatives(rest, where)]
-        rules[-1] = rules[-1]._replace(comment=comment)
-    return rules, start
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
-
-
-# In a file without quotes, whatever has no rule is a terminal. These would be so too, but may well be notation.
-_SIGNS = {
-    r"[\w)\]}>][*+?](?=[\s|)]|$)(?<!\+\+)|\) [*+?]\s*$": "a repetition, which is read if the terminals are quoted",
-    r"(?<!\S)[({]\w\S*|\S*\w[)}](?!\S)|\[[^\s\d\].,+−-][^\s\]]*\]": "a group or class, which is read if the terminals are quoted",
-    r"(?<!\S)(/\*|\(\*|//\s*[^\W\dA-Z]\w*(?=\s+\w|\s*$))": "a comment, which begins with #",
-    r"(?<=\|)\s*(\.\.\.?|…)\s*\||(?<!\S)(\w\.\.\w|[aA]-[zZ]|[01]-9)(?!\S)": "a range, which must be written out with |",
-    r"^\s*[\d.]+:(?=[^\W\d])": "a weight, which needs a space after it",
-}
-_EMPTY = re.compile(r"(?i)[<\\%$_*]*(eps|epsilon|varepsilon|[λ𝜀𝜖ɛєԑ∈∊∅])[>$_*]*|[<\\%](empty|lambda)>?")
-_MAYBE_EMPTY = re.compile(r"(?i)empty|lambda|nil|null|none|nothing|[&_^]")
-_NUMBER = re.compile(r"[(<{@:]?(p=)?(?P<number>-?(\d+\.?\d*|\.\d+)([eE]-?\d+)?(/\d+|%)?)[)>}]?")
-
-
-def _doubt_signs(lines: list[_Line], defined: set[str]) -> None:
-    for line in lines:
-        words = line.text.split()
-        indexed = {
-            w for x in words if re.match(r"\(\w", x) for y in (f"){x[1:]}", f"{x[1:]})") if y in words for w in (x, y)
-        }
-        for sign, meaning in _SIGNS.items():
-            for found in re.finditer(sign, line.text):
-                word = next(w[0] for w in re.finditer(r"\S+", line.text) if w.end() > found.start())
-                if found[0].endswith(":") or word not in defined | indexed:  # as in the brackets (1 S )1
-                    advice = "If it is a terminal, quote the terminals"
-                    raise GrammarError(f"{line.where}: {word} may be {meaning}. {advice}")
-
-        # Spaced brackets are terminals, but in these two cases more often meant as EBNF.
-        spans_a_bar = re.search(r" [(\[{] [^|()\[\]{}]+ \| [^()\[\]{}]+ [)\]}]", line.text)
-        if spans_a_bar or ("::=" in words and re.search(r" [\[{] .*[\w>] [\]}]", line.text)):
-            _warn(f"{line.where}: these brackets are read as terminals. Quote the terminals to have them read as EBNF")
-
-
-def _doubt_words(rules: list[_Rule]) -> None:
-    """Terminals that had no quotes, and that may have been meant as the empty string or stand after a #."""
-    words = {b.removeprefix("'") for rule in rules for b in (rule.lhs, *rule.rhs)}
-    for rule in rules:
-        alone = rule.rhs[0][1:] if len(rule.rhs) == 1 and rule.rhs[0][0] == "'" else ""
-        if rule.rhs == (rule.lhs,):
-            _warn(f"{rule.where}: {rule.lhs} has a rule, so this is a loop. If a word is meant, quote the terminals")
-        question = f"{rule.where}: is {alone} the empty string? Write ε for that, or quote the terminals"
-        if _EMPTY.fullmatch(alone):
-            raise GrammarError(question)
-        if _MAYBE_EMPTY.fullmatch(alone) or (alone == "e" and not words & {"d", "f", "i"}):
-            _warn(f"{question}. It is read as a terminal")
-        if rule.comment is not None and (
-            set(rule.comment.split()) <= words | {"|", "#"} or "|" in rule.comment.split()
-        ):
-            _warn(f"{rule.where}: # begins a comment. If it is a terminal, quote the terminals: '#'")
-
-
-def _doubt_weights(rules: list[_Rule], defined: set[str]) -> None:
-    """Numbers that may be weights, in rules that have none."""
-
-    def number(b: str) -> str:
-        found = _NUMBER.fullmatch(b) if b not in defined else None
-        return found["number"] if found else ""
-
-    by_symbol = defaultdict(list)
-    for rule in rules:
-        if rule.weight is None and not rule.is_bag:
-            by_symbol[rule.lhs].append(rule)
-    is_word = any(number(b) for rule in rules for b in (rule.rhs[:-1] or rule.rhs))  # a number where no weight can be
-    for own in by_symbol.values():
-        numbered = len(own) > 1 and all(len(rule.rhs) > 1 and number(rule.rhs[-1]) for rule in own)
-        for rule in own:
-            for b in (rule.rhs[0], rule.rhs[-1]) if len(rule.rhs) > 1 else ():
-                is_share = number(b) and (LOOSE_WEIGHT.fullmatch(number(b)) or b.endswith("%"))
-                if is_share or (numbered and number(b) and not b.isdigit()):
-                    advice = f"Write [{number(b).rstrip('%')}] at the end, or quote the terminals"
-                    raise GrammarError(f"{rule.where}: is {b} a weight? {advice}")
-            if remark := number((rule.comment or "").strip()):
-                question = (
-                    f"{rule.where}: is # {remark} a weight? Write [{remark.rstrip('%')}], or put a word in the comment"
-                )
-                if not remark.isdigit():
-                    raise GrammarError(question)
-                if rule is own[-1] and len(own) > 1:
-                    _warn(f"{question}. It is read as a comment")
-        if numbered and not is_word:
-            last = own[0].rhs[-1]
-            _warn(
-                f"{own[0].where}: is {last} a weight? Write [{last}], or quote the terminals. It is read as a terminal"
-            )
-
-
-def _doubt_classes(lines: list[_Line], rules: list[_Rule]) -> None:
-    """[01] and [12] are EBNF's classes of digits, unless they can well be weights."""
-    sizes = Counter(rule.lhs for rule in rules)
-    by_place = {rule.where: rule for rule in rules}
-    is_counted = len(rules) > 1 and all(rule.weight is not None for rule in rules)
-    for line in lines:
-        for digits in (word for kind, word in line.tokens if kind == "weight" and len(word) > 1 and word.isdigit()):
-            rule = by_place[line.where]
-            is_idle = sizes[rule.lhs] == 1 and (not rule.rhs or ("::=" in line.text and not is_counted))
-            if digits[0] == "0" or is_idle:
-                ways = f"write [{int(digits)}.0] for a weight; for a class, quote the terminals and give no weights"
-                raise GrammarError(f"{line.where}: [{digits}] has two readings: {ways}")
-
-
-def _build(written: list[_Rule], start: tuple[str, str] | None, name: str) -> Grammar:
-    """The grammar of rules whose terminals are all marked. A fault is reported with its line."""
-    rules: Rules = {}
-    bags: Bags = {}
-    first: dict[tuple[bool, str], _Rule] = {}
-    for rule in written:
-        if (rule.weight is None) != (first.setdefault((rule.is_bag, rule.lhs), rule).weight is None):
-            raise GrammarError(f"{rule.where}: only some rules of {rule.lhs} have weights: weight all of them or none")
-        weights: dict[Any, float] = bags.setdefault(rule.lhs[1:], {}) if rule.is_bag else rules.setdefault(rule.lhs, {})
-        key = rule.rhs[0][1:] if rule.is_bag else rule.rhs
-        weights[key] = weights.get(key, 0) + (1 if rule.weight is None else rule.weight)
-
-    for (is_bag, a), rule in first.items():
-        if not any((bags[a[1:]] if is_bag else rules[a]).values()):
-            raise GrammarError(f"{rule.where}: every weight of {a} is 0")
-    if not rules:
-        raise GrammarError(f"{name}:1: no rules found")
-    if start and start[0] not in rules:
-        raise GrammarError(f"{start[1]}: the start symbol {start[0]} has no rule")
-    rules = {a: normalised(weights) for a, weights in rules.items()}
-    if len(rules) <= MAX_NONTERMINALS and (stuck := rules.keys() - finishing(rules)):
-        a = [a for a in rules if a in stuck][-1]  # symbols are mostly defined top down, so the last is the cause
-        raise GrammarError(f"{first[False, a].where}: {a} can never finish: give it a rule that ends in terminals")
-    return Grammar(rules, start[0] if start else None, bags, name)
-
-
-def _parse_plain(text: str, name: str) -> Grammar:
-    lines, quotes = _lines(text, name)
-    rules, start = _rules(lines)
-    defined = {rule.lhs for rule in rules if not rule.is_bag}
-    if rules and "::=" in lines[0].text and not any(rule.weight for rule in rules):
-        # Plain rules, but for one of W3C's character codes, or GBNF's escapes or its root.
-        is_gbnf = quotes and "root" in defined and not start
-        has_escapes = any("\\" in line.text for line in lines)
-        has_codes = any(re.match(r"x[0-9A-Fa-f]+\b", line.comment or "") for line in lines)
-        if has_codes or (is_gbnf and (has_escapes or rules[0].lhs != "root")):
-            raise GrammarError(f"{lines[0].where}: this is EBNF, which needs quoted terminals, formats.py and ebnf.py")
-    _doubt_classes(lines, rules)
-    _doubt_weights(rules, defined)
-    if not quotes:
-        _doubt_signs(lines, defined)
-
-    letters = all(len(a) == 1 for a in defined)
-    in_angles = bool(rules) and rules[0].lhs.startswith("<")
-
-    def resolve(b: str, where: str) -> str:
-        if b[0] == "'" or b in defined:
-            return b
-        if quotes or (in_angles and b[0] + b[-1] == "<>"):
-            cure = "write ε for the empty string" if _EMPTY.fullmatch(b) else "mend its spelling"
-            raise GrammarError(f"{where}: {b} has no rule: {cure}, or quote it if it is a terminal")
-        parts = filter(str.isupper, b) if letters else re.findall(r"<[^<>]+>|\w+", b) + re.findall(r"\w+", b)
-        if defined.intersection(parts) and not _EMPTY.fullmatch(b):  # aSb, (Expr), +<sum>
-            raise GrammarError(f"{where}: is {b} one terminal? Put spaces between symbols, or quote the terminals")
-        return "'" + b
-
-    for k, rule in enumerate(rules):
-        if rule.is_bag and [b[0] for b in rule.rhs] != ["'"]:
-            raise GrammarError(f"{rule.where}: each alternative of a bag is one quoted token")
-        rules[k] = rule._replace(rhs=tuple(resolve(b, rule.where) for b in rule.rhs))
-    if not quotes:
-        _doubt_words([rule for rule in rules if not rule.is_bag])
-    return _build(rules, start, name)
-
-
-def _or_another_format(read: Callable[[str, str], Grammar], text: str, name: str) -> Grammar:
-    """What `read` makes of a text or, if it refuses it, what formats.py does."""
-    try:
-        return read(text, name)
-    except GrammarError as error:
-        refusal = error
-    if not Path(__file__).with_name("formats.py").exists():  # this file was copied alone
-        raise refusal
-    return _beside("formats").read(text, name, refusal)
-
-
-def parse(text: str, name: str = "grammar") -> Grammar:
-    """Read a grammar in NLTK's notation or one of its common variants; see docs/grammars.md."""
-    return _or_another_format(_parse_plain, unicodedata.normalize("NFC", text).lstrip("\ufeff"), name)
-
-
-def parse_json(text: str, name: str) -> Grammar:
-    """Read the authors' JSON: `all[level][k].children` index the next level, and `idx` names the symbols."""
-    try:
-        spec = json.loads(text)
-        names = [dict(enumerate(map(int, level))) for level in spec["idx"]]
-        lines = []
-        for level in range(spec["depth"]):
-            quote = "'" if level == spec["depth"] - 1 else ""
-            for a, node in zip(names[level].values(), spec["all"][level], strict=True):
-                for rule in node["children"]:
-                    lines.append(f"{a} -> " + " ".join(f"{quote}{names[level + 1][c]}{quote}" for c in rule))
-    except json.JSONDecodeError as error:
-        raise GrammarError(f"{name}:{error.lineno}: not valid JSON: {error.msg}") from None
-    except (LookupError, TypeError, ValueError, OverflowError):
-        raise GrammarError(f"{name}:1: JSON of the wrong shape: expected the authors' depth, idx and all") from None
-    return parse("\n".join(lines), name)
-
-
-def load(name: str | Path, mean_length: float | None = None) -> Grammar:
-    """A built-in grammar, in any letter case, or a grammar file. With `mean_length`, its weights are tilted to that."""
-    built_in = {path.stem: path for path in sorted((Path(__file__).parent / "grammars").glob("*.cfg"))}
-    key = str(name).lower()
-    if key in built_in:
-        g = parse("".join(read_lines(built_in[key])), key)
-    elif name != "-" and (not Path(name).exists() or Path(name).is_dir()):
-        raise GrammarError(
-            f"no grammar {str(name)!r}: give a file, or one of {', '.join(built_in) or 'those in grammars/'}"
-        )
-    else:
-        text = "".join(read_lines(name))
-        is_json = re.match(r'\s*(\{|\[\s*[\[{"\]])', text)
-        g = _or_another_format(parse_json, text, str(name)) if is_json else parse(text, str(name))
-        if g.unreachable:
-            _warn(f"{name}: {g.start} never reaches {', '.join(g.unreachable)}")
-    return g if mean_length is None else _beside("lengths").tilt(g, mean_length)
-
-
-def to_text(g: Grammar) -> str:
-    """The grammar as a file that `parse` reads back to an equal grammar."""
-
-    def spell(b: str) -> str:
-        quote = "'" if "'" not in b[1:] else '"' if '"' not in b else '"""'
-        return quote + b[1:] + quote if b[0] == "'" else b
-
-    def lines(left: str, options: dict[tuple[str, ...], float]) -> str:
-        uniform = set(options.values()) == {1 / len(options)}
-        parts = []
-        for rhs, p in options.items():
-            weight = [] if uniform else [f"[{np.format_float_positional(p)}]"]
-            parts.append(" ".join([*map(spell, rhs), *weight]) or "ε")
-        return f"{left} -> " + (" | " if len(parts) <= 8 else f"\n{left} -> ").join(parts) + "\n"
-
-    start = "" if g.start == next(iter(g.rules)) else f"%start {g.start}\n"
-    bags = [lines("%bag " + spell("'" + t), {("'" + o,): p for o, p in bag.items()}) for t, bag in g.bags.items()]
-    return "".join([start, *(lines(a, options) for a, options in g.rules.items()), *bags])
+            found.append(array.astype(np.int64, copy=False))
+    return found
 
 
 # ---------------------------------------------------------------------------------------- sampling
@@ -763,8 +370,6 @@ class Trees(NamedTuple):
 
         For a layered grammar that is the paper's definition. For any other L is 5, and level 1 is the root.
         """
-        if g.layered and (np.diff(self.parent[len(self.lengths) :]) >= 0).all():
-            return self._layered_labels(g.levels)
         leaves = np.flatnonzero(self.symbol < g.root)
         node = np.empty_like(leaves)
         position = np.arange(1, len(leaves) + 1)
@@ -779,34 +384,8 @@ class Trees(NamedTuple):
             ended = boundaries[row].cumsum(dtype=np.int32) - boundaries[row]
             indices[row] = ended - ended.take(first) + 1
             node = self.parent.take(node) if row > 1 else string
-        return Labels(symbols, indices, boundaries, _deepest(boundaries))
-
-    def _layered_labels(self, levels: int) -> Labels:
-        """The same, faster, where the table runs level by level from left to right: there a node's place is its index."""
-        tokens = int(self.lengths.sum())
-        first = self.lengths.cumsum() - self.lengths
-        symbols, indices = np.empty((2, levels, tokens), np.int32)
-        boundaries = np.zeros((levels, tokens), bool)
-        low = 0
-        for row in range(levels):
-            high = len(first) + int(self.parent[len(first) :].searchsorted(low))  # this level is nodes low ... high - 1
-            start, end = self.start[low:high], self.end[low:high]
-
-            # Label the nodes, and copy each one's labels to its tokens.
-            leftmost = start.searchsorted(first).astype(np.int32)
-            counts = np.diff(leftmost, append=high - low)
-            index = np.arange(1, high - low + 1, dtype=np.int32) - leftmost.repeat(counts)
-            sizes = end - start
-            for table, values in ((symbols, self.symbol[low:high].astype(np.int32)), (indices, index)):
-                table[row] = values if row == levels - 1 else values.repeat(sizes)
-            boundaries[row][end - 1] = True
-            low = high
-        return Labels(symbols, indices, boundaries, _deepest(boundaries))
-
-
-def _deepest(boundaries: Array) -> Array:
-    ends = boundaries[1:-1].sum(0, dtype=np.int32)  # a boundary at one level is one at all below it
-    return (len(boundaries) - ends) * (ends > 0)
+        ends = boundaries[1:-1].sum(0, dtype=np.int32)  # a boundary at one level is one at all below it
+        return Labels(symbols, indices, boundaries, deepest=(g.levels - ends) * (ends > 0))
 
 
 def derive(g: Grammar, n: int, rng: np.random.Generator) -> list[tuple[Array, Array]]:
@@ -1100,13 +679,14 @@ class Binarised:
         return done._replace(node=done.node - self.g.root)
 
 
-class _Sparse:
-    """The prefixes that wait for a nonterminal, as a list. `file` takes each width's items in turn."""
+class _Waiting:
+    """The prefixes that wait for a nonterminal, and the nonterminals found so far. It takes each width in turn."""
 
     def __init__(self, nodes: Binarised, room: Array, best: bool) -> None:
         self.nodes = nodes
         self.room = room  # (positions,) the tokens left in each one's string
         self.best = best
+        self.filed = 0  # the widths taken so far
         self.kinds = len(nodes.g.nonterminals)
         self.inside = np.full((room.max() + 1) * len(room) * self.kinds, -np.inf)  # [width, start, nonterminal], flat
         # For each prefix: where in `inside` to look, but for the width; the start and node that it would make;
@@ -1114,7 +694,8 @@ class _Sparse:
         self.cell, self.target, self.reach = np.zeros((3, 0), np.int64)
         self.logp: Array = np.zeros(0)
 
-    def file(self, items: Items, width: int) -> bool:
+    def file(self, items: Items) -> None:
+        width = self.filed = self.filed + 1
         nodes = self.nodes
         positions = len(self.room)
         done = nodes._nonterminals(items)
@@ -1126,7 +707,6 @@ class _Sparse:
         self.target = np.append(self.target, start * nodes.size + node)
         self.reach = np.append(self.reach, self.room.take(start))
         self.logp = np.append(self.logp, logp)
-        return True
 
     def joined(self, width: int) -> Items:
         """The items of this width that end in a nonterminal."""
@@ -1142,62 +722,6 @@ class _Sparse:
         return Items(start, start + width, node, logp)
 
 
-class _Dense:
-    """The same for a full chart, such as a treebank grammar's: a sum over splits is the dot product of two rows.
-
-    Sums are of plain probabilities over exp(rate * width). `file` returns False if their products could underflow.
-    """
-
-    def __init__(self, nodes: Binarised, room: Array, best: bool, rate: float) -> None:
-        self.nodes = nodes
-        self.room = room
-        self.best = best
-        self.rate = rate
-        self.zero = -np.inf if best else 0.0
-        self.longest = int(room.max())
-        self.row_of = np.zeros((len(room), nodes.size), np.int32)  # by the start and node to be made; 0 for none yet
-        self.start, self.node = np.zeros((2, 1), np.int64)  # (rows,)
-        self.left = np.full((1, self.longest + 1), self.zero)  # [row, the prefix's width]
-        shape = (len(room), len(nodes.g.nonterminals), self.longest + 1)
-        self.right = np.full(shape, self.zero)  # [end, nonterminal, longest - its width]
-
-    def file(self, items: Items, width: int) -> bool:
-        if not self.best:
-            scaled = items.logp - self.rate * width
-            if np.abs(scaled).max(initial=0) > 330:
-                return False
-            items = items._replace(logp=np.exp(scaled))
-        done = self.nodes._nonterminals(items)
-        self.right[done.end, done.node, self.longest - width] = done.logp
-
-        # Few prefixes can begin at any one position, so rows are handed out as they turn up.
-        owner, node, value = self.nodes.waits.follow(items.node, items.logp)
-        start = items.start.take(owner)
-        fresh = np.flatnonzero(self.row_of[start, node] == 0)
-        self.row_of[start[fresh], node[fresh]] = len(self.start) + np.arange(len(fresh))
-        self.start = np.append(self.start, start[fresh])
-        self.node = np.append(self.node, node[fresh])
-        if len(self.start) > len(self.left):
-            more = 2 * len(self.start) - len(self.left)
-            self.left = np.pad(self.left, ((0, more), (0, 0)), constant_values=self.zero)
-        self.left[self.row_of[start, node], width] = value
-        return True
-
-    def joined(self, width: int) -> Items:
-        rows = 1 + np.flatnonzero(self.room.take(self.start[1:]) >= width)
-        start, node = self.start.take(rows), self.node.take(rows)
-        needs = (start + width) * self.right.shape[1] + self.nodes.right.take(node) - self.nodes.g.root
-        rights = self.right.reshape(-1, self.longest + 1)[:, self.longest - width + 1 : self.longest]
-        values = np.empty(len(rows))
-        step = 1 + 60_000 // width  # as many rows as the processor's cache holds
-        for first in range(0, len(rows), step):
-            part = slice(first, first + step)
-            left, right = self.left[rows[part], 1:width], rights[needs[part]]  # each (step, splits)
-            values[part] = np.add(left, right, out=left).max(1) if self.best else np.vecdot(left, right)
-        items = Items(start, start + width, node, values).take(np.flatnonzero(values > self.zero))
-        return items if self.best else items._replace(logp=np.log(items.logp) + self.rate * width)
-
-
 class Chart:
     """Every item over a batch of strings; `logp` holds each whole string's value.
 
@@ -1205,7 +729,8 @@ class Chart:
     any token at a cost of 1, and values are minus the least cost; items that cost over `budget` are dropped.
     """
 
-    def __init__(self, g: Grammar, strings: Sequence[Array], mode: Mode = "sum", budget: float = math.inf) -> None:
+    def __init__(self, g: Grammar, strings: Strings, mode: Mode = "sum", budget: float = math.inf) -> None:
+        strings = encoded(g, strings)
         if mode not in g.binarised:
             g.binarised[mode] = Binarised(g, mode)
         self.g = g
@@ -1267,12 +792,9 @@ class Chart:
 
     def extend(self, items: Items, symbols: Items, count: Array) -> Items:
         """Each item joined to each of the `symbols` that start where it ends; `count` tallies their starts."""
-        return self._extend(items, symbols, count, count.cumsum() - count)
-
-    def _extend(self, items: Items, symbols: Items, count: Array, before: Array) -> Items:
         row = self.nodes.row.take(items.node)
         many = count.take(items.end) * (row > 0)
-        first = before.take(items.end)
+        first = (count.cumsum() - count).take(items.end)
         column = self.nodes.column.take(symbols.node)
         cuts = np.arange(1 << 20, many.sum(), 1 << 20)  # a million pairs at a time
         if len(cuts):
@@ -1298,49 +820,34 @@ class Chart:
         layers = []
         for level in range(self.g.levels, 1, -1):
             count = np.bincount(symbols.start, minlength=len(self.tokens))
-            before = count.cumsum() - count
             layer = [symbols]
             for _ in range(self.g.arity[self.g.level[self.g.lhs] == level - 1].max() - 1):
-                layer.append(self._extend(layer[-1], symbols, count, before))
+                layer.append(self.extend(layer[-1], symbols, count))
             layers.append(layer)
             symbols = self.lifted(concat(layer))
         return [[symbols], *reversed(layers)]
 
     def by_width(self, leaves: Items) -> list[Items]:
-        """Any other grammar takes spans from short to long. Prefixes wait for the nonterminal they need next."""
+        """Any other grammar takes spans from short to long. Returns the items of each width, from 1."""
         longest = int(self.lengths.max())
         positions = len(self.tokens)
         self.reserve(longest * positions * len(self.g.nonterminals) // 4)  # a cell takes a quarter of an item's bytes
-        room = self.last[self.string] - np.arange(positions)
-        count = np.bincount(leaves.start, minlength=positions)
-        before = count.cumsum() - count
-        waiting: _Sparse | _Dense = _Sparse(self.nodes, room, self.best)
+        waiting = _Waiting(self.nodes, self.last[self.string] - np.arange(positions), self.best)
         found = [self.lifted(leaves)]
-        filed = 0
-        for width in range(2, longest + 1):
-            self.reserve(len(found[-1].node))
-
-            # Short spans show whether the chart is full. A change of tables files all the items again.
-            if width == 13 and isinstance(waiting, _Sparse) and self._is_full(waiting, found):
-                rate = (np.median(found[11].logp) - np.median(found[5].logp)) / 6
-                waiting, filed = _Dense(self.nodes, room, self.best, rate), 0
-            while filed < len(found):
-                filed += 1
-                if not waiting.file(found[filed - 1], filed):
-                    waiting, filed = _Sparse(self.nodes, room, self.best), 0
-
-            # An item of this width ends in a nonterminal or in a token.
-            prefixes = concat([waiting.joined(width), self._extend(found[-1], leaves, count, before)])
-            found.append(self._with_nonterminals(prefixes, width))
+        if _is_beside("exact"):  # it gets the same items faster where nearly every span has some
+            _beside("exact")._widen_if_full(self, found, leaves, waiting)
+        self._widen(found, leaves, waiting, longest)
         return found
 
-    def _is_full(self, waiting: _Sparse, found: list[Items]) -> bool:
-        """Whether dense rows would be a quarter full, with a guess at their size within the limit."""
-        longest = int(self.lengths.max())
-        rows = len(np.unique(waiting.target))
-        fits = max(4 * rows * longest, len(self.tokens) * self.nodes.size) < MAX_CHART
-        has_rate = len(found[5].node) > 0 and len(found[11].node) > 0
-        return longest > 24 and fits and has_rate and len(waiting.target) > rows * len(found) / 4
+    def _widen(self, found: list[Items], leaves: Items, waiting: Any, until: int) -> None:
+        """Add the items of each further width to `found`. An item ends in a nonterminal or in a token."""
+        count = np.bincount(leaves.start, minlength=len(self.tokens))
+        for width in range(len(found) + 1, until + 1):
+            for items in found[waiting.filed :]:
+                waiting.file(items)
+            prefixes = concat([waiting.joined(width), self.extend(found[-1], leaves, count)])
+            self.reserve(len(found[-1].node))
+            found.append(self._with_nonterminals(prefixes, width))
 
     def _with_nonterminals(self, prefixes: Items, width: int) -> Items:
         """`lifted`, for distinct prefixes of one width. Unless something can be empty, that needs no sort."""
@@ -1354,11 +861,7 @@ class Chart:
 
 
 def over_charts(
-    g: Grammar,
-    strings: Sequence[Array],
-    read: Callable[[Chart], Iterable[Any]],
-    mode: Mode = "sum",
-    budget: float = math.inf,
+    g: Grammar, strings: Strings, read: Callable[[Chart], Iterable[Any]], mode: Mode = "sum", budget: float = math.inf
 ) -> list[Any]:
     """One result a string, from `read` on the charts of batches of like length, on several threads."""
 
@@ -1371,6 +874,7 @@ def over_charts(
         return work(batch[: len(batch) // 2]) + work(batch[len(batch) // 2 :])
 
     keep_heap()
+    strings = encoded(g, strings)
     order = sorted(range(len(strings)), key=lambda k: -len(strings[k]))  # the longest first: a refusal comes at once
     batches: list[list[int]] = []
     load = math.inf
@@ -1388,14 +892,236 @@ def over_charts(
     return [results[k] for k in range(len(strings))]
 
 
-def log2p(g: Grammar, strings: Sequence[Array]) -> Array:
+def log2p(g: Grammar, strings: Strings) -> Array:
     """Each string's log2 probability, summed over its trees; -inf if it is not in the language."""
     logp = np.array(over_charts(g, strings, lambda chart: chart.logp))
     return logp.clip(max=0) / math.log(2)  # a sum that should be 1 can round to more
 
 
-def valid(g: Grammar, strings: Sequence[Array]) -> Array:
+def valid(g: Grammar, strings: Strings) -> Array:
     return np.isfinite(log2p(g, strings))
+
+
+# ------------------------------------------------------------------------------------------- files
+
+TOKEN = re.compile(
+    r"""(?P<comment>\#.*) | (?P<arrow>\|->|-->|->|→|↦|::=) | (?P<bar>\|)
+    | \[\s*(?P<weight>[-+−]?[\d.,][-+\deE.,/%]*)\s*\]
+    | (?P<quoted>\"\"\".+?\"\"\"(?!") | '[^']*' | "[^"]*" | ‘[^’]*’ | “[^”]*”)
+    | (?P<bare><[^\s<>|][^<>|]*(?<!\s-)> | (?:(?!-?->|→|↦|::=)[^\s|'"‘“\[\#])+ (?:'+(?=[\s|\[→]|->|$))? | \[)
+    | (?P<stray>\S)""",
+    re.X,
+)
+_Tokens = list[tuple[str, str]]  # each is (its group in TOKEN, its text)
+
+
+class _Line(NamedTuple):
+    where: str
+    tokens: _Tokens
+    text: str  # without the comment
+    comment: str | None
+
+
+class _Rule(NamedTuple):
+    """One alternative, as it is written."""
+
+    lhs: str  # 'x in the bag of the terminal x
+    rhs: tuple[str, ...]  # 'x was quoted
+    weight: float | None
+    where: str
+
+
+def read_lines(path: str | Path) -> Iterator[str]:
+    """The lines of a UTF-8 file, or of standard input for `-`."""
+    source = sys.stdin.fileno() if path == "-" else path
+    with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=path != "-") as file:
+        for number, line in enumerate(file, 1):
+            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+                raise GrammarError(f"{path}:{number}: the file is not UTF-8: save it as UTF-8")
+            yield line
+
+
+def read_strings(g: Grammar, path: str | Path, chunk: int = 4096) -> Iterator[list[tuple[int, str, Array]]]:
+    """A file's strings as (line number, text, ids), a chunk at a time. Blank lines are skipped."""
+
+    def read(number: int, line: str) -> tuple[int, str, Array]:
+        if len(string := g.encode(line)) > g.max_length:
+            raise GrammarError(f"{path}:{number}: the string has {len(string):,} tokens; the limit is {g.max_length:,}")
+        return number, line, string
+
+    blank = re.compile(r"\s*" if "," in g.ids else r"[\s,]*")  # a spreadsheet saves an empty row as commas
+    rows = (read(number, line) for number, line in enumerate(read_lines(path), 1) if not blank.fullmatch(line))
+    while part := list(islice(rows, chunk)):
+        yield part
+
+
+def _lines(text: str, name: str) -> list[_Line]:
+    lines = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        found = list(TOKEN.finditer(line))
+        comment = found.pop()[0][1:] if found and found[-1].lastgroup == "comment" else None
+        if tokens := [(str(m.lastgroup), m[str(m.lastgroup)]) for m in found]:
+            lines.append(_Line(f"{name}:{number}", tokens, line[: found[-1].end()], comment))
+    return lines
+
+
+def alternatives(tokens: _Tokens, where: str) -> Iterator[tuple[tuple[str, ...], float | None]]:
+    """The right sides in what follows an arrow, each with its weight if it has one."""
+    rhs: list[str] = []
+    weight = None
+    for kind, text in [*tokens, ("bar", "|")]:
+        if kind == "bar":
+            yield tuple(rhs), weight
+            rhs = []
+            weight = None
+        elif kind in ("arrow", "stray"):
+            cause = "a second arrow: write one rule a line" if kind == "arrow" else "a quote is not closed"
+            raise GrammarError(f"{where}: {cause}")
+        elif weight is not None:
+            raise GrammarError(f"{where}: {text} follows a weight: a weight ends its alternative")
+        elif kind == "weight":
+            top, slash, bottom = text.replace("−", "-").partition("/")
+            try:
+                weight = float(top) / float(bottom if slash else 1)
+            except (ValueError, ZeroDivisionError):
+                cause = "has a decimal comma: write a point" if "," in text else "is not a number"
+                raise GrammarError(f"{where}: the weight [{text}] {cause}") from None
+            if not 0 <= weight < 1e300:
+                raise GrammarError(f"{where}: the weight [{text}] is {'negative' if weight < 0 else 'too large'}")
+        elif kind == "quoted":
+            terminal = text[3:-3] if text.startswith('"""') else text[1:-1]
+            if re.search(r"\s", terminal):
+                raise GrammarError(f"{where}: {text} holds a space, which separates symbols: split it or use _")
+            rhs += ["'" + terminal] if terminal else []
+        elif text not in ("ε", "ϵ"):
+            rhs.append(text)
+
+
+def _rules(lines: list[_Line]) -> tuple[list[_Rule], tuple[str, str] | None]:
+    """The alternatives in these lines, and any start symbol with its place."""
+    rules: list[_Rule] = []
+    start = None
+    for where, tokens, text, _ in lines:
+        kinds, words = zip(*tokens, strict=True)
+        if words[:-1] in (("%start",), ("%", "start")) and kinds[-1] == "bare":
+            start = (words[-1], where)
+            continue
+        if words[0] == "%bag" and kinds[1:3] == ("quoted", "arrow") and len(words[1]) > 2:
+            (lhs,), _ = next(alternatives(tokens[1:2], where))
+        elif kinds[:2] == ("bare", "arrow") and words[0] not in ("ε", "ϵ", "%bag"):
+            lhs = words[0]
+        elif not rules or kinds[0] != "bar":  # a bar goes on with the symbol above
+            expected = "a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S"
+            raise GrammarError(f"{where}: expected {expected}; got {text.strip()[:40]!r}")
+        body = tokens[1:] if kinds[0] == "bar" else tokens[kinds.index("arrow") + 1 :]
+        for rhs, weight in alternatives(body, where):
+            if lhs[0] == "'" and [b[0] for b in rhs] != ["'"]:
+                raise GrammarError(f"{where}: each alternative of a bag is one quoted token")
+            rules.append(_Rule(lhs, rhs, weight, where))
+    return rules, start
+
+
+def _build(written: list[_Rule], start: tuple[str, str] | None, name: str) -> Grammar:
+    """The grammar of these rules, in which whatever has no rule is a terminal."""
+    first = {rule.lhs: rule for rule in reversed(written)}
+    table: Rules = {}
+    for a, rhs, weight, where in written:
+        if (weight is None) != (first[a].weight is None):
+            raise GrammarError(f"{where}: only some rules of {a} have weights: weight all of them or none")
+        rhs = tuple(b if b[0] == "'" or b in first else "'" + b for b in rhs)
+        weights = table.setdefault(a, {})
+        weights[rhs] = weights.get(rhs, 0) + (1 if weight is None else weight)
+    if idle := [a for a in table if not any(table[a].values())]:
+        raise GrammarError(f"{first[idle[0]].where}: every weight of {idle[0]} is 0")
+
+    rules = {a: normalised(table[a]) for a in table if a[0] != "'"}
+    bags = {a[1:]: {rhs[0][1:]: weight for rhs, weight in table[a].items()} for a in table if a[0] == "'"}
+    if not rules:
+        raise GrammarError(f"{name}:1: no rules found")
+    if start and start[0] not in rules:
+        raise GrammarError(f"{start[1]}: the start symbol {start[0]} has no rule")
+    if len(rules) <= MAX_NONTERMINALS and (stuck := rules.keys() - finishing(rules)):
+        a = [a for a in rules if a in stuck][-1]  # symbols are mostly defined top down, so the last is the cause
+        raise GrammarError(f"{first[a].where}: {a} can never finish: give it a rule that ends in terminals")
+    return Grammar(rules, start[0] if start else None, bags, name)
+
+
+def _parse_own(text: str, name: str) -> Grammar:
+    """Our own notation. Whatever means something else in another is refused."""
+    lines = _lines(text, name)
+    written, start = _rules(lines)
+    rules = [rule for rule in written if rule.lhs[0] != "'"]
+    defined = {rule.lhs for rule in rules}
+    symbols = defined.union(*(rule.rhs for rule in rules))
+    for where, tokens, _, comment in lines:
+        is_class = any(kind == "weight" and re.match(r"0\d", word) for kind, word in tokens)  # EBNF's [01]
+        is_remark = comment is None or ("|" not in comment and any(map(str.isalpha, set(comment.split()) - symbols)))
+        if is_class or not is_remark or ("arrow", "::=") in tokens or tokens[-1][0] == "arrow":
+            raise GrammarError(f"{where}: this line has two readings: write it as in S -> A 'b' [3] | ε [1]  # remark")
+
+    # Terminals need no quotes if they are small words or numbers, and the nonterminals have capitals.
+    is_quoted = any(b[0] == "'" for b in symbols)
+    has_capitals = all(re.fullmatch(r"[A-Z]\w*", rule.lhs) and rule.rhs != (rule.lhs,) for rule in rules)
+    has_numbers = any(b.isdigit() for rule in rules for b in rule.rhs[:-1] or rule.rhs)  # where no weight can stand
+    for a, rhs, weight, where in rules:
+        if not rhs and (weight or 0) >= 10 and [rule.lhs for rule in rules].count(a) == 1:
+            raise GrammarError(f"{where}: [{weight:g}] alone may be a class of digits: write ε for the empty string")
+        for b in (b for b in rhs if b[0] != "'" and b not in defined):
+            is_plain = re.fullmatch("[a-z][a-z0-9]*", b) or (has_numbers and b.isdecimal())
+            is_empty = len(rhs) == 1 and re.fullmatch("e|eps|(var)?epsilon|empty|lambda|nil|null|none|nothing", b)
+            if is_quoted or not has_capitals or not is_plain or is_empty:
+                raise GrammarError(f"{where}: {b} has no rule: mend its spelling, or quote the terminals")
+    return _build(written, start, name)
+
+
+def parse(text: str, name: str = "grammar", notation: str | None = None) -> Grammar:
+    """Read a grammar. Our notation is NLTK's, and formats.py reads the others; see docs/grammars.md."""
+    text = unicodedata.normalize("NFC", text).lstrip("\ufeff")
+    if notation and notation != "nltk":
+        return _beside("formats").read(text, name, notation=notation)
+    try:
+        return _parse_own(text, name)
+    except GrammarError as error:
+        if not _is_beside("formats"):
+            raise GrammarError(f"{error}. For other notations, copy formats.py from nanoCFG beside cfg.py") from None
+    return _beside("formats").read(text, name, notation=notation)
+
+
+def load(name: str | Path, mean_length: float | None = None, notation: str | None = None) -> Grammar:
+    """A built-in grammar, in any letter case, or a grammar file. With `mean_length`, its weights are tilted to that."""
+    built_in = {path.stem: path for path in sorted((Path(__file__).parent / "grammars").glob("*.cfg"))}
+    key = str(name).lower()
+    if key in built_in:
+        g = parse("".join(read_lines(built_in[key])), key, notation)
+    elif name != "-" and (not Path(name).exists() or Path(name).is_dir()):
+        known = ", ".join(built_in) or "those in nanoCFG's grammars/, copied beside cfg.py"
+        raise GrammarError(f"no grammar {str(name)!r}: give a file, or one of {known}")
+    else:
+        by_extension = {".gbnf": "gbnf", ".lark": "lark"}.get(Path(key).suffix)
+        g = parse("".join(read_lines(name)), str(name), notation or by_extension)
+        if g.unreachable:
+            warnings.warn(f"{name}: {g.start} never reaches {', '.join(g.unreachable)}", stacklevel=2)
+    return g if mean_length is None else _beside("lengths").tilt(g, mean_length)
+
+
+def to_text(g: Grammar) -> str:
+    """The grammar as a file that `parse` reads back to an equal grammar."""
+
+    def spell(b: str) -> str:
+        quote = "'" if "'" not in b[1:] else '"' if '"' not in b else '"""'
+        return quote + b[1:] + quote if b[0] == "'" else b
+
+    def lines(left: str, options: dict[tuple[str, ...], float]) -> str:
+        uniform = set(options.values()) == {1 / len(options)}
+        parts = []
+        for rhs, p in options.items():
+            weight = [] if uniform else [f"[{np.format_float_positional(p)}]"]
+            parts.append(" ".join([*map(spell, rhs), *weight]) or "ε")
+        return f"{left} -> " + (" | " if len(parts) <= 8 else f"\n{left} -> ").join(parts) + "\n"
+
+    start = "" if g.start == next(iter(g.rules)) else f"%start {g.start}\n"
+    bags = [lines("%bag " + spell("'" + t), {("'" + o,): p for o, p in bag.items()}) for t, bag in g.bags.items()]
+    return "".join([start, *(lines(a, options) for a, options in g.rules.items()), *bags])
 
 
 # ------------------------------------------------------------------------------------ command line
@@ -1409,7 +1135,7 @@ def verdict(g: Grammar, number: int, line: str, ids: Array, /, **results: Any) -
 
 
 def show_command(s: Settings) -> None:
-    g = load(s.grammar, s.mean_length)
+    g = load(s.grammar, s.mean_length, s.notation)
     print(to_text(g), end="")
     print(f"# rules: {sum(map(len, g.rules.values()))}; nonterminals: {len(g.rules)}; terminals: {len(g.terminals)}")
     shape = f"sizes by level: {' '.join(map(str, np.bincount(g.level)[1:]))}" if g.layered else "not layered"
@@ -1436,44 +1162,75 @@ def _labelled(g: Grammar, string: Array, labels: Labels) -> str:
     return json.dumps(row, ensure_ascii=False)
 
 
-def sample_command(s: Settings) -> None:
-    g = load(s.grammar, s.mean_length)
-    rng = np.random.default_rng(s.seed)
+def _chunks(g: Grammar, n: int, length: int | None, rng: np.random.Generator) -> Iterator[list[Array]]:
+    """n strings in chunks. Whole chunks are drawn, so that more samples extend fewer."""
+    if length is None:
+        size = _chunk_size(g)
+        draw = partial(sample, g, size, rng)
+    else:
+        size = max(1, 20_000 // (max(length, 0) + 1))
+        draw = partial(_beside("conditional").ByLength(g, length).sample, [length] * size, rng)
+    return (draw()[: n - done] for done in range(0, n, size))
 
-    # Always draw whole chunks, so that more samples extend fewer. A chunk is bounded in tokens and in nodes.
-    if s.length is None:
-        chunk = max(1, int(min(50_000 / (g.mean_length + 1), 1_000_000 / g.counts.sum())))
-        draw = partial(sample, g, chunk, rng)
-    elif s.labels:
-        raise GrammarError("--length gives strings without trees: exact.py parse finds their likeliest")
-    else:
-        sampler = _beside("conditional").ByLength(g, s.length)
-        chunk = max(1, 20_000 // (s.length + 1))
-        draw = partial(sampler.sample, [s.length] * chunk, rng)
-    counts = [min(chunk, s.num_samples - done) for done in range(0, s.num_samples, chunk)]
-    if s.tokens:
-        bos = len(g.columns)
-        if s.labels or bos >= 1 << 16:
-            raise GrammarError("--tokens writes no labels, and at most 65,534 distinct tokens")
-        with open(s.tokens, "wb") as file:
-            for n in counts:
-                parts = [part for string in draw()[:n] for part in ([bos], string, [0])]
-                file.write(np.concatenate(parts).astype("<u2").tobytes())
-        print(f"{s.tokens}: vocab_size {bos + 1}, EOS is 0, BOS is {bos}", file=sys.stderr)
-    elif s.labels:
-        for n in counts:
-            strings, trees = sample_trees(g, chunk, rng)
-            for string, labels in zip(strings[:n], trees.labels(g).split(trees.lengths), strict=False):
+
+def _chunk_size(g: Grammar) -> int:
+    return max(1, int(min(50_000 / (g.mean_length + 1), 1_000_000 / g.counts.sum())))  # bounded in tokens and in nodes
+
+
+def _write_ids(g: Grammar, chunks: Iterator[list[Array]], path: str | Path) -> None:
+    """BOS, a string, EOS and so on, as the uint16 that nanoGPT reads."""
+    bos = len(g.columns)
+    if bos >= 1 << 16:
+        raise GrammarError(f"{path}: uint16 holds at most 65,534 distinct tokens")
+    with open(path, "wb") as file:
+        for strings in chunks:
+            parts = [part for string in strings for part in ([bos], string, [0])]
+            file.write(np.concatenate(parts).astype("<u2").tobytes())
+        print(f"{path}: {file.tell() // 2:,} ids; vocab_size {bos + 1}, EOS is 0, BOS is {bos}", file=sys.stderr)
+
+
+def sample_command(s: Settings) -> None:
+    g = load(s.grammar, s.mean_length, s.notation)
+    rng = np.random.default_rng(s.seed)
+    n = 10 if s.num_samples is None else s.num_samples
+    if s.labels and (s.tokens or s.length is not None):
+        raise GrammarError("--tokens and --length give strings without trees: exact.py parse finds their likeliest")
+    if s.labels:
+        for done in range(0, n, size := _chunk_size(g)):
+            strings, trees = sample_trees(g, size, rng)
+            for string, labels in zip(strings[: n - done], trees.labels(g).split(trees.lengths), strict=False):
                 print(_labelled(g, string, labels))
+    elif s.tokens:
+        _write_ids(g, _chunks(g, n, s.length, rng), s.tokens)
     else:
-        for n in counts:
-            print("\n".join(map(g.decode, draw()[:n])))
+        for strings in _chunks(g, n, s.length, rng):
+            print("\n".join(map(g.decode, strings)))
+
+
+def _prepare_command(s: Settings) -> None:
+    if not s.out_dir or s.num_samples == 0:
+        raise GrammarError("prepare needs a folder and some strings, as in --out_dir data/mine --num_samples 100000")
+    g = load(s.grammar, s.mean_length, s.notation)
+    n = s.num_samples or 100_000
+    train = _chunks(g, n, s.length, np.random.default_rng(s.seed))
+    val = _chunks(g, max(n // 10, 1000), s.length, random_stream(s.seed, "val.bin"))
+    folder = Path(s.out_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_ids(g, train, folder / "train.bin")
+    _write_ids(g, val, folder / "val.bin")
+
+    # nanoGPT's sample.py prompts with a newline, and prints the `itos` of each id. So it writes a string a line.
+    bos = len(g.columns)
+    stoi = {EOS: 0, **g.ids, "\n": bos}
+    itos = {0: "\n", **{i: token + " " for token, i in g.ids.items()}, bos: ""}
+    meta = {"vocab_size": bos + 1, "stoi": stoi, "itos": itos, "grammar": to_text(g)}
+    (folder / "meta.pkl").write_bytes(pickle.dumps(meta))
 
 
 def check_command(s: Settings) -> None:
     if len(s.input) != 1:
         raise GrammarError("check takes one --input file, since its results are numbered by line")
-    g = load(s.grammar, s.mean_length)
+    g = load(s.grammar, s.mean_length, s.notation)
     good = total = 0
     for rows in read_strings(g, s.input[0]):
         verdicts = []
@@ -1486,40 +1243,56 @@ def check_command(s: Settings) -> None:
     print(f"{good:,} of {total:,} strings are valid", file=sys.stderr)
 
 
-def _print_new(g: Grammar, s: Settings) -> None:
+def _new_grammar_command(add_on: str, function: str, s: Settings) -> None:
+    g = getattr(_beside(add_on), function)(s)
     print(to_text(g if s.mean_length is None else _beside("lengths").tilt(g, s.mean_length)), end="")
 
 
-def _random_command(s: Settings) -> None:
-    if s.rhm:
-        if len(s.rhm) != 4:
-            raise GrammarError("--rhm takes four numbers, v m s L, as in --rhm 16 4 2 3")
-        _print_new(Grammar(_beside("families").random_hierarchy(*s.rhm, s.seed)), s)
+def _flags(settings: type, commands: Iterable[str], argv: Sequence[str] | None) -> dict[str, Any]:
+    """The command and the settings that were given, for a copy of this file without our configurator.py."""
+    about = sys.modules[settings.__module__].__doc__
+    parser = argparse.ArgumentParser(None, argparse.SUPPRESS, about, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("command", choices=list(commands))
+    for key, kind in get_type_hints(settings).items():
+        inner = get_args(kind) or (kind,)  # int for int | None and tuple[int, ...]
+        options: dict[str, Any] = {"type": inner[0], "nargs": "+" if get_origin(kind) is tuple else None}
+        if kind is bool:
+            options = {"type": lambda word: bool(["false", "true"].index(word.lower())), "nargs": "?", "const": True}
+        elif get_origin(kind) is Literal:
+            options = {"choices": inner}
+        parser.add_argument(f"--{key}", default=argparse.SUPPRESS, **options)
+    return vars(parser.parse_args(argv))
+
+
+def _run(settings: type, commands: dict[str, Any], argv: Sequence[str] | None) -> None:
+    """Run a command. nanoGPT has a configurator.py too, which runs as it is imported: so read before importing."""
+    spec = importlib.util.find_spec(f"{__package__}.configurator" if __package__ else "configurator")
+    if spec and spec.origin and b"class Mistake(" in Path(spec.origin).read_bytes():
+        importlib.import_module(spec.name).run(settings, commands, argv)
         return
-    shape = (s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols)
-    _print_new(Grammar(_beside("families").layered(*shape, s.seed)), s)
-
-
-def _induce_command(s: Settings) -> None:
-    treebank = _beside("treebank")
-    rules = treebank.count_rules({path: read_lines(path) for path in s.input}, s.words)
-    _print_new(Grammar(treebank.prune(rules, s.min_count, finishing)), s)
-
-
-def _bags_command(s: Settings) -> None:
-    g = load(s.grammar)
-    bags = _beside("families").bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, read_lines)
-    _print_new(Grammar(g.rules, g.start, bags, g.name), s)
+    flags = _flags(settings, commands, argv)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        commands[flags.pop("command")](settings(**flags))
+    except BrokenPipeError:  # as in `cfg.py sample | head`
+        os._exit(0)
+    except (GrammarError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = {"show": show_command, "sample": sample_command, "check": check_command}
-    commands |= {"random": _random_command, "induce": _induce_command, "bags": _bags_command}
-    _beside("configurator").run(Settings, commands, argv)
+    commands = {
+        "show": show_command,
+        "sample": sample_command,
+        "check": check_command,
+        "prepare": _prepare_command,
+        "random": partial(_new_grammar_command, "families", "_random"),
+        "induce": partial(_new_grammar_command, "treebank", "_induce"),
+        "bags": partial(_new_grammar_command, "families", "_with_bags"),
+    }
+    _run(Settings, commands, argv)
 
 
 if __name__ == "__main__":
-    sys.modules.setdefault(
-        "cfg" if not __package__ else f"{__package__}.cfg", sys.modules[__name__]
-    )  # not a second copy
+    sys.modules.setdefault(f"{__package__}.cfg" if __package__ else "cfg", sys.modules[__name__])  # not a second copy
     main()

@@ -6,6 +6,7 @@ python exact.py edits --grammar cfg3f --input strings.txt
 python exact.py masked --grammar cfg3f --input strings.txt     where some tokens are <mask>
 """
 
+import contextlib
 import json
 import math
 import os
@@ -22,9 +23,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING or not __package__:
-    import cfg, configurator
+    import cfg
 else:
-    from . import cfg, configurator
+    from . import cfg
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Settings:
     grammar: str = "demo"  # a built-in name, or the path of a grammar file
     input: str = "-"  # a file with a string on each line; - is standard input
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
+    notation: str | None = None  # of the grammar file, if that is in doubt: nltk, gbnf, lark, iso, w3c or ebnf
 
 
 Array = np.ndarray
@@ -171,7 +173,7 @@ def read_rows(chart: cfg.Chart) -> list[Array]:
     return [rows[first : first + count] for first, count in zip(chart.first.tolist(), counts.tolist(), strict=True)]
 
 
-def next_rows(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
+def next_rows(g: cfg.Grammar, strings: cfg.Strings) -> list[Array]:
     """For each string or prefix, P(next token | the first i tokens) for i = 0 ... length, over `g.columns`.
 
     The rows stop with the one that gives the next token probability 0.
@@ -181,7 +183,7 @@ def next_rows(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
     return cfg.over_charts(g, strings, read_rows)
 
 
-def next_symbols(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
+def next_symbols(g: cfg.Grammar, strings: cfg.Strings) -> list[Array]:
     """For each string or prefix, whether each symbol can begin after its first i tokens: (length + 1, symbols)."""
 
     def read(chart: cfg.Chart) -> list[Array]:
@@ -211,13 +213,14 @@ class Worker:
         self._process: Any = None  # started by the first request
         self._closed = False
 
-    def next_rows(self, strings: Sequence[Array]) -> list[Array]:
+    def next_rows(self, strings: cfg.Strings) -> list[Array]:
+        strings = cfg.encoded(self.g, strings)
         try:
             if self._process is None:
                 self._start()
             if self._closed:
                 self.close()
-            pickle.dump(list(strings), self._process.stdin)
+            pickle.dump(strings, self._process.stdin)
             self._process.stdin.flush()
             answer = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
@@ -348,7 +351,7 @@ def best_trees(chart: cfg.Chart) -> cfg.Trees:
     return cfg.assemble(g, generations)
 
 
-def over_trees(g: cfg.Grammar, strings: Sequence[Array], read: Callable[[cfg.Trees], Iterator[Any]]) -> list[Any]:
+def over_trees(g: cfg.Grammar, strings: cfg.Strings, read: Callable[[cfg.Trees], Iterator[Any]]) -> list[Any]:
     def spread(chart: cfg.Chart) -> list[Any]:
         results = read(best_trees(chart))
         return [next(results) if logp > -np.inf else None for logp in chart.logp]
@@ -356,7 +359,7 @@ def over_trees(g: cfg.Grammar, strings: Sequence[Array], read: Callable[[cfg.Tre
     return cfg.over_charts(g, strings, spread, "best")
 
 
-def parse(g: cfg.Grammar, strings: Sequence[Array]) -> list[list[Any] | None]:
+def parse(g: cfg.Grammar, strings: cfg.Strings) -> list[list[Any] | None]:
     """Each string's most probable tree as nested lists, [symbol, child, ...], or None if it is invalid."""
 
     def nest(trees: cfg.Trees) -> Iterator[list[Any]]:
@@ -368,8 +371,8 @@ def parse(g: cfg.Grammar, strings: Sequence[Array]) -> list[list[Any] | None]:
     return over_trees(g, strings, nest)
 
 
-def parse_labels(g: cfg.Grammar, strings: Sequence[Array]) -> list[cfg.Labels | None]:
-    """The labels of each string's most probable tree, or None if it is invalid."""
+def parse_labels(g: cfg.Grammar, strings: cfg.Strings) -> list[cfg.Labels | None]:
+    """Each token's ancestors and boundaries in its string's most probable tree; None for an invalid string."""
     return over_trees(g, strings, lambda trees: iter(trees.labels(g).split(trees.lengths)))
 
 
@@ -449,7 +452,7 @@ def given_prefix(chart: cfg.Chart) -> tuple[Array, Array]:
     return ancestor, boundary
 
 
-def posteriors(g: cfg.Grammar, strings: Sequence[Array], prefix: bool = False) -> list[Posterior]:
+def posteriors(g: cfg.Grammar, strings: cfg.Strings, prefix: bool = False) -> list[Posterior]:
     """Each token's ancestors and boundaries given the whole string or, with `prefix`, the tokens up to it.
 
     Where what is given is impossible, every probability is 0.
@@ -469,18 +472,29 @@ def posteriors(g: cfg.Grammar, strings: Sequence[Array], prefix: bool = False) -
 MASK = "<mask>"
 
 
-def masked_rows(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
-    """In these strings id 0 is a masked token. For each such token, its distribution given all that are not masked.
+def _require_tokens_or_masks(g: cfg.Grammar, line: str, where: str) -> None:
+    """A mistyped token would get id 0, as a mask does."""
+    if strangers := [word for word in g.split(line) if word not in g.ids and word != MASK]:
+        raise cfg.GrammarError(f"{where}: {strangers[0]} is neither a token nor {MASK}")
+
+
+def masked_rows(g: cfg.Grammar, strings: cfg.Strings) -> list[Array]:
+    """For each masked token, its distribution given all that are not masked. A mask is id 0, or <mask> in text.
 
     Each result is (masked tokens, columns), and all 0 if no valid string fits. With levels it takes one chart a string,
     and without them one for each masked token and terminal.
     """
+    ids = cfg.encoded(g, strings)
+    for number, string in enumerate(strings, 1):
+        if np.asarray(string).dtype.kind == "U":
+            _require_tokens_or_masks(g, string if isinstance(string, str) else " ".join(string), f"string {number}")
+
     # An implicit grammar does the work: each terminal may also show as a mask, or as its own name.
     bags = {t: g.bags.get(t, {t: 1.0}) | {" mask": 1.0, f" {t} itself": 1.0} for t in g.terminals}
     hidden = cfg.Grammar(g.rules, g.start, bags, g.name)
     translate = np.array([hidden.ids[token] for token in (" mask", *g.tokens)])
-    seen = [translate[string] for string in strings]
-    places = [np.flatnonzero(string == 0) for string in strings]
+    seen = [translate[string] for string in ids]
+    places = [np.flatnonzero(string == 0) for string in ids]
 
     if g.layered:
         by_terminal = [p.ancestor[at, : g.root] for p, at in zip(posteriors(hidden, seen), places, strict=True)]
@@ -498,8 +512,9 @@ def masked_rows(g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
 # ----------------------------------------------------------------------------------- substitutions
 
 
-def substitutions(g: cfg.Grammar, strings: Sequence[Array]) -> Array:
+def substitutions(g: cfg.Grammar, strings: cfg.Strings) -> Array:
     """The fewest tokens to replace so that each string is valid; infinite if none of its length is."""
+    strings = cfg.encoded(g, strings)
     lengths = np.array([len(string) for string in strings])
     cost = np.where(cfg.valid(g, strings), 0, np.inf)
     budget = 1
@@ -513,12 +528,94 @@ def substitutions(g: cfg.Grammar, strings: Sequence[Array]) -> Array:
     return cost
 
 
+# ------------------------------------------------------------------------------------- full charts
+# In a treebank grammar nearly every span has items, and a table finds them faster than cfg.py's list does.
+
+_TRIAL = 12  # the widths that show whether a chart is full
+
+
+class _Dense:
+    """`cfg._Waiting` as a table, in which a sum over splits is the dot product of two rows.
+
+    Sums are of plain probabilities over exp(rate * width). `file` refuses any whose products could underflow.
+    """
+
+    def __init__(self, nodes: cfg.Binarised, room: Array, best: bool, rate: float) -> None:
+        self.nodes = nodes
+        self.room = room
+        self.best = best
+        self.rate = rate
+        self.filed = 0
+        self.zero = -np.inf if best else 0.0
+        self.longest = int(room.max())
+        self.row_of = np.zeros((len(room), nodes.size), np.int32)  # by the start and node to be made; 0 for none yet
+        self.start, self.node = np.zeros((2, 1), np.int64)  # (rows,)
+        self.left = np.full((1, self.longest + 1), self.zero)  # [row, the prefix's width]
+        shape = (len(room), len(nodes.g.nonterminals), self.longest + 1)
+        self.right = np.full(shape, self.zero)  # [end, nonterminal, longest - its width]
+
+    def file(self, items: cfg.Items) -> None:
+        width = self.filed = self.filed + 1
+        if not self.best:
+            scaled = items.logp - self.rate * width
+            if np.abs(scaled).max(initial=0) > 330:
+                raise FloatingPointError
+            items = items._replace(logp=np.exp(scaled))
+        done = self.nodes._nonterminals(items)
+        self.right[done.end, done.node, self.longest - width] = done.logp
+
+        # Few prefixes can begin at any one position, so rows are handed out as they turn up.
+        owner, node, value = self.nodes.waits.follow(items.node, items.logp)
+        start = items.start.take(owner)
+        fresh = np.flatnonzero(self.row_of[start, node] == 0)
+        self.row_of[start[fresh], node[fresh]] = len(self.start) + np.arange(len(fresh))
+        self.start = np.append(self.start, start[fresh])
+        self.node = np.append(self.node, node[fresh])
+        if len(self.start) > len(self.left):
+            more = 2 * len(self.start) - len(self.left)
+            self.left = np.pad(self.left, ((0, more), (0, 0)), constant_values=self.zero)
+        self.left[self.row_of[start, node], width] = value
+
+    def joined(self, width: int) -> cfg.Items:
+        rows = 1 + np.flatnonzero(self.room.take(self.start[1:]) >= width)
+        start, node = self.start.take(rows), self.node.take(rows)
+        needs = (start + width) * self.right.shape[1] + self.nodes.right.take(node) - self.nodes.g.root
+        rights = self.right.reshape(-1, self.longest + 1)[:, self.longest - width + 1 : self.longest]
+        values = np.empty(len(rows))
+        step = 1 + 60_000 // width  # as many rows as the processor's cache holds
+        for first in range(0, len(rows), step):
+            part = slice(first, first + step)
+            left, right = self.left[rows[part], 1:width], rights[needs[part]]  # each (step, splits)
+            values[part] = np.add(left, right, out=left).max(1) if self.best else np.vecdot(left, right)
+        items = cfg.Items(start, start + width, node, values).take(np.flatnonzero(values > self.zero))
+        return items if self.best else items._replace(logp=np.log(items.logp) + self.rate * width)
+
+
+def _widen_if_full(chart: cfg.Chart, found: list[cfg.Items], leaves: cfg.Items, waiting: cfg._Waiting) -> None:
+    """Take `Chart.by_width` as far as a table pays and is safe. The list does whatever is left."""
+    longest = int(chart.lengths.max())
+    if longest <= 2 * _TRIAL:
+        return
+    chart._widen(found, leaves, waiting, _TRIAL)
+
+    # The table must fit, and its rows must be a quarter full.
+    rows = len(np.unique(waiting.target))
+    fits = max(4 * rows * longest, len(chart.tokens) * chart.nodes.size) < cfg.MAX_CHART
+    is_full = len(waiting.target) > rows * _TRIAL / 4
+    half = _TRIAL // 2
+    shorter, longer = found[half - 1].logp, found[_TRIAL - 1].logp
+    if fits and is_full and len(shorter) and len(longer):
+        rate = (np.median(longer) - np.median(shorter)) / half  # what one more token costs
+        with contextlib.suppress(FloatingPointError):
+            chart._widen(found, leaves, _Dense(chart.nodes, waiting.room, chart.best, rate), longest)
+
+
 # ------------------------------------------------------------------------------------ command line
 
 
 def command(results: Callable[[cfg.Grammar, list[Array]], list[dict[str, Any]]]) -> Callable[[Settings], None]:
     def run(s: Settings) -> None:
-        g = cfg.load(s.grammar, s.mean_length)
+        g = cfg.load(s.grammar, s.mean_length, s.notation)
         for rows in cfg.read_strings(g, s.input, chunk=max(16, 4096 // len(g.columns))):
             for row, result in zip(rows, results(g, [string for _, _, string in rows]), strict=True):
                 print(cfg.verdict(g, *row, **result))
@@ -527,11 +624,10 @@ def command(results: Callable[[cfg.Grammar, list[Array]], list[dict[str, Any]]])
 
 
 def _masked_command(s: Settings) -> None:
-    g = cfg.load(s.grammar, s.mean_length)
+    g = cfg.load(s.grammar, s.mean_length, s.notation)
     for rows in cfg.read_strings(g, s.input, chunk=64):
         for (number, line, string), probs in zip(rows, masked_rows(g, [x for _, _, x in rows]), strict=True):
-            if strangers := [word for word in g.split(line) if word not in g.ids and word != MASK]:
-                raise configurator.Mistake(f"{s.input}:{number}: {strangers[0]} is neither a token nor {MASK}")
+            _require_tokens_or_masks(g, line, f"{s.input}:{number}")
             places = (1 + np.flatnonzero(string == 0)).tolist()
             result = {"line": number, "positions": places, "columns": g.columns, "probs": probs.tolist()}
             print(json.dumps(result, ensure_ascii=False))
@@ -551,7 +647,7 @@ def _edits_results(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]
 
 def main(argv: Sequence[str] | None = None) -> None:
     jobs = {"next": command(_next_results), "parse": command(_parse_results), "edits": command(_edits_results)}
-    configurator.run(Settings, jobs | {"masked": _masked_command}, argv)
+    cfg._run(Settings, jobs | {"masked": _masked_command}, argv)
 
 
 if __name__ == "__main__":

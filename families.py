@@ -129,3 +129,19 @@ def bags(
             raise cfg.GrammarError(f"{source}: no bags found")
     weigh = {"rank": lambda k: 1 / k, "linear": lambda k: k}.get(weights, lambda k: 1)
     return {t: {o: weigh(k) for k, o in enumerate(dict.fromkeys(bag), 1)} for t, bag in found.items()}
+
+
+def _random(s: cfg.Settings) -> cfg.Grammar:
+    """What `cfg.py random` prints."""
+    if not s.rhm:
+        return cfg.Grammar(layered(s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols, s.seed))
+    if len(s.rhm) != 4:
+        raise cfg.GrammarError("--rhm takes four numbers, v m s L, as in --rhm 16 4 2 3")
+    return cfg.Grammar(random_hierarchy(*s.rhm, s.seed))
+
+
+def _with_bags(s: cfg.Settings) -> cfg.Grammar:
+    """What `cfg.py bags` prints."""
+    g = cfg.load(s.grammar, notation=s.notation)
+    dealt = bags(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.seed, cfg.read_lines)
+    return cfg.Grammar(g.rules, g.start, dealt, g.name)

@@ -1,14 +1,315 @@
-"""Grammar files that are not in our own notation: weight-first rules, EBNF, and those that we can only name."""
+"""Grammar files that cfg.py is not sure of. `read`, at the end, decides the notation once for the whole file."""
 
+import json
 import re
+import warnings
+from collections import Counter, defaultdict
+from functools import partial
+from itertools import takewhile, zip_longest
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or not __package__:
-    import cfg, ebnf
+    import cfg
 else:
-    from . import cfg, ebnf
+    from . import cfg
+
+_warn = partial(warnings.warn, stacklevel=2)
+
+# ------------------------------------------------------------------------------------------ doubts
+
+# In a file without quotes, whatever has no rule is a terminal. These would be so too, but may well be notation.
+_SIGNS = {
+    r"[\w)\]}>][*+?](?=[\s|)]|$)(?<!\+\+)|\) [*+?]\s*$": "a repetition, which is read if the terminals are quoted",
+    r"(?<!\S)[({]\w\S*|\S*\w[)}](?!\S)|\[[^\s\d\].,+−-][^\s\]]*\]": "a group or class, which is read if the terminals are quoted",
+    r"(?<!\S)(/\*|\(\*|//\s*[^\W\dA-Z]\w*(?=\s+\w|\s*$))": "a comment, which begins with #",
+    r"(?<=\|)\s*(\.\.\.?|…)\s*\||(?<!\S)(\w\.\.\w|[aA]-[zZ]|[01]-9)(?!\S)": "a range, which must be written out with |",
+    r"^\s*[\d.]+:(?=[^\W\d])": "a weight, which needs a space after it",
+}
+_EMPTY = re.compile(r"(?i)[<\\%$_*]*(eps|epsilon|varepsilon|[λ𝜀𝜖ɛєԑ∈∊∅])[>$_*]*|[<\\%](empty|lambda)>?")
+_MAYBE_EMPTY = re.compile(r"(?i)empty|lambda|nil|null|none|nothing|[&_^]")
+_NUMERAL = re.compile(r"[(<{@:]?(p=)?(?P<number>-?(\d+\.?\d*|\.\d+)([eE]-?\d+)?(/\d+|%)?)[)>}]?")
+LOOSE_WEIGHT = re.compile(r"[({]?(0?\.\d+|1\.0+)[)}]?")  # a probability without its square brackets
+
+
+def _doubt_signs(line: cfg._Line, defined: set[str]) -> None:
+    words = line.text.split()
+    opening = [x for x in words if re.match(r"\(\w", x)]  # as in the numbered brackets (1 S )1
+    paired = {w for x in opening for y in (f"){x[1:]}", f"{x[1:]})") if y in words for w in (x, y)}
+    for sign, meaning in _SIGNS.items():
+        for found in re.finditer(sign, line.text):
+            word = next(w[0] for w in re.finditer(r"\S+", line.text) if w.end() > found.start())
+            if found[0].endswith(":") or word not in defined | paired:
+                raise cfg.GrammarError(f"{line.where}: {word} may be {meaning}. For a terminal, quote the terminals")
+
+    # Spaced brackets are terminals, but in these two cases more often meant as EBNF.
+    spans_a_bar = re.search(r" [(\[{] [^|()\[\]{}]+ \| [^()\[\]{}]+ [)\]}]", line.text)
+    if spans_a_bar or ("::=" in words and re.search(r" [\[{] .*[\w>] [\]}]", line.text)):
+        _warn(f"{line.where}: these brackets are read as terminals. Quote the terminals to have them read as EBNF")
+
+
+def _spelling(word: str) -> str:
+    """NP and X1 are spelt A, Noun is Aaa, x is a, and 12 is 0."""
+    kinds = "".join("A" if c.isupper() else "a" if c.isalpha() else "0" if c.isdigit() else "" for c in word)
+    return re.sub(r"(?<=A)A+|(?<=aa)a+|(?<=.)0+", "", kinds)
+
+
+def _doubt_words(rules: list[cfg._Rule], comments: dict[str, str]) -> None:
+    """Terminals without quotes that may be the empty string or a mistyped nonterminal, or may stand after a #."""
+    defined = {rule.lhs for rule in rules}
+    places = {b.removeprefix("'"): rule.where for rule in rules for b in rule.rhs if b not in defined}
+    words = defined.union(places)
+    for lhs, rhs, _, where in rules:
+        alone = rhs[0].removeprefix("'") if len(rhs) == 1 and rhs[0] not in defined else ""
+        if rhs == (lhs,):
+            _warn(f"{where}: {lhs} has a rule, so this is a loop. If a word is meant, quote the terminals")
+        question = f"{where}: is {alone} the empty string? Write ε for that, or quote the terminals"
+        if _EMPTY.fullmatch(alone):
+            raise cfg.GrammarError(question)
+        if _MAYBE_EMPTY.fullmatch(alone) or (alone == "e" and not words & {"d", "f", "i"}):
+            _warn(f"{question}. It is read as a terminal")
+    for where, comment in comments.items():
+        if set(comment.split()) <= words | {"#"} or "|" in comment.split():
+            _warn(f"{where}: # begins a comment. If it is a terminal, quote the terminals: '#'")
+
+    spellings = {_spelling(a) for a in defined if a[0] != "<"}
+    terminals = [b for b in places if _spelling(b)]  # signs say nothing either way
+    alike = [b for b in terminals if _spelling(b) in spellings]
+    if 0 < 2 * len(alike) <= len(terminals):
+        cause = "has no rule, so it is read as a terminal, but is spelt like the symbols that have one"
+        _warn(f"{places[alike[0]]}: {' or '.join(alike[:5])} {cause}. Mend its spelling, or quote the terminals")
+
+
+def _doubt_weights(rules: list[cfg._Rule], comments: dict[str, str], defined: set[str]) -> None:
+    """Numbers that may be weights, in rules that have none."""
+
+    def number(b: str) -> str:
+        found = _NUMERAL.fullmatch(b) if b not in defined else None
+        return found["number"] if found else ""
+
+    by_symbol = defaultdict(list)
+    for rule in rules:
+        if rule.weight is None:
+            by_symbol[rule.lhs].append(rule)
+    is_word = any(number(b) for rule in rules for b in (rule.rhs[:-1] or rule.rhs))  # a number where no weight can be
+    advice = "Write a weight last and in brackets, as in [0.3]"
+    for own in by_symbol.values():
+        numbered = len(own) > 1 and all(len(rule.rhs) > 1 and number(rule.rhs[-1]) for rule in own)
+        for _, rhs, _, where in own:
+            for b in filter(number, (rhs[0], rhs[-1]) if len(rhs) > 1 else ()):
+                if LOOSE_WEIGHT.fullmatch(number(b)) or b.endswith("%") or (numbered and not b.isdigit()):
+                    raise cfg.GrammarError(f"{where}: is {b} a weight? {advice}, or quote the terminals")
+            remark = number(comments.get(where, "").strip())
+            if remark and not remark.isdigit():
+                raise cfg.GrammarError(f"{where}: is # {remark} a weight? {advice}, or put a word in the comment")
+        if remark and len(own) > 1:
+            _warn(f"{where}: is # {remark} a weight? It is read as a comment. {advice}")
+        if numbered and not is_word:
+            _warn(f"{own[0].where}: is {own[0].rhs[-1]} a weight? It is read as a terminal. {advice}")
+
+
+def _doubt_ebnf(lines: list[cfg._Line], rules: list[cfg._Rule]) -> None:
+    """Plain rules that show a sign of GBNF or of W3C's EBNF: a root, a character code or a class of digits."""
+    numbers = [word for line in lines for kind, word in line.tokens if kind == "weight"]
+    sizes = Counter(rule.lhs for rule in rules)
+    is_quoted = all(b[0] == "'" or b in sizes for rule in rules for b in rule.rhs)
+    is_bnf = "::=" in lines[0].text and all(map(str.isdigit, numbers))
+    has_codes = any(re.match(r"x[0-9A-Fa-f]+\b", line.comment or "") for line in lines)
+    has_signs = "root" in sizes or (rules[0].lhs[0] != "<" and any(len(digits) > 1 for digits in numbers))
+    is_idle = any((weight or 0) >= 10 and not rhs and sizes[a] == 1 for a, rhs, weight, _ in rules)  # bit -> [12]
+    if (is_bnf and (has_codes or (is_quoted and has_signs))) or is_idle or any(re.match(r"0\d", x) for x in numbers):
+        raise cfg.GrammarError(f"{lines[0].where}: two readings: quote the terminals of EBNF, or give --notation nltk")
+
+
+# ------------------------------------------------------------------------ variants of our notation
+
+
+def _tidied(lines: list[cfg._Line]) -> tuple[list[cfg._Line], bool]:
+    """The lines with continued ones joined, and without any // remark or closing ; and whether they quote terminals."""
+    lines = [x for x in lines if not x.text.lstrip().startswith("//") or [t[0] for t in x.tokens[1:2]] == ["arrow"]]
+    heads = {line.tokens[0][1] for line in lines}
+
+    def opens(line: cfg._Line) -> bool:  # a rule or a directive
+        return line.tokens[0][1].startswith("%") or "arrow" in [kind for kind, _ in line.tokens[1:]]
+
+    def before_remark(tokens: cfg._Tokens) -> cfg._Tokens:
+        return list(takewhile(lambda token: not token[1].startswith("//") or token[1] in heads, tokens))
+
+    def drop_last_sign(tokens: cfg._Tokens) -> None:
+        kind, word = tokens.pop()
+        tokens += [(kind, word[:-1])] if word[:-1] else []
+
+    quotes = in_bag = False
+    for line in lines:
+        in_bag = line.tokens[0][1] == "%bag" if opens(line) else in_bag
+        quotes |= not in_bag and any(kind == "quoted" and len(word) > 2 for kind, word in before_remark(line.tokens))
+
+    # Where terminals are quoted, a bare // or \ or ; can only be notation.
+    joined: list[cfg._Line] = []
+    for line in lines:
+        line = line._replace(tokens=before_remark(line.tokens)) if quotes else line
+        above = joined[-1].tokens if joined and not opens(line) else [("", "")]
+        has_bar = line.tokens[0][0] == "bar"
+        if has_bar and above[-1][0] == "arrow":
+            _warn(f"{line.where}: nothing after the arrow above is an empty rule; write ε if you mean one")
+        is_word = above[-1][1] in heads or (has_bar and not quotes and above[-2:-1] == [("bar", "|")])
+        if above[-1][1].endswith("\\") and not is_word:
+            drop_last_sign(above)
+        elif has_bar or above[-1][0] not in ("bar", "arrow"):
+            joined.append(line)
+            continue
+        joined[-1] = cfg._Line(joined[-1].where, above + line.tokens, f"{joined[-1].text} {line.text}", line.comment)
+
+    ends = [line.tokens for line, below in zip_longest(joined, joined[1:]) if not below or opens(below)]
+    ends = [tokens for tokens in ends if tokens[0][1] not in ("%", "%start")]
+    for mark in "\\;":
+        marked = [t for t in ends if t and t[-1][0] == "bare" and t[-1][1].endswith(mark) and t[-1][1] not in heads]
+        if mark == ";" and marked and len(marked) == len(ends) and not quotes:
+            raise cfg.GrammarError(f"{joined[0].where}: does ; end each rule? Drop it, or quote the terminals")
+        for tokens in marked if quotes and (mark != ";" or len(marked) == len(ends)) else ():
+            drop_last_sign(tokens)
+    return [line for line in joined if line.tokens], quotes
+
+
+def _plain(text: str, name: str, chosen: bool) -> cfg.Grammar:
+    """Rules with arrows and bars. Unless this notation was `chosen`, signs of EBNF are refused."""
+    lines, quotes = _tidied(cfg._lines(text, name))
+    written, start = cfg._rules(lines)
+    rules = [rule for rule in written if rule.lhs[0] != "'"]  # without the bags
+    defined = {rule.lhs for rule in rules}
+    comments = {line.where: line.comment for line in lines if line.comment is not None}
+    if rules and not chosen:
+        _doubt_ebnf(lines, rules)
+    _doubt_weights(rules, comments, defined)
+    for line in () if quotes else lines:
+        _doubt_signs(line, defined)
+
+    letters = all(len(a) == 1 for a in defined)
+    for b, where in ((b, rule.where) for rule in rules for b in rule.rhs if b[0] != "'" and b not in defined):
+        if quotes or (rules[0].lhs[0] == "<" and b[0] + b[-1] == "<>"):
+            cure = "write ε for the empty string" if _EMPTY.fullmatch(b) else "mend its spelling"
+            raise cfg.GrammarError(f"{where}: {b} has no rule: {cure}, or quote every terminal")
+        parts = filter(str.isupper, b) if letters else re.findall(r"<[^<>]+>|\w+", b) + re.findall(r"\w+", b)
+        if defined.intersection(parts) and not _EMPTY.fullmatch(b):  # aSb, (Expr), +<sum>
+            raise cfg.GrammarError(f"{where}: is {b} one terminal? Put spaces between symbols, or quote the terminals")
+    if not quotes:
+        _doubt_words(rules, comments)
+    return cfg._build(written, start, name)
+
+
+def parse_json(text: str, name: str) -> cfg.Grammar:
+    """Read the authors' JSON: `all[level][k].children` index the next level, and `idx` names the symbols."""
+    try:
+        spec = json.loads(text)
+        names = [dict(enumerate(map(int, level))) for level in spec["idx"]]
+        lines = []
+        for level in range(spec["depth"]):
+            quote = "'" if level == spec["depth"] - 1 else ""
+            for a, node in zip(names[level].values(), spec["all"][level], strict=True):
+                for rule in node["children"]:
+                    lines.append(f"{a} -> " + " ".join(f"{quote}{names[level + 1][c]}{quote}" for c in rule))
+    except json.JSONDecodeError as error:
+        raise cfg.GrammarError(f"{name}:{error.lineno}: not valid JSON: {error.msg}") from None
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise cfg.GrammarError(f"{name}:1: JSON of the wrong shape: expected the authors' depth, idx and all") from None
+    return cfg.parse("\n".join(lines), name)
+
+
+# ------------------------------------------------------------------------------------ weight first
+
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?:/\d+)?"
+_ARROW = r"(?:-->|->|→|::=)"
+_WITH_ARROW = re.compile(rf"\s*\[?(?P<weight>{_NUMBER})\]?(?:\s*:\s*|\s+)(?P<lhs>\S+?)\s*{_ARROW}(?P<rhs>.*)")
+_IN_COLUMNS = re.compile(rf"\s*(?P<weight>{_NUMBER})\s+(?P<lhs>\S+)(?P<rhs>.*)")
+
+
+def _nonterminal(word: str) -> str:
+    """A name that our notation cannot hold bare, such as '' or NP|<DT>, goes in angle brackets."""
+    is_bare = [found.lastgroup for found in cfg.TOKEN.finditer(word)] == ["bare"] and word not in ("ε", "ϵ", "[")
+    if (is_bare and not word.startswith(("%", "//", "<"))) or re.fullmatch(r"<[^<>|]+>", word):
+        return word
+    return "<" + word.translate(str.maketrans("<>|", "‹›¦")) + ">"
+
+
+def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
+    """Eisner's `1 S NP VP` in columns, Johnson's `1 S --> NP VP` and genlm's `0.5: S -> NP VP`. None for other files."""
+    rows = []
+    comments = {}
+    start = None
+    for number, line in enumerate(lines, 1):
+        where = f"{name}:{number}"
+        text, *comment = re.split(r"(?:^|\s)#", line, maxsplit=1)  # not a # within a word, or in quotes
+        if directive := re.fullmatch(r"\s*%\s*start\s+(\S+)\s*", text):
+            start = (_nonterminal(directive[1]), where)
+        elif text.strip() and not text.lstrip().startswith("//"):
+            rows.append((where, text))
+            comments |= {where: comment[0]} if comment else {}
+    if not rows:
+        return None
+    has_arrows = bool(re.search(_ARROW, rows[0][1]))
+    pattern = _WITH_ARROW if has_arrows else _IN_COLUMNS
+    matches = [pattern.fullmatch(text) for _, text in rows]
+    has_priors = re.match(rf"\s*({_NUMBER}\s+){{2,}}\S+\s*-->", rows[0][1])
+    is_w3c = re.match(r"\s*\[\d+\]", rows[0][1])  # which numbers its rules
+    if is_w3c or not (has_priors or any(matches if has_arrows else matches[:1])):
+        return None
+    if "-->" in rows[0][1]:  # Johnson's weight is 1 if it is left out, and further numbers are priors
+        priors = re.compile(rf"^(\s*{_NUMBER})(\s+{_NUMBER})+(?=\s+\S+\s*-->)")
+        if places := [where for where, text in rows if priors.match(text)]:
+            _warn(f"{places[0]}: the first number is read as the weight, and the others are left out")
+        texts = [priors.sub(r"\1", text) for _, text in rows]
+        matches = [pattern.fullmatch(text) or pattern.fullmatch(f"1 {text}") for text in texts]
+    heads = {found["lhs"] for found in matches if found}
+    if not has_arrows and all(map(str.isdigit, heads)) and "\t" not in rows[0][1].strip():
+        raise cfg.GrammarError(f"{rows[0][0]}: is the first number a weight? Put tabs between columns, or write arrows")
+
+    written = []
+    for (where, text), found in zip(rows, matches, strict=True):
+        if not found:
+            cut = ", and # begins a comment" if where in comments else ""
+            raise cfg.GrammarError(f"{where}: expected one weight and then a rule; got {text.strip()!r}{cut}")
+        words, *label = re.split(r"\s*\t\s*", found["rhs"].strip()) if not has_arrows else [found["rhs"]]
+        if len(label) > 1 or heads & set(label):
+            raise cfg.GrammarError(f"{where}: a fourth column is a label: put spaces, not tabs, within a right side")
+        if "//" in words.split()[1:-1]:
+            _warn(f"{where}: // is read as a terminal: a comment begins with #")
+        if has_arrows and "|" in words.split() and "|" not in heads:
+            raise cfg.GrammarError(f"{where}: one weight for several alternatives: give each a line, or write '|'")
+        ((_, weight),) = cfg.alternatives([("weight", found["weight"])], where)
+        written.append((found["lhs"], words.split(), weight, where))
+
+    if len(written) > 2 and [weight for _, _, weight, _ in written] == list(range(1, len(written) + 1)):
+        _warn(f"{rows[0][0]}: 1, 2, 3 ... are read as weights: remove them if they only number the rules")
+    labelled = [where for where, text in rows if not has_arrows and "\t" in text.strip().split(None, 2)[-1]]
+    if labelled and all(len(words) < 2 for _, words, *_ in written):
+        _warn(f"{labelled[0]}: a fourth column is read as a label: put spaces, not tabs, within a right side")
+
+    # Words stand as they are, 's and ? included. Quotes are quotes only round a whole word that has no rule.
+    used = {word for _, words, *_ in written for word in words} - {"ε", "ϵ"}
+    quoted = {word for word in used - heads if len(word) > 2 and word[0] == word[-1] and word[0] in "'\""}
+    symbols = {word: "'" + word[1:-1] for word in quoted} or {word: "'" + word for word in used}
+    symbols |= {a: _nonterminal(a) for a in heads}
+    rules = []
+    for lhs, words, weight, where in written:
+        if lost := [word for word in words if word in used and word not in symbols]:
+            raise cfg.GrammarError(f"{where}: {lost[0]} has no rule: mend its spelling, or quote the terminals")
+        rhs = tuple(symbols[word] for word in words if word in used)
+        if words == [lhs]:  # a tag that is spelled like its word, as punctuation is
+            rhs = ("'" + lhs,)
+        rules.append(cfg._Rule(symbols[lhs], rhs, weight, where))
+    if not quoted:
+        _doubt_words(rules, comments)
+
+    # Each program has its own name for the root.
+    usual = [a for a in ("ROOT", "START", "TOP") if a in heads - used]
+    if "S" in heads and has_arrows and re.match(rf"\s*\[?{_NUMBER}\]?\s*:", rows[0][1]):  # genlm
+        usual.append("S")
+    return cfg._build(rules, start or ((usual[0], name) if usual else None), name)
+
+
+# ---------------------------------------------------------------------------------- which is which
 
 _PLAIN = "S -> 'up' S 'down' [0.25]"
+_DICT = r"""^\s*(\w+\s*=\s*)?\{?\s*(?!.(all|idx|children).:)(["'])[^"']+\3\s*:\s*[\[({]"""
 _FOREIGN = {  # a sign in some line -> what the file seems to be, and what to do
     r"^Grammar with \d+ productions": "what NLTK prints: make this line %start S",
     r"^\s*public <\w+>\s*=": "JSGF: keep the rules alone, with ::= for = and the words in quotes",
@@ -18,9 +319,7 @@ _FOREIGN = {  # a sign in some line -> what the file seems to be, and what to do
     r"->\s*\[.*\]\s*:\s*[\d.]": f"EarleyX: write {_PLAIN}, with quotes in place of each _",
     r"^\s*\w+\[[^\]]*[=+?-].*->|->[^'\"]*\w\[\w+=": "a feature grammar: make a symbol for each value, as in N_sg and N_pl",
     r'"origin"\s*:|^\s*\{?\s*"\w+"\s*:.*#\w+#': f"Tracery: write each expansion as a rule, as in {_PLAIN}",
-    r"""^\s*(\w+\s*=\s*)?\{?\s*(?!.(all|idx|children).:)(["'])[^"']+\3\s*:\s*[\[({]""": (
-        f"a Python or JSON dict of rules: write one rule a line, as in {_PLAIN}"
-    ),
+    _DICT: f"a Python or JSON dict of rules: write one rule a line, as in {_PLAIN}",
     r"^\s*[\w-]+\s*(<-|←)": "a PEG, whose ordered choice is not context-free: if order plays no part, write ::= and |",
     r"^\s*[\w-]+\s*=/|=.*\s%[xd]\d": 'ABNF: write | for /, x* for *x, and "a" for %x61',
     r"^\s*\(\s*\(?\s*[A-Z][\w-]*\s+[(\w]": "a treebank: make a grammar of it with cfg.py induce --input",
@@ -28,147 +327,47 @@ _FOREIGN = {  # a sign in some line -> what the file seems to be, and what to do
     r"^\s*[^\W\d]\w*(\s+[^\s=:>→|\"']+)+\s+[\d.]+\s*$": f"rules with no arrow and the weight last: write {_PLAIN}",
 }
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?:/\d+)?"
-_ARROW = r"(?:-->|->|→|::=)"
-_WITH_ARROW = re.compile(
-    rf"\s*\[?(?P<weight>{_NUMBER})\]?(?:\s*(?P<colon>:)\s*|\s+)(?P<lhs>\S+?)\s*{_ARROW}(?P<rhs>.*)"
-)
-_IN_COLUMNS = re.compile(rf"\s*(?P<weight>{_NUMBER})\s+(?P<lhs>\S+)(?P<rhs>.*)")
-
-# ------------------------------------------------------------------------------------ weight first
-
-
-def _nonterminal(word: str) -> str:
-    """A name that our notation cannot hold bare, such as '' or NP|<DT>, goes in angle brackets."""
-    found = cfg.TOKEN.fullmatch(word)
-    is_bare = found and found.lastgroup == "bare" and len(cfg.TOKEN.findall(word)) == 1
-    if is_bare and word not in ("ε", "ϵ", "[") and not word.startswith(("%", "//", "<")):
-        return word
-    if re.fullmatch(r"<[^<>|]+>", word):
-        return word
-    return "<" + word.translate(str.maketrans("<>|", "‹›¦")) + ">"
-
-
-def _without_comment(line: str) -> tuple[str, str | None]:
-    """A # begins a comment unless it is in a word, or in quotes."""
-    found = re.search(r"(^|\s)#", line)
-    return (line[: found.start()], line[found.end() :]) if found else (line, None)
-
-
-def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
-    """Eisner's `1 S NP VP` in columns, Johnson's `1 S --> NP VP` and genlm's `0.5: S -> NP VP`. None for other files."""
-    rows = []
-    start = None
-    for number, line in enumerate(lines, 1):
-        text, comment = _without_comment(line)
-        if directive := re.fullmatch(r"\s*%\s*start\s+(\S+)\s*", text):
-            start = (_nonterminal(directive[1]), f"{name}:{number}")
-        elif text.strip() and not text.lstrip().startswith("//"):
-            rows.append((f"{name}:{number}", text, comment))
-    if not rows:
-        return None
-    has_arrows = bool(re.search(_ARROW, rows[0][1]))
-    pattern = _WITH_ARROW if has_arrows else _IN_COLUMNS
-    matches = [pattern.fullmatch(text) for _, text, _ in rows]
-    has_priors = re.match(rf"\s*({_NUMBER}\s+){{2,}}\S+\s*-->", rows[0][1])
-    is_w3c = re.match(r"\s*\[\d+\]", rows[0][1])  # which numbers its rules
-    if is_w3c or not (has_priors or any(matches if has_arrows else matches[:1])):
-        return None
-    if "-->" in rows[0][1]:  # Johnson's weight is 1 if it is left out, and further numbers are priors
-        priors = re.compile(rf"^(\s*{_NUMBER})(\s+{_NUMBER})+(?=\s+\S+\s*-->)")
-        if where := next((where for where, text, _ in rows if priors.match(text)), None):
-            cfg._warn(f"{where}: the first number is read as the weight, and the others are left out")
-        texts = [priors.sub(r"\1", text) for _, text, _ in rows]
-        matches = [pattern.fullmatch(text) or pattern.fullmatch(f"1 {text}") for text in texts]
-    heads = {found["lhs"] for found in matches if found}
-    if not has_arrows and all(map(str.isdigit, heads)) and "\t" not in rows[0][1].strip():
-        raise cfg.GrammarError(f"{rows[0][0]}: is the first number a weight? Put tabs between columns, or write arrows")
-
-    written = []
-    labelled = None  # the first line with a label
-    for (where, text, comment), found in zip(rows, matches, strict=True):
-        if not found:
-            cut = "" if comment is None else ", and # begins a comment"
-            example = "0.5 S -> A b" if has_arrows else "0.5 S A b"
-            raise cfg.GrammarError(
-                f"{where}: expected one weight and then a rule, as in {example}; got {text.strip()!r}{cut}"
-            )
-        words, *label = re.split(r"\s*\t\s*", found["rhs"].strip()) if not has_arrows else [found["rhs"]]
-        if len(label) > 1 or heads & set(label):
-            raise cfg.GrammarError(f"{where}: a fourth column is a label: put spaces, not tabs, within a right side")
-        labelled = labelled or (where if label else None)
-        if "//" in words.split()[1:-1]:
-            cfg._warn(f"{where}: // is read as a terminal: a comment begins with #")
-        if has_arrows and "|" in words.split() and "|" not in heads:
-            raise cfg.GrammarError(f"{where}: one weight for several alternatives: give each a line, or write '|'")
-        ((_, weight),) = cfg.alternatives([("weight", found["weight"])], where)
-        written.append((found["lhs"], words.split(), weight, where, comment))
-
-    if len(written) > 2 and [weight for _, _, weight, *_ in written] == list(range(1, len(written) + 1)):
-        cfg._warn(f"{rows[0][0]}: 1, 2, 3 ... are read as weights: remove them if they only number the rules")
-    if labelled and all(len(words) < 2 for _, words, *_ in written):
-        cfg._warn(f"{labelled}: a fourth column is read as a label: put spaces, not tabs, within a right side")
-
-    # Words stand as they are, 's and ? included. Quotes are quotes only round a whole word that has no rule.
-    def is_quoted(word: str) -> bool:
-        return word not in heads and len(word) > 2 and word[0] == word[-1] and word[0] in "'\""
-
-    def symbol(word: str, where: str) -> str:
-        if word in heads:
-            return _nonterminal(word)
-        if has_quotes and not is_quoted(word):
-            raise cfg.GrammarError(f"{where}: {word} has no rule: mend its spelling, or quote it if it is a terminal")
-        return "'" + (word[1:-1] if has_quotes else word)
-
-    has_quotes = any(is_quoted(word) for _, words, *_ in written for word in words)
-    rules = []
-    for lhs, words, weight, where, comment in written:
-        rhs = tuple(symbol(word, where) for word in words if word not in ("ε", "ϵ"))
-        if words == [lhs]:  # a tag that is spelled like its word, as punctuation is
-            rhs = ("'" + lhs,)
-        rules.append(cfg._Rule(_nonterminal(lhs), rhs, weight, where, comment=comment))
-    if not has_quotes:
-        cfg._doubt_words(rules)
-
-    # Each program has its own name for the root.
-    used = {word for _, words, *_ in written for word in words}
-    usual = [a for a in ("ROOT", "START", "TOP") if a in heads - used]
-    if "S" in heads and has_arrows and matches[0] and matches[0]["colon"]:
-        usual.append("S")
-    return cfg._build(rules, start or ((usual[0], name) if usual else None), name)
-
-
-# ---------------------------------------------------------------------------------- which is which
-
 
 def _may_be_ebnf(text: str) -> bool:
     """It has terminals that EBNF can see, and something that plain rules lack."""
     weight = r"\[\s*(?!0\d)[-+−]?[\d.,][\d.,/%]*([eE][-+]?\d+)?\s*\]"
     quoted = r""""[^"\n]*"|'[^'\n]*'|‘[^’\n]*’|“[^”\n]*”"""
     code = re.sub(rf"({quoted}|\#x\w+)|\#.*", lambda found: "''" if found[1] else "", text)
-    has_class = re.search(r"\[(\d\d+|[^\s\]]*\w-\w[^\s\]]*)\]", code) or re.search(r"::=.*\[[^\s\d\]<]+\]", code)
-    if text.lstrip().startswith("{") or not ("''" in code or has_class):
+    has_class = re.search(r"\[(\d\d+|[^\s\]]*\w-[\w\\#][^\s\]]*)\]|::=.*\[[^\s\d\]<]+\]", code)
+    has_signs = re.search(r"[(?*+{]", re.sub(weight, "", code))
+    if "''" not in code and not has_class:
         return False
-    if not re.search(r"->|→|↦", code) or "::=" in code or re.search(r"^\s*[?!]?\w+\s*:", code, re.M):
-        return not re.search(r"\[\s*(\d*\.\d+|\d+/\d+)\s*\]", code) or bool(
-            re.search(r"[(?*+{]", re.sub(weight, "", code))
-        )
-    code = re.sub(weight, "", code)
-    return bool(re.search(r"[(\[{?*+]", code)) and not re.search(r"[({]\s*[\d.]+%?\s*[)}]", code)
+    if not re.search(r"->|→|↦", code) or re.search(r"::=|^\s*[?!]?\w+\s*:", code, re.M):
+        return bool(has_signs) or not re.search(r"\[\s*(\d*\.\d+|\d+/\d+)\s*\]", code)
+    return bool(has_signs or "[" in re.sub(weight, "", code)) and not re.search(r"[({]\s*[\d.]+%?\s*[)}]", code)
 
 
-def read(text: str, name: str, error: cfg.GrammarError) -> cfg.Grammar:
-    """The grammar in a text that `cfg.parse` refused with this error, or the error that says most about it."""
-    lines = re.split(r"\r\n?|\n", text)
-    if g := _weight_first(lines, name):
-        return g
-    if _may_be_ebnf(text):
-        try:
-            return ebnf.read(text, name)
-        except cfg.GrammarError as other:
-            error = other
-    for sign, what in _FOREIGN.items():
-        for number, line in enumerate(lines, 1):
-            if re.search(sign, line[:1000]) and not line.lstrip().startswith(("#", "//")):
-                raise cfg.GrammarError(f"{name}:{number}: this seems to be {what}")
-    raise error
+def _unnamed(text: str, name: str) -> cfg.Grammar:
+    """The grammar in a text whose notation was not given."""
+    if re.match(r'\s*(\{|\[\s*[\[{"\]])', text):
+        return parse_json(text, name)
+    try:
+        return _plain(text, name, chosen=False)
+    except cfg.GrammarError:
+        if g := _weight_first(text.split("\n"), name):
+            return g
+        if not _may_be_ebnf(text):
+            raise
+    return cfg._beside("ebnf").read(text, name)
+
+
+def read(text: str, name: str, error: cfg.GrammarError | None = None, notation: str | None = None) -> cfg.Grammar:
+    """The grammar in a text. If it has none, and is in no notation that we can name, `error` may replace ours."""
+    text = re.sub(r"\r\n?", "\n", text)
+    if notation and notation.lower() == "nltk":
+        return _plain(text, name, chosen=True)
+    if notation:
+        return cfg._beside("ebnf").read(text, name, notation.lower())
+    try:
+        return _unnamed(text, name)
+    except cfg.GrammarError as ours:
+        for sign, what in _FOREIGN.items():
+            for number, line in enumerate(text.split("\n"), 1):
+                if re.search(sign, line[:1000]) and not line.lstrip().startswith(("#", "//")):
+                    raise cfg.GrammarError(f"{name}:{number}: this seems to be {what}") from None
+        raise error or ours from None

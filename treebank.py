@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
@@ -14,11 +15,12 @@ if TYPE_CHECKING or not __package__:
 else:
     from . import cfg
 
-Rules = dict[str, dict[tuple[str, ...], float]]
+Rules = cfg.Rules
+_SKIPPED = re.compile(r"\s*(#|\*x\*|%%|</?\w.*>\s*$|\(\(\)\)\s*$)")  # comments, markup, a failed parse
 _TRACE = re.compile(r"\*(T|ICH|EXP|RNR|PPA|NOT|OP|CL|U|PRO|pro|con|exp|arb|\?)\*(-\d+)?|\*-\d+")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Node:
     where: str
     label: str | None = None  # the outermost bracket may have none
@@ -53,9 +55,7 @@ def _nodes(name: str, lines: list[str], escapes: bool) -> list[_Node]:
         if not stack and (in_header or line.lstrip().startswith(("/*", "/~*"))):  # CorpusSearch's
             in_header = not line.rstrip().endswith(("*/", "*~/"))
             continue
-        if not stack and re.match(
-            r"\s*(#|\*x\*|%%|</?\w.*>\s*$|\(\(\)\)\s*$)", line
-        ):  # comments, markup, a failed parse
+        if not stack and _SKIPPED.match(line):
             continue
         if not stack and (printed := re.match(r'\{"line": \d+, .*"tree": (null|"(\\.|[^"\\])*")', line)):
             line = json.loads(printed[1]) or ""  # a line from exact.py parse
@@ -63,7 +63,7 @@ def _nodes(name: str, lines: list[str], escapes: bool) -> list[_Node]:
             if token == "(":
                 stack.append(_Node(where, outermost=not stack))
             elif not stack:
-                raise cfg.GrammarError(f"{where}: {token} stands outside any tree: expected bracketed trees")
+                raise cfg.GrammarError(f"{where}: {token} stands outside any tree: give bracketed trees alone")
             elif token == ")":
                 nodes.append(stack.pop())
                 if stack and nodes[-1].label is None:
@@ -87,69 +87,75 @@ def _read(name: str, lines: list[str]) -> list[_Node]:
 
 
 def _unwrap_words(nodes: list[_Node]) -> None:
-    """(N (owls)) is (N owls). A bracket with one word in it is an empty constituent only if that is a label."""
+    """(N (owls)) is (N owls). If most words stand in such brackets, then so do those of (N (barn owls))."""
+    phrases = {node.label for node in nodes if node.subtrees}
     labels = {node.label for node in nodes if node.children}
     has_bare_words = any(node.words for node in nodes)
-    for node in nodes:
-        inside = [str(child.label) for child in node.subtrees if not child.children]
-        if not inside or len(inside) < len(node.children) or node.label is None:
-            continue
-        if not has_bare_words or all(word not in labels and not word.isupper() for word in inside):
-            node.children = list(inside)
+    lone = [node for node in nodes if not node.children]  # each is a word, or an empty constituent
+    words = {x for x in lone if not has_bare_words or (x.label not in labels and not str(x.label).isupper())}
+    holders = [node for node in nodes if node.label and node.subtrees and not node.words]
+    innermost = [node for node in nodes if not node.subtrees]
+    if 2 * sum(words.issuperset(node.subtrees) for node in holders) >= len(innermost):
+        words.update(node for node in innermost if node.label not in phrases)
+    for node in holders:
+        if words.issuperset(node.subtrees):
+            node.children = [word for x in node.subtrees for word in (str(x.label), *x.words)]
 
 
-def _drop_annotation(nodes: list[_Node]) -> set[int]:
-    """Take out what is no part of a sentence. Returns the ids of the nodes that are gone."""
-    wrappers = [node for node in nodes if node.outermost and node.label is None]
-    notes = [child for node in wrappers for child in node.subtrees if child.label in ("ID", "METADATA")]
-    is_historical = bool(notes)  # those corpora have no -NONE-, and write traces and empty words bare
+def _drop_annotation(nodes: list[_Node], dropped: Counter[str]) -> list[_Node]:
+    """The nodes that are part of a sentence, without any children that are not."""
+    beside = [child for node in nodes if node.label is None for child in node.subtrees]  # in an outermost bracket
+    is_historical = any(node.label in ("ID", "METADATA") for node in beside)  # they write traces and empty words bare
+    notes = [node for node in beside if node.label in ("ID", "METADATA", "META", "CODE")]
     notes += [node for node in nodes if node.label == "-NONE-" or (is_historical and node.label == "CODE")]
-    notes += [child for node in wrappers for child in node.subtrees if child.label == "CODE"]
-    gone = set()
+    dropped.update(str(note.label) for note in dict.fromkeys(notes))
     for note in notes:  # the list grows
-        gone.add(id(note))
         notes += note.subtrees
+    gone = set(notes)
+    phrases = {symbol(node.label) for node in nodes if node.label and node.subtrees}
+    is_mixed = any(node.words and node.subtrees for node in nodes)
 
-    def is_trace(node: _Node, word: str) -> bool:
-        is_zero = word == "0" and not str(node.label).startswith(("NUM", "CD"))
-        return bool(_TRACE.fullmatch(word)) or (is_historical and (word.startswith("*") or is_zero))
+    def is_trace(label: str, word: str) -> bool:
+        is_zero = word == "0" and not label.startswith(("NUM", "CD"))
+        is_phrase = not is_mixed and label != symbol(label) and symbol(label) in phrases  # as NP-SBJ is
+        return bool(_TRACE.fullmatch(word)) or ((is_historical or is_phrase) and (word.startswith("*") or is_zero))
 
-    for node in nodes:
-        had_children = bool(node.children)
-        node.children = [x for x in node.children if not (is_trace(node, x) if isinstance(x, str) else id(x) in gone)]
-        if had_children and not node.children:
-            gone.add(id(node))
-    return gone
+    for node in (node for node in nodes if node.children and node not in gone):
+        traces = [word for word in node.words if is_trace(str(node.label), word)]
+        dropped.update("trace" for _ in traces)
+        node.children = [x for x in node.children if x not in gone and x not in traces]
+        if not node.children:
+            gone.add(node)
+    return [node for node in nodes if node not in gone]
 
 
-def count_rules(files: Mapping[str, Iterable[str]], words: bool = False) -> Rules:
-    """Count the rules under ROOT. Traces, and constituents that hold nothing else, are dropped."""
+def count_rules(files: Mapping[str, Iterable[str]], words: bool = False, dropped: Counter[str] | None = None) -> Rules:
+    """Count the rules under ROOT. Traces, notes and empty brackets are left out, and tallied in `dropped`."""
+    dropped = Counter() if dropped is None else dropped
     nodes = [node for name, lines in files.items() for node in _read(name, list(lines))]
     _unwrap_words(nodes)
-    gone = _drop_annotation(nodes)
-
+    inner = {child for node in nodes for child in node.subtrees}
+    nodes = _drop_annotation([node for node in nodes if node.outermost or node in inner], dropped)
     leaves = [node for node in nodes if node.words]
     if leaves and all(re.match(r"\d+=.", node.words[0]) for node in leaves):
-        raise cfg.GrammarError(
-            f"{leaves[0].where}: numbered words mark discontinuous trees, which are not context-free"
-        )
+        raise cfg.GrammarError(f"{leaves[0].where}: numbered words mark discontinuous trees, which no CFG has")
 
     # Where words stand beside subtrees there are no tags. The trees are then derivations, like those of exact.py parse.
-    mixed = next((node for node in nodes if node.words and node.subtrees), None)
+    mixed = next((node for node in leaves if node.subtrees), None)
     if mixed and not words:
-        cause = "words stand beside subtrees, so the terminals are words and not tags"
-        warnings.warn(f"{mixed.where}: {cause}. If they should not, a bracket is missing", stacklevel=2)
+        cause = f"{mixed.words[0]} stands beside ({mixed.subtrees[0].label} ...), so the terminals are words, not tags"
+        warnings.warn(f"{mixed.where}: {cause}. Remove any lemmas and roles, or mend a missing bracket", stacklevel=2)
+    if empty := [node for node in nodes if node.label and not node.children and not mixed]:
+        dropped.update(f"empty {node.label}" for node in empty)
+        warnings.warn(f"{empty[0].where}: ({empty[0].label}) has no word, and is dropped", stacklevel=2)
 
     def terminal(word: str) -> str:
         return "'" + (word.replace("-LRB-", "(").replace("-RRB-", ")") if mixed else word)
 
     counts: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter, ROOT=Counter())
-    names: dict[int, str] = {}  # each node that counts, as a symbol
-    inner = {id(child) for node in nodes for child in node.subtrees}
+    names: dict[_Node, str] = {}  # each node that counts, as a symbol
     for node in nodes:
-        if id(node) in gone or not (node.outermost or id(node) in inner):
-            continue
-        rhs = tuple(terminal(x) if isinstance(x, str) else names.get(id(x), "") for x in node.children)
+        rhs = tuple(terminal(x) if isinstance(x, str) else names.get(x, "") for x in node.children)
         rhs = tuple(filter(None, rhs))
         if not rhs and not (mixed and node.label):
             continue
@@ -158,7 +164,7 @@ def count_rules(files: Mapping[str, Iterable[str]], words: bool = False) -> Rule
             name = f"'{node.label}"
         elif (name, rhs) != ("ROOT", ("ROOT",)):
             counts[name][rhs] += 1
-        names[id(node)] = name
+        names[node] = name
         if node.outermost and name != "ROOT":
             counts["ROOT"][name,] += 1
     if not counts["ROOT"]:
@@ -179,3 +185,26 @@ def prune(rules: Rules, min_count: int, finishing: Callable[[Rules], set[str]]) 
             kept[a] = {rhs: n for rhs, n in rules[a].items() if all(b[0] == "'" or b in alive for b in rhs)}
             queue += [b for rhs in kept[a] for b in rhs if b[0] != "'"]
     return kept
+
+
+def _induce(s: cfg.Settings) -> cfg.Grammar:
+    """What `cfg.py induce` prints. Corpora differ in many small ways, so it also says what it found."""
+    dropped: Counter[str] = Counter()
+    counts = count_rules({path: cfg.read_lines(path) for path in s.input}, s.words, dropped)
+    g = cfg.Grammar(prune(counts, s.min_count, cfg.finishing))
+    dropped["rare rule"] = sum(map(len, counts.values())) - len(g.rhs)
+    seen = Counter(b[1:] for a in counts for rhs, n in counts[a].items() for b in rhs * int(n) if b[0] == "'")
+    ranked = seen.most_common()
+    sizes = f"{len(g.rhs):,} rules, {len(g.nonterminals):,} nonterminals and {len(g.terminals):,} terminals"
+    print(f"{sum(counts['ROOT'].values()):,} trees give {sizes}", file=sys.stderr)
+    for title, part in ("commonest", ranked[:8]), ("rarest", ranked[::-1][:8]), ("dropped", (+dropped).most_common(8)):
+        print(f"{title}: {', '.join(f'{name} ({n:,})' for name, n in part) or 'nothing'}", file=sys.stderr)
+
+    # Tags are few, are spelt alike, and do not name phrases.
+    has_capitals = next((t.isupper() for t, _ in ranked if t.isalpha()), False)
+    odd = [t for t in seen if (has_capitals and t.isalpha() and not t.isupper()) or symbol(t) in counts]
+    once = [t for t in seen if seen[t] == 1]
+    if not s.words and (odd := odd or (once if len(once) > max(50, len(seen) / 2) else [])):
+        cause = f"{len(odd):,} of the {len(seen):,} terminals do not look like tags"
+        warnings.warn(f"{cause}: see how the trees write {' '.join(odd[:8])}", stacklevel=2)
+    return g

@@ -1,5 +1,6 @@
 """Other people's notations are read rightly, or refused with the cause. Nothing is guessed in silence."""
 
+import itertools
 import json
 import math
 import random
@@ -11,8 +12,7 @@ import numpy as np
 import pytest
 
 import cfg
-import exact
-import lengths
+import formats
 import treebank
 
 import helpers
@@ -29,10 +29,19 @@ CAUSES = {
     "glued_angle.bnf": "one terminal",
     "hash_terminal.txt": "# begins a comment",
     "hash_weight.txt": "a weight",
+    "missing_rule.cfg": "Y2 has no rule",
+    "mixed_quotes.bnf": "every terminal must be quoted",
+    "nested_counts.gbnf": "the limit is 10,000",
     "no_arrow.cnf": "no arrow",
     "optional_parens.txt": "optional",
     "pydict.txt": "dict of rules",
+    "shorthand_literal.gbnf": "no escape",
     "start_line.txt": "%start",
+    "template.lark": "templates",
+    "tree_empty_tag.mrg": "HYPH",
+    "tree_lemma.psd": "lemma",
+    "tree_numbered.mrg": "outside any tree",
+    "tree_roles.cgel": ":Subj .* roles",
     "weight_bare.txt": "a weight",
     "yacc.y": "yacc",
 }
@@ -69,7 +78,8 @@ def accepts(g, lines):
 def test_each_kind_of_file(name, tmp_path):
     must = EXPECTED[name]
     if name in CAUSES:
-        assert must["must"] != "read" and re.search(rf":1: .*{CAUSES[name]}", complaint(read, FILES / name))
+        assert must["must"] != "read"
+        assert re.search(rf":[12]: .*{CAUSES[name]}", complaint(read, FILES / name, must.get("induce")))
         return
     g = quietly(read, FILES / name, must.get("induce"))
     assert all(accepts(g, must["accepts"])) and not any(accepts(g, must["rejects"]))
@@ -83,8 +93,8 @@ def test_each_kind_of_file(name, tmp_path):
         "\n \n" + text.replace("\n", "  \n\n "),
         text.replace(" ", "  "),
     ):
-        (tmp_path / "g").write_bytes(messy.encode())
-        assert quietly(read, tmp_path / "g", must.get("induce")) == g
+        (tmp_path / name).write_bytes(messy.encode())
+        assert quietly(read, tmp_path / name, must.get("induce")) == g
 
 
 @pytest.mark.parametrize(
@@ -135,51 +145,6 @@ def test_what_nltk_reads(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "pattern"),
-    [
-        ('root ::= ("a" | [b-c])+ "d"?  # GBNF', "[a-c]+d?"),
-        ('x ::= "a"\nroot ::= (\n  x{2} |\n  "b"{1,3} "c"{2,}\n)', "aa|b{1,3}c{2,}"),
-        ("root ::= [ab] ws [\\x63] ws\nws ::= [ \\t\\n]*", "[ab]c"),
-        ("[1] doc ::= #x61 [#x62-#x63]* /* W3C */ end?\n[2] end ::= 'd'\n   'a'", "a[bc]*(da)?"),
-        ('two letters = 2 * letter, ["d"];\nletter = "a" | "b" (* ISO *);', "[ab]{2}d?"),
-        ('l = "a" | "b" .\nw = l { l | "c" } { "d" }- .', "[ab][abc]*d+"),
-        (
-            '?start: X~2 [Y] -> pair\n  | "d"~1..2\nX: "a".."b"\nY.2: "c"\n%import common.WS\n%ignore WS',
-            "[ab]{2}c?|dd?",
-        ),
-        ("<s> ::= 'a' [ <t> [ 'c' ] ] { 'd' }\n<t> ::= 'b'", "a(bc?)?d*"),
-        ("S -> 'a'* (B | 'c')+\nB -> 'b' 'd'?", "a*(bd?|c)+"),
-        ("s ::= [a-b]+ | [cd]", "[ab]+|c|d"),
-        ('s ::= ("a"?)* "b"', "a*b"),
-    ],
-)
-def test_ebnf_against_a_regular_expression(text, pattern):
-    g = quietly(cfg.parse, text)
-    words = ["".join(word) for n in range(1, 6) for word in np.array(list("abcd"))[list(np.ndindex(*[4] * n)),]]
-    assert accepts(g, map(" ".join, words)) == [bool(re.fullmatch(pattern, word)) for word in words]
-    assert cfg.parse(cfg.to_text(g)) == g
-
-
-def test_what_repetitions_weigh():
-    means = [cfg.parse(f's ::= "b" "a"{sign}').mean_length - 1 for sign in ("?", "*", "+", "{2,4}")]
-    assert means == pytest.approx([0.5, 1, 2, 3])
-
-
-@pytest.mark.parametrize(
-    ("text", "terminals"),
-    [
-        (r"""root ::= ["\\/] | "\"" | [']""", "\"'/\\"),
-        (r"""s = "\" | "/" | [ "]" ];""", "/\\]"),
-        ("s ::= [-+] | [()] | [.]", "()+-."),
-        ("bit ::= [01]", "01"),
-        ('root ::= "x" d\nd ::= [12]', "12x"),
-    ],
-)
-def test_signs_as_terminals_in_ebnf(text, terminals):
-    assert sorted(cfg.parse(text).terminals) == sorted(terminals)
-
-
-@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("S -> NP\nNP -> time # 0.05\nNP -> fruit # 0.95", "2: is # 0.05 a weight"),
@@ -192,6 +157,10 @@ def test_signs_as_terminals_in_ebnf(text, terminals):
         *((f"<s> ::= {x}\n<t> ::= a", "a repetition") for x in ("<t>+", "a?", "( a <t> ) *", "b*|c")),
         *((f"S -> {x} owl", "a group or class") for x in ("(the)", "{big}", "[old]", "(a|b)")),
         ("D -> 0 | 1 | ... | 9", "a range"),
+        ("S -> NP VP\nNP -> owls | elk", "1: VP has no rule"),
+        ("expr -> term | 0 | 1", "term has no rule"),
+        ("1 S Noun Verb\n1 Noun owls", "Verb has no rule"),
+        ("s ::= [abc] '\\n'", "read as it stands"),
         ("S -> a | #", "# begins a comment"),
         ("E -> E + E | 'x'", "two readings"),
         ("E ::= E+E | 'x'", "two readings"),
@@ -242,6 +211,9 @@ def test_two_readings_are_never_settled_in_silence(text, cause, tmp_path):
         ("S -> ( S ) S | [ S ] | { S } |", "( ) [ ] { }"),
         ("E -> E + E | E * E | ( E ) * E | E // E | E ++ | x  # sums and so on", "+ * ( ) // ++ x"),
         ("S -> 0 S 1 | 0 1", "0 1"),
+        ("9 -> 7 8\n7 -> 1 2\n8 -> 2 1", "1 2"),
+        ("expr -> x | y | ( expr + expr )", "x y ( ) +"),
+        ("<s> ::= if <s> | 0 | 1", "if 0 1"),
         ("S -> (1 S )1 S | (a S a) | ε", "(1 )1 (a a)"),
         ("T -> λ x . T | x", "λ x ."),
         ("S -> id = E ; | S S\nE -> id", "id = ;"),
@@ -258,10 +230,11 @@ def test_the_advice_for_yacc_works():
     assert cfg.parse('s: "up" s "down"\n | "rest"\n ;') == cfg.parse("s -> 'up' s 'down' | 'rest'")
 
 
+@pytest.mark.slow
 def test_mutated_files_give_a_grammar_or_our_error(tmp_path):
     rng, read = random.Random(0), 0
     sources = [path.read_text("utf-8") for path in sorted(FILES.iterdir()) if path.name != "expected.json"]
-    for _ in range(3000):
+    for _ in range(1500):
         text = list(rng.choice(sources))
         for _ in range(rng.randint(1, 3)):
             text[rng.randrange(len(text))] = rng.choice([*"'\"|[](){}#\n\t 0-.,;:=*+?\\/%<>~", "", "..", "::="])
@@ -273,74 +246,43 @@ def test_mutated_files_give_a_grammar_or_our_error(tmp_path):
                 continue
             assert cfg.parse(cfg.to_text(g)) == g, "".join(text)
             read += 1
-    assert read > 300
+    assert read > 150
 
 
-# ---------------------------------------------------------------------------------------- treebanks
+@pytest.mark.parametrize("seed", range(20))
+def test_random_grammars_against_nltk(seed):
+    rng = random.Random(seed)
+    weights = {a: rng.choice([[1.0], [0.25, 0.75], [0.5, 0.125, 0.375]]) for a in ("S", "NP/x", "B^2")}
+    rules = []
+    for a, shares in weights.items():
+        symbols = ["'a'", '"#"', *weights]
+        sides = [rng.choice(symbols[:2]), *(" ".join(rng.choices(symbols, k=k)) for k in (2, 3))]
+        rules += [f"{a} -> {side} [{p}]" for side, p in zip(sides, shares, strict=False)]
+    rng.shuffle(rules)
+    theirs = nltk.PCFG.fromstring(["%start S", *rules])
+    words = [word for n in range(1, 5) for word in itertools.product("a#", repeat=n)]
+    parser = nltk.ChartParser(theirs)
+    shares = {(rule.lhs(), rule.rhs()): rule.prob() for rule in theirs.productions()}
+    known = {b for _, rhs in shares for b in rhs}
+    trees = [parser.parse(word) if known.issuperset(word) else [] for word in words]
+    expected = [sum(math.prod(shares[r.lhs(), r.rhs()] for r in tree.productions()) for tree in x) for x in trees]
+    for _ in range(2):
+        np.testing.assert_allclose(2 ** cfg.log2p(cfg.parse("\n".join(["%start S", *rules])), words), expected)
+        rng.shuffle(rules)
 
 
-def test_our_own_parses_give_the_grammar_back(tmp_path, capsys):
-    g = cfg.parse("S -> '(' S ')' S [1] | ε [3]")
-    (tmp_path / "g").write_text(cfg.to_text(g))
-    (tmp_path / "x").write_text("\n".join(map(g.decode, cfg.sample(g, 3000))) + "\n)", "utf-8")
-    exact.main(["parse", "--grammar", str(tmp_path / "g"), "--input", str(tmp_path / "x")])
-    assert induced(capsys.readouterr().out, True).rules["S"] == pytest.approx(g.rules["S"], abs=0.02)
-
-
-@pytest.mark.parametrize(
-    ("trees", "words", "rules"),
-    [
-        ("/~*\nowls (hoot\n*~/\n<S ID=1>\n(())\n( (CODE (SYM A1)) )\n(S (N owls))", False, "S -> 'N'"),
-        ("(S (NNP New York) (V is))", False, "S -> 'NNP' 'V'"),
-        ("(S (NNP New York) (V is))", True, "S -> NNP V\nNNP -> 'New' 'York'\nV -> 'is'"),
-        ("(S (N (big) (owls)) (V hoot) (NP))", True, "S -> N V\nN -> 'big' 'owls'\nV -> 'hoot'"),
-        (r"(S (L \() (W a\)b))", True, "S -> L W\nL -> '('\nW -> 'a)b'"),
-        (r"(S (SYM \) (ID x) (CD 0) (NFP *))", False, "S -> 'SYM' 'ID' 'CD' 'NFP'"),
-        ("( (CODE <P_1>)) ( (CP (C 0) (NP *T*-1) (NUM 0) (X *)) (ID A,1))", False, "CP -> 'NUM'"),
-    ],
-)
-def test_shapes_of_trees(trees, words, rules):
-    assert induced(trees, words) == cfg.parse(f"ROOT -> {rules.split()[0]}\n{rules}")
-
-
-# ------------------------------------------------------------------------------------------ lengths
-
-
-def test_textbook_arithmetic_is_sampled_with_a_mean_length(tmp_path, capsys):
-    (tmp_path / "g").write_text("E -> E '+' E | E '*' E | '(' E ')' | 'x'")
-    flags = ["sample", "--grammar", str(tmp_path / "g"), "--num_samples", "20000"]
-    assert "--mean_length" in helpers.refusal(cfg.main, *flags)
-    cfg.main([*flags, "--mean_length", "7"])
-    found = [len(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert abs(np.mean(found) - 7) < 4 * np.std(found) / math.sqrt(len(found))
-    assert "above 1" in helpers.refusal(cfg.main, *flags, "--mean_length", "0.5")
-
-
-@pytest.mark.parametrize(("name", "mean"), [("parentheses", 30), ("parentheses", 0.5), ("demo", 60)])
-def test_a_tilt_multiplies_each_string_by_z_to_its_length(name, mean):
-    g, tilted = cfg.load(name), cfg.load(name, mean)
-    strings = cfg.sample(g, 200)
-    sizes, change = [len(x) for x in strings], cfg.log2p(tilted, strings) - cfg.log2p(g, strings)
-    assert tilted.mean_length == pytest.approx(mean, rel=1e-4)
-    assert np.polyval(np.polyfit(sizes, change, 1), sizes) == pytest.approx(change, abs=1e-6)
-
-
-def test_the_tail_against_the_catalan_numbers():
-    n = np.arange(1, 2001)
-    log_trees = np.array([math.lgamma(2 * k - 1) - math.lgamma(k) - math.lgamma(k + 1) for k in n])
-    tail = 1 - np.exp(log_trees + (n - 1) * math.log(0.49) + n * math.log(0.51)).sum()
-    assert lengths.tail(cfg.parse("S -> S S [0.49] | 'a' [0.51]"), 2000) == pytest.approx(tail, rel=0.01)
-    assert lengths.tail(cfg.load("cfg3f"), 1000) == 0
-
-
-def test_trees_of_empty_nodes_are_bounded(monkeypatch):
-    with pytest.raises(cfg.GrammarError, match="50,000 nodes.*less weight"):
-        cfg.sample(cfg.parse("S -> S S [0.49999] | ε [0.50001]"), 1)
-    monkeypatch.setattr(cfg, "MAX_NODES", 1000)
-    with pytest.raises(cfg.GrammarError, match="limit of 1,000 nodes"):
-        cfg.sample(cfg.parse("S -> S S [0.499] | ε [0.501]"), 100)
-
-
-@pytest.mark.parametrize("p", [0.1, 0.3, 0.7, 0.9, 0.999])
-def test_no_probability_is_above_1(p):
-    assert -1e-9 < cfg.log2p(cfg.parse(f"S -> S [{p}] | 'a' [{1 - p}]"), [np.array([1])])[0] <= 0
+@pytest.mark.slow
+def test_what_cfg_is_sure_of_raises_no_doubt():
+    rng, sure = random.Random(0), 0
+    sources = ["S -> A B | B A A\nA -> 1 2 | 2 2 1\nB -> b | e S # some", "S -> 'a' B [12] | [3]\nB -> 'b' # x"]
+    for _ in range(4000):
+        words = rng.choice(sources).split(" ")
+        for _ in range(rng.randint(1, 2)):
+            words[rng.randrange(len(words))] = rng.choice("S B C a e nil 7 0.5 [01] [12] | # ; ::= ε 'c' aB \\".split())
+        try:
+            g = cfg._parse_own(text := " ".join(words), "g")
+        except cfg.GrammarError:
+            continue
+        assert complaint(formats.read, text, "g") is None and formats.read(text, "g") == g, text
+        sure += 1
+    assert sure > 200

@@ -207,12 +207,12 @@ def test_dense_tables_give_the_sparse_chart(name, mode, monkeypatch):
     g = cfg.parse(FULL[name])
     strings = [g.encode(text) for text in ("a " * 60 + "b " * 14 + "a " * 9, "a b a " * 9, "a", "a " * 20 + "c a")]
     filed = []
-    file = cfg._Dense.file
-    monkeypatch.setattr(cfg._Dense, "file", lambda *arguments: filed.append(file(*arguments)) or filed[-1])
+    file = exact._Dense.file
+    monkeypatch.setattr(exact._Dense, "file", lambda table, items: file(table, items) or filed.append(table.filed))
     dense = cfg.Chart(g, strings, mode)
-    assert filed and all(filed) == (name != "underflows" or mode != "sum")
+    assert (len(filed) == len(strings[0]) - 1) == (name != "underflows" or mode != "sum") and filed
 
-    monkeypatch.setattr(cfg.Chart, "_is_full", lambda *_: False)
+    monkeypatch.setattr(exact, "_widen_if_full", lambda *_: None)
     sparse = cfg.Chart(g, strings, mode)
     ours, theirs = (chart.merged(cfg.concat(chart.layers[0])) for chart in (dense, sparse))
     for column in range(3):
@@ -228,11 +228,23 @@ def test_a_full_chart_counts_catalan_trees():
     assert cfg.log2p(g, [np.ones(n, int)])[0] == pytest.approx(expected, rel=1e-12)
 
 
-@pytest.mark.parametrize("name", ["demo", "cfg3f"])
-def test_labels_by_level_are_those_of_any_tree(name):
-    g = cfg.load(name)
-    _, trees = cfg.sample_trees(g, 20, 0)
-    by_level = trees.labels(g)
-    g.layered = False
-    for ours, general in zip(by_level, trees.labels(g), strict=True):
-        np.testing.assert_array_equal(ours, general, strict=True)
+@pytest.mark.parametrize(
+    "call",
+    [cfg.log2p, exact.next_rows, exact.next_symbols, exact.parse, exact.parse_labels, exact.posteriors]
+    + [exact.masked_rows, exact.substitutions, lambda g, strings: cfg.Chart(g, strings).logp],
+)
+def test_calls_take_text(call):
+    g = cfg.parse("S -> A A\nA -> '10' '2' | '2'")  # the tokens are not their ids
+    expected = call(g, helpers.arrays([[2, 1, 1], [1, 2]]))
+    np.testing.assert_equal(call(g, ["10 2 2", "2 10"]), expected)
+    np.testing.assert_equal(call(g, [["10", "2", "2"], [1, 2]]), expected)
+    for one in ("10 2 2", np.array([2, 1, 1])):
+        with pytest.raises(cfg.GrammarError, match="a list of strings"):
+            call(g, one)
+
+
+def test_a_mistyped_token_is_no_mask():
+    g = cfg.parse("S -> a b | b a")
+    assert exact.masked_rows(g, ["a <mask>"])[0].tolist() == [[0, 0, 1]]
+    with pytest.raises(cfg.GrammarError, match="string 2: c is neither"):
+        exact.masked_rows(g, ["a <mask>", "a c"])

@@ -1,8 +1,10 @@
 """Reading, writing, building and sampling grammars."""
 
 import json
+import pickle
 import random
 import re
+import shutil
 import warnings
 from collections import Counter
 
@@ -140,6 +142,7 @@ def test_writing_and_reading_back():
         assert cfg.parse(cfg.to_text(g)) == g
 
 
+@pytest.mark.slow
 def test_mutated_text_gives_a_grammar_or_our_error(tmp_path):
     rng, outcomes = random.Random(0), Counter()
     spec = {"depth": 1, "idx": [[3], [1, 2]], "all": [[{"children": [[0, 1], [1]]}]]}
@@ -221,27 +224,6 @@ def test_labels_without_levels_count_up_from_the_token():
     assert labels.deepest.tolist() == [0, 0, 2]
 
 
-@pytest.mark.parametrize(
-    ("sizes", "degrees", "lengths", "distinct"),
-    [
-        ((1, 3, 3, 3), (2,), (2, 3), True),
-        ((1, 3, 9, 27, 81, 27, 9), (3,), (2, 3), False),
-        ((1, *[4] * 11), (2, 3), (1, 2), False),
-    ],
-)
-def test_random_grammars(sizes, degrees, lengths, distinct):
-    g = cfg.Grammar(families.layered(sizes, degrees, lengths, True, distinct, 5))
-    assert g.layered and tuple(np.bincount(g.level)[1:]) == sizes and set(g.arity) == set(lengths)
-    assert {len(sides) for sides in g.rules.values()} <= set(degrees) and len(set(map(tuple, g.rhs))) == len(g.rhs)
-    assert not distinct or all(len(set(rhs)) == len(rhs) for rhs in g.rhs)
-    assert cfg.valid(g, cfg.sample(g, 5)).all()
-
-
-def test_impossible_random_grammars_are_refused():
-    assert "distinct right sides" in helpers.refusal(cfg.main, *"random --sizes 1 3 1 --degrees 2".split())
-    assert "cannot use all" in helpers.refusal(cfg.main, *"random --sizes 1 30 3".split())
-
-
 def test_sample_command(tmp_path, capsys):
     def lines(*flags):
         cfg.main(["sample", "--seed", "4", *flags])
@@ -257,40 +239,72 @@ def test_sample_command(tmp_path, capsys):
     assert " ".join(map(str, np.memmap(tmp_path / "train.bin", np.uint16))) == " ".join(f"4 {x} 0" for x in strings)
 
 
-def test_bags_from_a_file(tmp_path, capsys):
-    (tmp_path / "bags").write_text("# animals\r\n1: cat, dog\r\n2: dog don't\r\n\r\n3: =owl", encoding="utf-8-sig")
-    cfg.main(["bags", "--bags", str(tmp_path / "bags"), "--bag_weights", "rank"])
-    assert cfg.parse(capsys.readouterr().out).bags == {
-        "1": {"cat": 2 / 3, "dog": 1 / 3},
-        "2": {"dog": 2 / 3, "don't": 1 / 3},
-        "3": {"=owl": 1},
-    }
-    (tmp_path / "bags").write_text("1: cat\n2: dog")
-    assert "'3' has no bag" in helpers.refusal(cfg.main, "bags", "--bags", tmp_path / "bags")
+def test_trees_of_empty_nodes_are_bounded(monkeypatch):
+    with pytest.raises(cfg.GrammarError, match="50,000 nodes.*less weight"):
+        cfg.sample(cfg.parse("S -> S S [0.49999] | ε [0.50001]"), 1)
+    monkeypatch.setattr(cfg, "MAX_NODES", 1000)
+    with pytest.raises(cfg.GrammarError, match="limit of 1,000 nodes"):
+        cfg.sample(cfg.parse("S -> S S [0.499] | ε [0.501]"), 100)
 
 
-def test_induce(tmp_path, capsys):
-    def induce(*flags):
-        cfg.main(["induce", "--input", str(tmp_path / "trees"), *flags])
-        return cfg.parse(capsys.readouterr().out)
-
-    (tmp_path / "trees").write_text(
-        "( (S (NP-SBJ-1 (PRP$ my) (# #)) (, ,)\n (VP (-LRB- -LRB-) (NP (-NONE- *T*)) ('' \"))) )\n"
-        + "(ROOT (S (NP=2 (NN it's))))" * 2
-    )
-    expected = "ROOT -> S\nS -> NP ',' VP [1] | NP [2]\nNP -> 'PRP$' '#' [1] | 'NN' [2]\nVP -> '-LRB-' \"''\""
-    assert induce() == cfg.parse(expected)
-    assert induce("--min_count", "2") == cfg.parse("ROOT -> S\nS -> NP\nNP -> 'NN'")
-    g = induce("--words", "true")
-    assert cfg.valid(g, [g.encode('my # , -LRB- "'), g.encode("it's")]).all()
-    (tmp_path / "trees").write_text("(S (NN a))\n(S (NN b)")
-    assert "trees:2: this tree is never closed" in helpers.refusal(cfg.main, "induce", "--input", tmp_path / "trees")
+@pytest.mark.parametrize("p", [0.1, 0.3, 0.7, 0.9, 0.999])
+def test_no_probability_is_above_1(p):
+    assert -1e-9 < cfg.log2p(cfg.parse(f"S -> S [{p}] | 'a' [{1 - p}]"), [np.array([1])])[0] <= 0
 
 
-def test_a_real_treebank_accepts_its_own_sentences(capsys):
-    files = sorted(helpers.outside("treebank").glob("*.ptb"))
-    cfg.main(["induce", "--input", *map(str, files)])
-    g = cfg.parse(capsys.readouterr().out)
-    trees = [tree for path in files[:4] for tree in nltk.Tree.fromstring(f"(ALL {path.read_text('utf-8')})")]
-    assert len(g.nonterminals) == 25 and g.arity.max() == 12
-    assert cfg.valid(g, [g.encode(" ".join(tag for _, tag in tree.pos())) for tree in trees]).all()
+def test_prepare(tmp_path, capsys):
+    (tmp_path / "g").write_text("S -> 'up' S '10' | ε")
+    flags = ["--grammar", str(tmp_path / "g"), "--num_samples", "50", "--seed", "3"]
+    cfg.main(["prepare", *flags, "--out_dir", str(tmp_path / "data")])
+    meta = pickle.loads((tmp_path / "data/meta.pkl").read_bytes())
+    assert meta["vocab_size"] == 4 and meta["stoi"] == {"<eos>": 0, "10": 1, "up": 2, "\n": 3}
+    assert cfg.parse(meta["grammar"]) == cfg.load(tmp_path / "g")
+
+    train, val = (np.fromfile(tmp_path / f"data/{name}.bin", np.uint16) for name in ("train", "val"))
+    assert (train[0], train[-1], (val == 3).sum()) == (3, 0, 1000) and train.tolist() != val[: len(train)].tolist()
+    cfg.main(["sample", *flags])
+    printed = "".join(meta["itos"][i] for i in train)  # as nanoGPT's sample.py does
+    assert [line.strip() or "ε" for line in printed.splitlines()] == capsys.readouterr().out.splitlines()
+    assert "--out_dir" in helpers.refusal(cfg.main, "prepare")
+
+
+def test_our_own_notation_needs_no_other_file(monkeypatch):
+    files = [*sorted((helpers.ROOT / "grammars").glob("*.cfg")), helpers.DATA / "files/eisner.gr"]
+    grammars = [cfg.load(path.stem if path.suffix == ".cfg" else path) for path in files]
+    grammars.append(cfg.parse("<a b> ::= '::=' <a b> | '[01]' | '#' <c> | 'e'\n<c> ::= ε\n"))
+    monkeypatch.setattr(cfg, "_is_beside", lambda name: False)
+    assert [cfg.load(path.stem) for path in files[:-1]] == grammars[: len(files) - 1]
+    assert [cfg.parse(cfg.to_text(g)) for g in grammars] == grammars
+    assert cfg.parse("S -> A B | B A A\nA -> 1 2 | 2 2 1  # two ways\nB -> 2 1 | 1 2 2").terminals == ["1", "2"]
+    for text in ("S -> a S | epsilon", "S -> a S 1 | b 3", "S -> 'a' # 0.5", "S -> X Y\nX -> a", 's ::= "a" [12]'):
+        with pytest.raises(cfg.GrammarError, match="grammar:1: .*formats.py"):
+            cfg.parse(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("configurator", [None, "raise SystemExit('a foreign configurator.py was run')"])
+def test_copies_work_beside_any_configurator(configurator, tmp_path):
+    for name in ("cfg.py", "exact.py"):
+        shutil.copy(helpers.ROOT / name, tmp_path)
+    shutil.copytree(helpers.ROOT / "grammars", tmp_path / "grammars")
+    if configurator:
+        (tmp_path / "configurator.py").write_text(configurator)
+
+    def run(command, **options):
+        return helpers.script("-E", *command.split(), cwd=tmp_path, **options)
+
+    strings = run("cfg.py sample --grammar=json --num_samples 3 --labels false").stdout
+    assert run("cfg.py check --grammar json --input -", input=strings).stdout.count('"valid": true') == 3
+    assert run("exact.py parse --grammar json", input=strings).stdout.count('"valid": true') == 3
+    for flags, cause in ("--mean_length 9", "needs lengths.py"), ("--sed 1", "--sed"), ("--labels maybe", "maybe"):
+        done = run(f"cfg.py sample {flags}")
+        assert done.returncode and cause in done.stderr and done.stderr.count("\n") == 1, done.stderr
+
+    code = "import cfg, exact; w = exact.Worker(cfg.load('parentheses')); print(len(w.next_rows(['( ) ' * 20])[0]))"
+    assert helpers.script("-E", "-c", code, cwd=tmp_path).stdout == "41\n"
+
+
+def test_commands_take_config_files(tmp_path, capsys):
+    (tmp_path / "c.py").write_text("num_samples = 3")
+    cfg.main(["sample", str(tmp_path / "c.py"), "--mean-length=6e1"])
+    assert len(capsys.readouterr().out.splitlines()) == 3
