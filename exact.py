@@ -571,9 +571,8 @@ class _Dense:
         self.row_of[start[fresh], node[fresh]] = len(self.start) + np.arange(len(fresh))
         self.start = np.append(self.start, start[fresh])
         self.node = np.append(self.node, node[fresh])
-        if len(self.start) > len(self.left):
-            more = 2 * len(self.start) - len(self.left)
-            self.left = np.pad(self.left, ((0, more), (0, 0)), constant_values=self.zero)
+        self.left.resize((len(self.start), self.longest + 1), refcheck=False)  # in place: nothing holds a view of it
+        self.left[len(self.start) - len(fresh) :] = self.zero
         self.left[self.row_of[start, node], width] = value
 
     def joined(self, width: int) -> cfg.Items:

@@ -155,7 +155,7 @@ def _listed_vocabulary(g: cfg.Grammar, meta: Path, size: int) -> data.Vocabulary
     """From the names in a meta.pkl: that of `cfg.py prepare`, or of characters with a string on each line."""
     with open(meta, "rb") as file:
         names = _PlainUnpickler(file).load().get("itos", {})
-    ids = {name.strip(" ") or " ": i for i, name in names.items()}
+    ids = {name.strip(" ") or name or "<bos>": i for i, name in names.items()}  # ours prints BOS as nothing
     if len(names) > size:
         raise configurator.Mistake(f"{meta} lists {len(names)} tokens, and the model has {size}: it is another run's")
     if " " in ids:

@@ -440,7 +440,7 @@ def _wandb_options(s: Settings, run: checkpoint.Run) -> dict[str, Any]:
 
 
 def _grammar(s: Settings) -> cfg.Grammar:
-    g = cfg.load(s.grammar, s.mean_length)
+    g = cfg.load(s.grammar, s.mean_length, s.notation)
     if s.bags:
         deal = cfg._beside("families").bags
         g = cfg.Grammar(
