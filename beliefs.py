@@ -3,7 +3,9 @@
 To add a target, write a function from a grammar and strings to {level: (tokens, k)}, and list it in TARGETS.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +13,9 @@ import torch
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, exact, judge, measures, probing
+    import cfg, checkpoint, data, exact, judge, measures, probe, report
 else:
-    from . import cfg, checkpoint, exact, judge, measures, probing
+    from . import cfg, checkpoint, data, exact, judge, measures, probe, report
 
 Array = np.ndarray
 Results = dict[Any, Any]
@@ -40,7 +42,7 @@ _Features = Callable[[Sequence[Array]], Array]
 
 def _hidden(run: checkpoint.Run, layers: Sequence[int]) -> _Features:
     def features(strings: Sequence[Array]) -> Array:
-        states, lengths = probing.states(run, strings, layers)  # (layers, B, T, C)
+        states, lengths = probe.states(run, strings, layers)  # (layers, B, T, C)
         real = torch.arange(states.size(2), device=states.device) < lengths[:, None]
         return states[:, real].cpu().double().numpy()
 
@@ -102,9 +104,10 @@ def measure(
     """R² on `test`, for the model and both controls; and for each level (its best layer, true values, recovered ones)."""
     fitting, testing = _Cases(run, fit, target), _Cases(run, test, target)
     predicted = dict(zip(layers, _regress(_hidden(run, layers), fitting, testing), strict=True))
-    twin = _regress(_hidden(run.untrained(), layers), fitting, testing)
     r: Results = {"model": {layer: _r_squared(testing, y) for layer, y in predicted.items()}}
-    r["untrained"] = {layer: _r_squared(testing, y) for layer, y in zip(layers, twin, strict=True)}
+    if twin := run.with_twin().get("untrained"):
+        guesses = _regress(_hidden(twin, layers), fitting, testing)
+        r["untrained"] = {layer: _r_squared(testing, y) for layer, y in zip(layers, guesses, strict=True)}
     if len(run.g.columns) <= 2000:  # a regression on more columns would cost more than all the rest
         r["next_row"] = _r_squared(testing, _regress(_next_rows(run.g), fitting, testing)[0])
 
@@ -113,3 +116,144 @@ def measure(
         best = max(layers, key=lambda layer: r["model"][layer]["r2"][level])  # noqa: B023 (called at once)
         points[level] = (best, true, testing.by_level(predicted[best])[level])
     return r, points
+
+
+# ------------------------------------------------------------------------------ tables and figures
+
+
+def _lines(r: Results) -> dict[str, Results]:
+    """The rows of the table: the model's layers, and then the controls."""
+    rows = {f"layer {layer}": found for layer, found in r["model"].items()}
+    rows |= {f"layer {layer}, untrained": found for layer, found in r.get("untrained", {}).items()}
+    if "next_row" in r:
+        rows["next-token row alone"] = r["next_row"]
+    return rows
+
+
+def _table(rows: dict[str, Results]) -> str:
+    values = {name: found["r2"] for name, found in rows.items()}
+    errors = {name: found["r2_error"] for name, found in rows.items()}
+    return probe._tables({"R²": values}, {"R²": errors})
+
+
+def _summary(r: Results) -> str:
+    """The table, with the twin's layers in one row."""
+    rows = {name: found for name, found in _lines(r).items() if "untrained" not in name}
+    if "untrained" in r:
+        best = rows["untrained, best layer"] = {"r2": {}, "r2_error": {}}
+        for level in next(iter(r["model"].values()))["r2"]:
+            pairs = [(found["r2"][level], found["r2_error"][level]) for found in r["untrained"].values()]
+            best["r2"][level], best["r2_error"][level] = max(pairs)
+    return _table(rows)
+
+
+def _tidy(r: Results) -> list[Results]:
+    sources = [("model", layer, found) for layer, found in r["model"].items()]
+    sources += [("untrained", layer, found) for layer, found in r.get("untrained", {}).items()]
+    if "next_row" in r:
+        sources.append(("next_row", None, r["next_row"]))
+    rows = []
+    for who, layer, found in sources:
+        columns = {"step": 0 if who == "untrained" else r["step"], "who": who, "layer": layer, "measure": "r2"}
+        for level, value in found["r2"].items():
+            rows.append(columns | {"level": level, "value": value, "error": found["r2_error"][level]})
+    return rows
+
+
+def _over_seeds(seeds: Sequence[Results]) -> Results:
+    """The results of runs that differ only by their seed, as those of one. The errors are their spread."""
+    spread = cfg._beside("figures").spread
+
+    def pooled(found: Sequence[Results]) -> Results:
+        pairs = {level: spread([x["r2"][level] for x in found]) for level in found[0]["r2"]}
+        return {"r2": {k: pair[0] for k, pair in pairs.items()}, "r2_error": {k: pair[1] for k, pair in pairs.items()}}
+
+    r: Results = {}
+    for who in ("model", "untrained"):
+        if all(who in seed for seed in seeds):
+            r[who] = {layer: pooled([seed[who][layer] for seed in seeds]) for layer in seeds[0][who]}
+    if "next_row" in seeds[0]:
+        r["next_row"] = pooled([seed["next_row"] for seed in seeds])
+    return r
+
+
+def _draw_layers(path: Path, title: str, r: Results) -> None:
+    """R² against the layer, with a curve for each level."""
+    with report.page(path, title, (1, 1), (3.3, 2.2)) as ((ax,),):
+        probe._level_curves(ax, r["model"], "r2")
+        if "untrained" in r:
+            probe._level_curves(ax, r["untrained"], "r2", untrained=True)
+            ax.plot([], [], ":", color="0.3", label="untrained")
+        if "next_row" in r:  # at the right edge, since it belongs to no layer
+            for level, value in r["next_row"]["r2"].items():
+                colour = report.level_style(level)["color"]
+                ax.plot(1, 100 * value, "<", color=colour, transform=ax.get_yaxis_transform(), clip_on=False)
+            ax.plot([], [], "<", color="0.3", label="next token")
+        ax.set(xlabel="layer", ylabel="R², %", ylim=(min(0, ax.get_ylim()[0]), 103))
+        ax.locator_params("x", integer=True)
+        report.legend(ax)
+
+
+def _simplices(path: Path, title: str, g: cfg.Grammar, points: dict[int, tuple[int, Array, Array]]) -> None:
+    """True and recovered distributions, at each level where they are over three symbols. From (layer, true, recovered)."""
+    levels = [level for level, (_, true, _) in points.items() if true.shape[1] == 3 and np.allclose(true.sum(1), 1)]
+    if not levels:
+        return
+    corners = np.array([[0, 0], [1, 0], [0.5, math.sqrt(0.75)]])
+    name_places = corners + 0.3 * (corners - corners.mean(0))
+    label = {"ha": "center", "va": "center", "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 1}}
+    title += "\nA point is a token, coloured by its true belief"
+    with report.page(path, title, (2, len(levels)), (1.5, 1.5)) as axes:
+        for pair, level in zip(axes.T, sorted(levels, reverse=True), strict=True):
+            layer, true, recovered = points[level]
+            some = np.random.default_rng(0).permutation(len(true))[:6000]
+            colours = true[some].clip(0, 1)
+            for ax, name, p, size in zip(pair, ("true", f"layer {layer}"), (true, recovered), (6, 1), strict=True):
+                ax.fill(*corners.T, fill=False, color="0.3", linewidth=0.6, zorder=2)
+                ax.scatter(*(p[some] @ corners).T, s=size, c=colours, linewidths=0)
+                for place, a in zip(name_places, np.flatnonzero(g.level == level), strict=False):
+                    ax.text(*place, g.symbols[a], **label)
+                ax.set(title=f"NT{level}: {name}", xlim=(-0.3, 1.3), ylim=(-0.3, 1.15), aspect="equal")
+                ax.axis("off")
+
+
+# --------------------------------------------------------------------------------- for probe.py
+
+
+def _regress_run(s: probe.Settings, run: checkpoint.Run, folder: Path) -> Results:
+    g = run.g
+    depth, width = run.gpt.state_shape
+    layers = list(range(depth)) if s.layers == probe.Settings.layers else probe._chosen_layers(s, run)[0]
+    test = probe.draw(g, s.num_samples, data.random_stream(s.seed, "test"))
+    if s.save:
+        probe.save_states(Path(s.save), run, layers, test)
+    enough = max(500, math.ceil(200 * width / g.mean_length))  # 200 tokens for each weight
+    fit = cfg.sample(g, s.fit_samples or enough, data.random_stream(s.seed, "probe"))
+    found, points = measure(run, TARGETS[s.target], layers, fit, test.strings)
+    r = {"grammar": g.name, "variant": run.variant, "step": run.step, **found}
+
+    name = f"probe_{s.target}"
+    title = f"The ideal {s.target} in {run.variant} on {g.name}"
+    heading = f"{title}; ± is one standard error\n"
+    print(heading + _summary(r))
+    report.conclude(folder / name, s, r, _tidy(r), heading + _table(_lines(r)))
+    _draw_layers(folder / f"{name}.{s.figures}", title, r)
+    _simplices(folder / f"{name}_simplex.{s.figures}", title, g, points)
+    return r
+
+
+def _regress_runs(s: probe.Settings, runs: Sequence[checkpoint.Run], folders: Sequence[Path], top: Path) -> None:
+    results = [_regress_run(s, run, to) for run, to in zip(checkpoint.in_turn(runs, s.device), folders, strict=True)]
+    if len(runs) == 1:
+        return
+
+    # Compare them: one CSV, and for each group of seeds their mean.
+    figures = cfg._beside("figures")
+    figures.write_runs(top / f"probe_{s.target}_runs.csv", runs, [_tidy(r) for r in results])
+    for group in figures.groups(runs):
+        seeds = [results[k] for k in group.members]
+        if len(seeds) > 1 and all(r["model"].keys() == seeds[0]["model"].keys() for r in seeds):
+            title = f"The ideal {s.target} in {group.label}"
+            mean = _over_seeds(seeds)
+            print(f"{title}; {figures.SPREAD}\n{_summary(mean)}")
+            _draw_layers(folders[group.members[0]] / f"probe_{s.target}_seeds.{s.figures}", title, mean)

@@ -1,4 +1,4 @@
-"""Section 4: is the parse tree in the hidden states? Linear probes for ancestors and boundaries (Figures 4 and 5).
+"""Section 4: is the parse tree in the hidden states? Linear probes for ancestors and boundaries.
 
 python probe.py --ckpt out/demo
 python probe.py --ckpt out/demo --layers all --snapshots true
@@ -10,22 +10,26 @@ python probe.py config/probe_paper.py --ckpt out/cfg3f
 import math
 import zipfile
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import combinations, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import beliefs, cfg, checkpoint, configurator, data, exact, figures, judge, probing, report
+    import cfg, checkpoint, configurator, data, exact, judge, measures, readout, report
 else:
-    from . import beliefs, cfg, checkpoint, configurator, data, exact, figures, judge, probing, report
-
+    from . import cfg, checkpoint, configurator, data, exact, judge, measures, readout, report
 
 Mask = Literal["full", "tridiagonal", "diagonal"]
-_Target: Any = Literal[("tree", *beliefs.TARGETS)]
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,8 @@ class Settings:
     device: str = "auto"  # cpu, cuda or mps
     batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
     model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
-    target: _Target = (
-        "tree"  # the true ancestors and boundaries, or a quantity from beliefs.py to regress at each layer
-    )
+    target: str = "tree"  # the true ancestors and boundaries; or belief or ending, which beliefs.py regresses
+    figures: report.Format = "png"  # the format of the figures
 
     def __post_init__(self) -> None:
         configurator.require(self, "batch_mb", 1)
@@ -62,6 +65,8 @@ class Settings:
         configurator.require(self, "learning_rate weight_decay seed", 0)
         if self.save and len(self.ckpt) > 1:
             raise configurator.Mistake("--save takes one run at a time")
+        if self.target != "tree" and self.target not in cfg._beside("beliefs").TARGETS:
+            raise configurator.Mistake(f"--target is one of tree, {', '.join(cfg._beside('beliefs').TARGETS)}")
         if self.target != "tree" and (self.snapshots or _solver(self) == "adamw" or self.masks != Settings.masks):
             raise configurator.Mistake(
                 f"--target {self.target} is solved on one state: it takes no --snapshots, --masks or adamw"
@@ -76,23 +81,6 @@ class Settings:
             )
 
 
-Array = np.ndarray
-Results = dict[Any, Any]
-_PANELS = {
-    "ancestor": probing.MEASURES["ancestor"],
-    "ancestor_at_boundary": probing.MEASURES["ancestor_at_boundary"],
-    "fitted_everywhere": "at boundaries, if fitted on all positions",
-} | probing.MEASURES
-
-# The instrument is in probing.py. These of its names are public here too.
-MEASURES, WINDOW = probing.MEASURES, probing.WINDOW
-Examples, Reading, Probes = probing.Examples, probing.Reading, probing.Probes
-draw, classes, tally, scores = probing.draw, probing.classes, probing.tally, probing.scores
-baselines, states, whiteners, train_probes = probing.baselines, probing.states, probing.whiteners, probing.train_probes
-
-# --------------------------------------------------------------------------------------- measuring
-
-
 def _for_adamw(s: Settings) -> list[str]:
     """The settings of the learned probe that are not at their defaults."""
     keys = "heads position_size batch_size max_iters settle learning_rate weight_decay".split()
@@ -105,63 +93,159 @@ def _solver(s: Settings) -> str:
     return s.solver
 
 
-def _shortfalls(by_layer: Results) -> list[str]:
-    """Where a mask reads less than a narrower one, which it contains, by over two standard errors."""
-    found = []
-    for layer, by_mask in by_layer.items():
-        masks = [mask for mask in probing.MASKS if mask in by_mask]
-        for (narrow, wide), key in product(combinations(masks, 2), ("ancestor", "ancestor_at_boundary", "boundary")):
-            for level, reached in by_mask[narrow][key].items():
-                gap = reached - by_mask[wide][key][level]
-                error = math.hypot(*(by_mask[mask][key + "_error"][level] for mask in (narrow, wide)))
-                if gap > max(2 * error, 0.001):
-                    found.append(f"layer {layer}, {key} at NT{level}: {wide} is {100 * gap:.1f} points below {narrow}")
+Array = np.ndarray
+Results = dict[Any, Any]
+MASKS = ("diagonal", "tridiagonal", "full")  # each contains the one before
+MEASURES = {
+    "ancestor": "ancestors at all positions",
+    "ancestor_at_boundary": "ancestors at boundaries",
+    "boundary": "boundaries: accuracy",
+    "precision": "boundaries: precision",
+    "recall": "boundaries: recall",
+}
+_PANELS = MEASURES | {"fitted_everywhere": "at boundaries, if fitted on all positions"}
+_BASELINES = {
+    "majority": "majority class",
+    "ceiling": "ceiling given the string",
+    "prefix_ceiling": "ceiling given the prefix",
+}
+
+# ------------------------------------------------------------------------------- labels and scores
+
+
+class Examples(NamedTuple):
+    strings: list[Array]
+    labels: list[cfg.Labels]
+
+
+def draw(g: cfg.Grammar, n: int, rng: np.random.Generator) -> Examples:
+    strings, trees = cfg.sample_trees(g, n, rng)
+    return Examples(strings, trees.labels(g).split(trees.lengths))
+
+
+def classes(g: cfg.Grammar) -> list[Array]:
+    """The symbols that an ancestor can be, for each level 2 ... L - 1."""
+    inner = np.arange(g.root, len(g.symbols))
+    return [inner[g.level[inner] == level] if g.layered else inner for level in range(2, g.levels)]
+
+
+def tally(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Array | None = None) -> Array:
+    """One string's (hits, chances) for each measure and level, from predictions of shape (levels, tokens)."""
+    symbols = labels.symbols[1:-1]
+    ends = labels.boundaries[1:-1]
+    everywhere = np.ones_like(ends)
+    if at_boundary is None:
+        at_boundary = ancestor
+    pairs = [  # in the order of MEASURES
+        (ancestor == symbols, everywhere),
+        ((at_boundary == symbols) & ends, ends),
+        (boundary == ends, everywhere),
+        (boundary & ends, boundary & everywhere),
+        (boundary & ends, ends),
+    ]
+    return np.array(pairs).sum(-1).swapaxes(0, 1)  # (2, measures, levels)
+
+
+def scores(tallies: Sequence[Array]) -> Results:
+    """measure -> level -> fraction, and the same for the standard errors over strings."""
+    hits, chances = np.stack(tallies, 1)
+    results = {}
+    for name, mean, error in zip(MEASURES, *measures.ratio(hits, chances), strict=True):
+        results[name] = dict(enumerate(mean.tolist(), 2))
+        results[name + "_error"] = dict(enumerate(error.tolist(), 2))
+    return results
+
+
+def _scored(tallies: Sequence[Array]) -> Results:
+    """The scores, from each string's `_both_tallies`."""
+    results = scores([both[0] for both in tallies])
+    general = scores([both[1] for both in tallies])
+    results["fitted_everywhere"] = general["ancestor_at_boundary"]
+    results["fitted_everywhere_error"] = general["ancestor_at_boundary_error"]
+    return results
+
+
+def _both_tallies(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Array) -> Array:
+    """A string's tally, and the same if the probe that was fitted on all positions must answer at boundaries too."""
+    return np.array([tally(labels, ancestor, boundary, at_boundary), tally(labels, ancestor, boundary)])
+
+
+def _majority(g: cfg.Grammar, seed: int, test: Examples) -> Results:
+    """The scores of always giving each level's commonest answer."""
+    seen = cfg.Labels.joined(draw(g, 500, data.random_stream(seed, "majority")).labels)
+    symbols, ends = seen.symbols[1:-1], seen.boundaries[1:-1]
+    ancestor = np.array([[np.bincount(row, minlength=1).argmax()] for row in symbols])
+    boundary = ends.mean(1, keepdims=True) > 0.5
+    at_ends = [row[end] for row, end in zip(symbols, ends, strict=True)]
+    at_boundary = np.array([[np.bincount(row, minlength=1).argmax()] for row in at_ends])
+    return scores([tally(labels, ancestor, boundary, at_boundary) for labels in test.labels])
+
+
+def _ceiling(g: cfg.Grammar, test: Examples, prefix: bool) -> Results:
+    """The scores of the exact posterior's best guess, given the whole string or the tokens so far."""
+    levels = classes(g)
+    tallies = []
+    for first in range(0, len(test.strings), 200):
+        posteriors = exact.posteriors(g, test.strings[first : first + 200], prefix)
+        for labels, p in zip(test.labels[first:], posteriors, strict=False):
+            ancestor = np.array([level[p.ancestor[:, level].argmax(1)] for level in levels])
+            boundary = np.array([p.boundary[:, level].sum(1) > 0.5 for level in levels])
+            at_boundary = np.array([level[p.boundary[:, level].argmax(1)] for level in levels])
+            tallies.append(tally(labels, ancestor, boundary, at_boundary))
+    # Precision and recall trade against each other, so neither has a ceiling.
+    return {key: x for key, x in scores(tallies).items() if not key.startswith(("precision", "recall"))}
+
+
+def baselines(s: Settings, g: cfg.Grammar, test: Examples) -> Results:
+    """The majority class and, from the exact posteriors, the predictions that no probe can beat."""
+    results = {"majority": _majority(g, s.seed, test)}
+    if g.layered:
+        results["ceiling"] = _ceiling(g, test, prefix=False)
+        results["prefix_ceiling"] = _ceiling(g, test, prefix=True)
+    return results
+
+
+# ----------------------------------------------------------------------------------- hidden states
+
+_STATES_KEPT = 1.2e9  # bytes: layers share a pass of the model while their states fit in this
+
+
+@torch.no_grad()
+def states(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """(layers, B, T, C) at the strings' own tokens, without BOS and EOS, and the strings' lengths."""
+    lengths = torch.tensor([len(string) for string in strings], device=run.gpt.device)
+    idx = run.vocabulary.pad(strings).to(run.gpt.device)
+    return run.gpt.hidden(idx, layers, lengths + 2)[:, :, 1:-1], lengths
+
+
+def _passes(run: checkpoint.Run, strings: Sequence[Array]) -> Iterator[list[int]]:
+    return judge.by_length(strings, judge.pass_size(run.gpt, run.batch_mb, logits=False))
+
+
+def _unpadded(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int]) -> dict[int, Tensor]:
+    """For each layer, the states of all the strings end to end: (tokens, C)."""
+    edges = np.cumsum([0, *map(len, strings)]).tolist()
+    found = {layer: torch.empty(edges[-1], run.gpt.state_shape[1], device=run.gpt.device) for layer in layers}
+    for batch in tqdm(list(_passes(run, strings)), "states", leave=False, disable=None):
+        hidden, _ = states(run, [strings[k] for k in batch], layers)
+        for layer, padded in zip(layers, hidden, strict=True):
+            for k, x in zip(batch, padded, strict=True):
+                found[layer][edges[k] : edges[k + 1]] = x[: len(strings[k])]
     return found
 
 
-def measure(
-    s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str], test: probing.Examples
-) -> Results:
-    """Fit probes to one model, and score them. Under "layers" is layer -> mask -> scores."""
-    if _solver(s) == "lbfgs":
-        by_layer = probing.solved(s, run, layers, masks, test)
-        steps = 0
-        settled = True
-    else:
-        by_layer, steps, settled = probing.learned(s, run, layers, masks, test)
-        if s.settle and not settled:
-            report.say(f"note: the probes of step {run.step} had not settled after {steps} steps: raise --max_iters")
-    return {"probe_steps": steps, "settled": settled, "not_converged": _shortfalls(by_layer), "layers": by_layer}
+def _layer_by_layer(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int]) -> Iterator[Tensor]:
+    """Each layer's `_unpadded` states in turn. It keeps none that it has handed over, so the caller can free them."""
+    layer_bytes = 4 * sum(map(len, strings)) * run.gpt.state_shape[1]
+    together = max(1, int(_STATES_KEPT / max(1, layer_bytes)))
+    for first in range(0, len(layers), together):
+        some = layers[first : first + together]
+        found = _unpadded(run, strings, some)
+        for layer in some:
+            yield found.pop(layer)
 
 
-def _margins(model: Results, untrained: Results) -> Results:
-    """layer -> mask -> measure -> level -> the model's score minus its twin's, with errors as if independent."""
-    margins: Results = {layer: {mask: {} for mask in model[layer]} for layer in model}
-    for layer in model:
-        for mask, key in product(model[layer], _PANELS):
-            ours, twin, margin = model[layer][mask], untrained[layer][mask], margins[layer][mask]
-            errors = key + "_error"
-            margin[key] = {level: ours[key][level] - twin[key][level] for level in ours[key]}
-            margin[errors] = {level: math.hypot(ours[errors][level], twin[errors][level]) for level in ours[key]}
-    return margins
-
-
-def _chosen_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], int | None]:
-    """The layers that the settings ask for, and the best layer if it is among them."""
-    depth = run.gpt.state_shape[0] - 1
-    choices = {str(layer): [layer] for layer in range(depth + 1)}
-    choices |= {"all": list(range(depth + 1)), "last": [depth], "-1": [depth], "best": []}
-    words = " ".join(s.layers).replace(",", " ").split()
-    if not words or set(words) - choices.keys():
-        raise configurator.Mistake(f"--layers takes best, last, all, or numbers from 0 to {depth}")
-    best = None
-    if "best" in words:
-        best = probing.best_layer(s, run)
-        choices["best"] = [best]
-    return sorted({layer for word in words for layer in choices[word]}), best
-
-
-def save_states(path: Path, run: checkpoint.Run, layers: Sequence[int], test: probing.Examples) -> None:
+def save_states(path: Path, run: checkpoint.Run, layers: Sequence[int], test: Examples) -> None:
     """An .npz with the strings end to end. The states are streamed into it, since they may not fit in memory."""
     lengths = np.array([len(string) for string in test.strings])
     labels = cfg.Labels.joined(test.labels)
@@ -187,215 +271,682 @@ def save_states(path: Path, run: checkpoint.Run, layers: Sequence[int], test: pr
     report.say(f"wrote {path}")
 
 
-# --------------------------------------------------------------------------------------- reporting
+# ------------------------------------------------------------------------------- the solved probe
+# The weights over positions are fixed windows. What is left is a softmax regression, which L-BFGS solves.
 
 
-def lines(r: Results) -> dict[str, Results]:
-    """The rows of a run's tables, at the highest layer probed."""
-    rows = {
-        f"{mask}{suffix}": found
-        for who, suffix in (("model", ""), ("untrained", ", untrained"))
-        for mask, found in r[who]["layers"][r["layer"]].items()
-    }
-    names = {
-        "majority": "majority class",
-        "ceiling": "ceiling given the string",
-        "prefix_ceiling": "ceiling given the prefix",
-    }
-    return rows | {label: r[key] for key, label in names.items() if key in r}
+class _Tokens:
+    """The labels of strings laid end to end, as classes counted from 0 within each level."""
+
+    def __init__(self, g: cfg.Grammar, examples: Examples) -> None:
+        labels = cfg.Labels.joined(examples.labels)
+        lengths = np.array([len(string) for string in examples.strings])
+        self.lengths = torch.tensor(lengths)
+        self.sizes = [len(level) for level in classes(g)]
+        self.base = np.array([level[:1] for level in classes(g)])  # (levels, 1) the symbol of class 0
+        self.ancestors = labels.symbols[1:-1] - self.base  # (levels, tokens)
+        self.ends = labels.boundaries[1:-1]  # (levels, tokens)
+        kept_back = math.ceil(readout._CHECKED * len(lengths))
+        self.checks = np.arange(lengths.sum()) >= lengths[:-kept_back].sum()  # (tokens,) whole strings
 
 
-def show(
-    path: Path, title: str, panels: dict[str, dict[str, dict[int, float]]], spreads: Results | None = None
-) -> None:
-    """Each panel (row -> level -> fraction) as a table and a heat map. Levels run from the leaves, as in the paper."""
-    print(title)
-    grids, notes = {}, {}
-    for name, rows in panels.items():
-        levels = sorted({level for row in rows.values() for level in row}, reverse=True)
-        headings = [f"NT{level}" for level in levels]
-        grid = np.array([[row.get(level, np.nan) for level in levels] for row in rows.values()])
-        grids[name] = (grid, list(rows), headings)
-
-        table = [[f"{name}, %", *headings]]
-        beside = []
-        for label, values in zip(rows, grid, strict=True):
-            errors = [spreads[name][label].get(level, math.nan) if spreads else math.nan for level in levels]
-            beside.append(["" if math.isnan(error) else f"\n± {100 * error:.1f}" for error in errors])
-            table.append(
-                [label, *(report.plus_minus(100 * x, 100 * e, "z.1f") for x, e in zip(values, errors, strict=True))]
-            )
-        notes[name] = np.array(beside, object)
-        print(report.table(table))
-    figures.percentages(path, title, grids, notes if spreads else None)
+def _fit_samples(s: Settings, run: checkpoint.Run) -> int:
+    return s.fit_samples or (6000 if run.gpt.state_shape[1] >= 512 else 2000)
 
 
-def _show_layer(folder: Path, title: str, r: Results) -> None:
-    """Every measure at the highest layer probed."""
-    rows = lines(r)
-    panels = {}
-    for key, label in _PANELS.items():
-        panels[label] = {name: row[key] for name, row in rows.items() if key in row}
-    errors = [list(row[key + "_error"].values()) for row in rows.values() for key in list(_PANELS)[:2]]
-    title += f", layer {r['layer']}, step {r['step']}"
-    title += f"; standard errors in Figures 4 and 5 are at most {100 * np.nanmax(errors, initial=0):.1f}"
-    show(folder / "probe.png", title, panels)
+def _budget(run: checkpoint.Run) -> int:
+    """About how many tokens a fit is given: 32 for each feature, if they fit in 4 GB."""
+    features = run.gpt.state_shape[1] * len(readout.spans("full", run.g.mean_length))
+    return min(max(20_000, 32 * features), 1_000_000_000 // features)
 
 
-def _show_margins(folder: Path, title: str, r: Results) -> None:
-    """Figures 4 and 5 at the best layer and the highest, each with its margin over the untrained twin."""
-    names = {r["layer"]: f"layer {r['layer']}"}
-    if r["best_layer"] is not None:
-        names[r["best_layer"]] = f"layer {r['best_layer']} (best)"
-    masks = list(r["margin"][r["layer"]])
-    figure_4 = [("ancestor", "Figure 4", masks[0])]
-    figure_5 = [("ancestor_at_boundary", "Figure 5", mask) for mask in masks[1:] or masks]
-    panels: Results = defaultdict(dict)
-    for (key, figure, mask), layer in product(figure_4 + figure_5, sorted(names)):
-        rows = panels[f"{figure}, {mask}"]
-        rows[names[layer]] = r["model"]["layers"][layer][mask][key]
-        rows[f"layer {layer}, untrained"] = r["untrained"]["layers"][layer][mask][key]
-        rows[f"layer {layer}, margin"] = r["margin"][layer][mask][key]
-    show(folder / "probe_margin.png", f"{title}: ancestors, and the margin over the untrained twin", panels)
+class _Layer:
+    """One layer's states of the fitting strings. They are whitened and summed in place, since they are large."""
 
+    def __init__(self, hidden: Tensor, tokens: _Tokens, spans: Sequence[tuple[int, int]], seed: int) -> None:
+        self.tokens = tokens
+        self.spans = spans
+        self.seed = seed
+        self.mean, self.matrix = readout.whitener(hidden[:: 1 + len(hidden) // 50_000], readout._FLOOR)
+        for block in hidden.split(4096):
+            block[:] = (block - self.mean) @ self.matrix
+        self.windows = readout.Windows(hidden, tokens.lengths.to(hidden.device), overwrite=True)
 
-def _show_layers(folder: Path, title: str, r: Results) -> None:
-    panels: Results = defaultdict(dict)
-    for who in ("model", "untrained"):
-        for layer, by_mask in r[who]["layers"].items():
-            for mask, found in by_mask.items():
-                panels[f"{who}, {mask}"][f"layer {layer}"] = found["ancestor"]
-    show(folder / "probe_layers.png", f"{title}: ancestors at all positions, by layer", panels)
-
-
-def _show_snapshots(folder: Path, title: str, r: Results, mask: str) -> None:
-    times = {"untrained": lines(r)[f"{mask}, untrained"]}
-    times |= {f"step {step}": found for step, found in r["snapshots"].items()}
-    panels = {}
-    for key in ("ancestor", "ancestor_at_boundary"):
-        panels[MEASURES[key]] = {name: row[key] for name, row in times.items()}
-    show(folder / "probe_snapshots.png", f"{title} during training, with the {mask} probe", panels)
-
-
-def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
-    g = run.g
-    if g.levels < 3 or not g.mean_length:
-        raise configurator.Mistake(
-            f"{g.name} has no level between the root and the terminals, so there is nothing to probe"
+    def sampled(self, y: Array, chance: Array) -> readout.Cases:
+        """Take each token with its `chance`, weighted by 1 / chance so that the loss is that of all of them."""
+        chosen = np.flatnonzero(data.random_stream(self.seed, "positions").random(len(chance)) < chance)
+        if not len(chosen):
+            raise configurator.Mistake("too few of the fitting strings have tokens: raise --fit_samples")
+        weight = 1 / chance[chosen]
+        device = self.mean.device
+        return readout.Cases(
+            self.windows.at(torch.tensor(chosen, device=device), self.spans),
+            torch.tensor(y[:, chosen], dtype=torch.long, device=device),
+            torch.tensor(weight / weight.sum(), dtype=torch.float32, device=device),
         )
-    if s.snapshots and not run.snapshots():
-        raise configurator.Mistake(f"{run.folder} has no snapshots: train with --snapshot_interval")
-    if _solver(s) == "adamw":
-        report.say("note: AdamW can stop far short of what a linear probe reads: check a low figure with the defaults")
 
-    # Choose what to read.
+    def split(self, y: Array, chance: Array) -> tuple[readout.Cases, readout.Cases]:
+        """The cases to fit and those that choose the penalty, for the answers y (questions, tokens)."""
+        checks = self.tokens.checks
+        return self.sampled(y, chance * ~checks), self.sampled(y, (2 * chance).clip(max=1) * checks)
+
+    def everywhere(self, budget: int) -> tuple[readout.Cases, readout.Cases]:
+        """Each level's ancestor and then each level's boundary, at all positions."""
+        t = self.tokens
+        chance = np.full(len(t.checks), budget / len(t.checks))
+        for ends in t.ends:  # high boundaries are rare, so take more than their share
+            chance[ends] = np.maximum(chance[ends], budget / 10 / ends.sum())
+        return self.split(np.concatenate([t.ancestors, t.ends]), chance.clip(max=1))
+
+    def at_boundaries(self, row: int, budget: int) -> tuple[readout.Cases, readout.Cases]:
+        """One level's ancestor, at that level's boundaries."""
+        ends = self.tokens.ends[row]
+        return self.split(self.tokens.ancestors[[row]], ends * min(1, budget / 4 / max(1, ends.sum())))
+
+
+class _Solution(NamedTuple):
+    """The probes of one layer."""
+
+    mean: Tensor  # (C,) with `matrix`, it whitens the states
+    matrix: Tensor  # (C, C)
+    by_mask: dict[str, readout.Linear]  # answers each level's ancestor, then boundary, then ancestor at boundaries
+
+
+def _solve_layer(layer: _Layer, masks: Sequence[str], budget: int) -> _Solution:
+    sizes = layer.tokens.sizes
+    width = len(layer.mean)
+    widest = max(masks, key=MASKS.index)  # narrower masks are solved on the way to it
+    parts = []
+    for row, size in enumerate(sizes):
+        parts.append(readout._solve_nested(*layer.at_boundaries(row, budget), [size], widest, width))
+
+    # The largest fit comes last, when the states are no longer needed.
+    fit, check = layer.everywhere(budget)
+    del layer.windows
+    parts.insert(0, readout._solve_nested(fit, check, sizes + [2] * len(sizes), widest, width))
+    by_mask = {mask: readout.joined([part[mask] for part in parts]) for mask in masks}
+    return _Solution(layer.mean, layer.matrix, by_mask)
+
+
+def solved(s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str], test: Examples) -> Results:
+    """layer -> mask -> scores."""
+    fit = draw(run.g, _fit_samples(s, run), data.random_stream(s.seed, "probe"))
+    tokens = _Tokens(run.g, fit)
+    spans = readout.spans(max(masks, key=MASKS.index), run.g.mean_length)
+    hidden = _layer_by_layer(run, fit.strings, layers)
+    solutions = {}
+    for layer in tqdm(layers, "solving", leave=False, disable=None):
+        solutions[layer] = _solve_layer(_Layer(next(hidden), tokens, spans, s.seed), masks, _budget(run))
+
+    # Score the test strings as they come, so that their number costs no memory.
+    tallies = defaultdict(list)
+    for batch in tqdm(list(_passes(run, test.strings)), "scoring", leave=False, disable=None):
+        padded, _ = states(run, [test.strings[k] for k in batch], layers)  # (layers, B, T, C)
+        for (layer, solution), (row, k) in product(solutions.items(), enumerate(batch)):
+            x = padded[layers.index(layer), row, : len(test.strings[k])]  # (tokens, C)
+            features = readout._features((x - solution.mean) @ solution.matrix, spans)
+            for mask, linear in solution.by_mask.items():
+                ancestor, boundary, at_boundary = np.split(linear.predict(features).cpu().numpy(), 3)
+                guesses = (ancestor + tokens.base, boundary > 0, at_boundary + tokens.base)
+                tallies[layer, mask].append(_both_tallies(test.labels[k], *guesses))
+    return {layer: {mask: _scored(tallies[layer, mask]) for mask in masks} for layer in layers}
+
+
+def best_layer(s: Settings, run: checkpoint.Run) -> int:
+    """The layer whose diagonal probe errs least at boundaries, over all levels. No test string has a say in it."""
+    fit = draw(run.g, min(400, s.fit_samples or 400), data.random_stream(s.seed, "best layer"))
+    tokens = _Tokens(run.g, fit)
+    depth, width = run.gpt.state_shape
+    budget = min(_budget(run), 100 * width)
+    errors = [0.0] * depth
+    for number, hidden in enumerate(_layer_by_layer(run, fit.strings, range(depth))):
+        layer = _Layer(hidden, tokens, readout.spans("diagonal", 0), s.seed)
+        for row, size in enumerate(tokens.sizes):
+            linear = readout.solve(*layer.at_boundaries(row, budget), [size])
+            ((wrong, _),) = linear.faults(layer.sampled(tokens.ancestors[[row]], tokens.ends[row] * tokens.checks))
+            errors[number] += wrong
+    return min(reversed(range(depth)), key=errors.__getitem__)  # a tie goes to the later layer
+
+
+# ------------------------------------------------------------------------------ the learned probe
+# All of equation 4.2 is trained with AdamW, as in the paper.
+
+WINDOW = 100  # steps over which accuracy is averaged to see whether it has settled
+
+
+def whiteners(s: Settings, run: checkpoint.Run, layers: Sequence[int]) -> dict[int, tuple[Tensor, Tensor]]:
+    n = math.ceil(max(4000, 10 * run.gpt.state_shape[1]) / run.g.mean_length)
+    strings = cfg.sample(run.g, n, data.random_stream(s.seed, "whiten"))
+    return {layer: readout.whitener(x) for layer, x in _unpadded(run, strings, layers).items()}
+
+
+def _learned_shape(s: Settings, run: checkpoint.Run) -> tuple[int, int, int]:
+    """A probe's positions, heads H and position size d'."""
+    heads = s.heads or (16 if run.gpt.state_shape[1] >= 512 else 8)
+    return judge.length_limit(run.g), heads, s.position_size or 4 * heads
+
+
+class Reading(NamedTuple):
+    """What the probes of one layer and mask make of some strings."""
+
+    key: tuple[int, str]
+    batch: list[int]  # which strings
+    loss: Tensor  # summed over tokens and levels
+    ancestors: Tensor  # (B, T, levels) symbols
+    boundaries: Tensor  # (B, T, levels)
+    hits: Tensor  # the ancestors that are right, averaged over levels
+    at_boundary: Tensor | None = None  # (B, T, levels) symbols, from the probe that is fitted at boundaries
+
+
+class Probes(torch.nn.Module):
+    """For each layer and mask: the paper's G for ancestors, its G' for boundaries, and a G fitted at boundaries."""
+
+    def __init__(self, s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str]) -> None:
+        super().__init__()
+        self.run = run
+        self.layers = layers
+        self.keys = list(product(layers, masks))
+        self.sizes = [len(level) for level in classes(run.g)]
+        self.base = torch.tensor([level[0] for level in classes(run.g)], device=run.gpt.device)  # each level's class 0
+        self.white = whiteners(s, run, layers) if s.whiten else {}
+
+        width = run.gpt.state_shape[1]
+        shape = _learned_shape(s, run)
+
+        def one_each(outputs: int) -> torch.nn.ModuleList:
+            return torch.nn.ModuleList(readout.Probe(width, outputs, *shape, mask) for _, mask in self.keys)
+
+        self.ancestor = one_each(sum(self.sizes))
+        self.boundary = one_each(len(self.sizes))
+        self.at_boundary = one_each(sum(self.sizes))
+
+    def _classify(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """From logits (B, T, classes): each level's summed loss, and the likeliest symbols (B, T, levels)."""
+        by_level = logits.mT.contiguous().split(self.sizes, 1)
+        pairs = zip(by_level, targets.unbind(-1), strict=True)
+        losses = [F.cross_entropy(x, y, ignore_index=data.IGNORE, reduction="sum") for x, y in pairs]
+        return torch.stack(losses), torch.stack([x.max(1).indices for x in by_level], -1) + self.base
+
+    def forward(self, examples: Examples) -> Iterator[Reading]:
+        """One pass of the model serves all the probes. They come one at a time, so that memory stays bounded."""
+        device = self.run.gpt.device
+        for batch in _passes(self.run, examples.strings):
+            hidden, lengths = states(self.run, [examples.strings[k] for k in batch], self.layers)
+            if not hidden.size(2):
+                continue
+            by_layer = dict(zip(self.layers, hidden, strict=True))
+            for layer, (mean, matrix) in self.white.items():
+                by_layer[layer] = (by_layer[layer] - mean) @ matrix
+
+            # The labels, each (B, T, levels). Symbol 0 pads.
+            labels = [examples.labels[k] for k in batch]
+            symbols = pad_sequence([torch.tensor(x.symbols[1:-1].T) for x in labels], True).to(device)
+            ends = pad_sequence([torch.tensor(x.boundaries[1:-1].T) for x in labels], True).to(device)
+            real = symbols > 0
+            targets = torch.where(real, symbols - self.base, data.IGNORE)
+            end_targets = torch.where(ends, targets, data.IGNORE)
+            rarity = lengths.sum() / ends.sum((0, 1)).clamp(min=1)  # so that every level's boundaries weigh the same
+
+            for k, key in enumerate(self.keys):
+                x = by_layer[key[0]]
+                losses, guess = self._classify(self.ancestor[k](x, lengths), targets)
+                end_losses, end_guess = self._classify(self.at_boundary[k](x, lengths), end_targets)
+                odds = self.boundary[k](x, lengths)
+                loss = F.binary_cross_entropy_with_logits(odds, ends.float(), real.float(), reduction="sum")
+                loss = loss + losses.sum() + end_losses @ rarity
+                hits = (guess == symbols).sum() / len(self.sizes)
+                yield Reading(key, batch, loss, guess, odds > 0, hits, end_guess)
+
+
+@contextmanager
+def _tf32(device: torch.device) -> Iterator[None]:
+    """Let CUDA multiply with 10 bits of mantissa, which is several times faster."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def train_probes(s: Settings, probes: Probes, name: str) -> tuple[int, bool]:
+    """Every batch is fresh, so accuracy on it is already held out. Returns the steps taken, and whether it settled."""
+    g = probes.run.g
+    on_cpu = probes.run.gpt.device.type == "cpu"
+    size = s.batch_size or (max(4, round(1300 / g.mean_length)) if on_cpu else 60)
+    window = WINDOW * math.ceil(math.sqrt(max(1, 24 / size)))  # fewer strings a step need more steps for a steady mean
+    optimizer = torch.optim.AdamW(
+        probes.parameters(), s.learning_rate, (0.9, 0.98), weight_decay=s.weight_decay, fused=True
+    )
+    end = s.max_iters
+    settled = False
+    hits, before = np.zeros((2, len(probes.keys)))  # for each layer and mask
+    tokens = 0
+    for step in tqdm(range(s.max_iters), name, leave=False, disable=None):
+        if step == end:
+            break
+        examples = draw(g, size, data.random_stream(s.seed, "probe", step))
+        for reading in probes(examples):
+            (reading.loss / (size * g.mean_length)).backward()
+            hits[probes.keys.index(reading.key)] += float(reading.hits)
+        tokens += sum(map(len, examples.strings))
+        optimizer.param_groups[0]["lr"] = s.learning_rate * min(1, 3 * (end - step) / end)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        # Once no probe gains any more, go on for half as long again while the rate falls.
+        if (step + 1) % window == 0:
+            accuracy = hits / max(1, tokens)
+            if s.settle and not settled and (accuracy - before).max() < 0.002:
+                end = min(end, (step + 1) * 3 // 2)
+                settled = True
+            before = accuracy
+            hits = np.zeros_like(hits)
+            tokens = 0
+    return end, settled
+
+
+def learned(
+    s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str], test: Examples
+) -> tuple[Results, int, bool]:
+    """The scores, the steps taken, and whether accuracy had settled."""
+    torch.manual_seed(s.seed)
+    probes = Probes(s, run, layers, masks).to(run.gpt.device)
+    with nullcontext() if s.whiten else _tf32(run.gpt.device):  # whitening would magnify the rounding
+        steps, settled = train_probes(s, probes, f"probes at step {run.step}")
+
+    tallies = defaultdict(list)
+    with torch.no_grad():
+        for reading in probes(test):
+            answers = [x.cpu().numpy() for x in (reading.ancestors, reading.boundaries, reading.at_boundary)]
+            for row, k in enumerate(reading.batch):
+                guesses = [x[row, : len(test.strings[k])].T for x in answers]  # each (levels, tokens)
+                tallies[reading.key].append(_both_tallies(test.labels[k], *guesses))
+    results = {layer: {mask: _scored(tallies[layer, mask]) for mask in masks} for layer in layers}
+    return results, steps, settled
+
+
+# --------------------------------------------------------------------------------------- measuring
+
+
+def _shortfalls(by_layer: Results) -> list[str]:
+    """Where a mask reads less than a narrower one, which it contains, by over two standard errors."""
+    found = []
+    for layer, by_mask in by_layer.items():
+        masks = [mask for mask in MASKS if mask in by_mask]
+        for (narrow, wide), key in product(combinations(masks, 2), ("ancestor", "ancestor_at_boundary", "boundary")):
+            for level, reached in by_mask[narrow][key].items():
+                gap = reached - by_mask[wide][key][level]
+                error = math.hypot(*(by_mask[mask][key + "_error"][level] for mask in (narrow, wide)))
+                if gap > max(2 * error, 0.001):
+                    found.append(f"layer {layer}, {key} at NT{level}: {wide} is {100 * gap:.1f} points below {narrow}")
+    return found
+
+
+def measure(s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str], test: Examples) -> Results:
+    """Fit probes to one model, and score them. Under "layers" is layer -> mask -> scores."""
+    if _solver(s) == "lbfgs":
+        by_layer = solved(s, run, layers, masks, test)
+        steps = 0
+        settled = True
+    else:
+        by_layer, steps, settled = learned(s, run, layers, masks, test)
+        if s.settle and not settled:
+            report.say(f"note: the probes of step {run.step} had not settled after {steps} steps: raise --max_iters")
+    return {"probe_steps": steps, "settled": settled, "not_converged": _shortfalls(by_layer), "layers": by_layer}
+
+
+def _margins(model: Results, untrained: Results) -> Results:
+    """layer -> mask -> measure -> level -> the model's score minus its twin's, with errors as if independent."""
+    margins: Results = {layer: {mask: {} for mask in model[layer]} for layer in model}
+    for layer in model:
+        for mask, key in product(model[layer], _PANELS):
+            ours, twin, margin = model[layer][mask], untrained[layer][mask], margins[layer][mask]
+            errors = key + "_error"
+            margin[key] = {level: ours[key][level] - twin[key][level] for level in ours[key]}
+            margin[errors] = {level: math.hypot(ours[errors][level], twin[errors][level]) for level in ours[key]}
+    return margins
+
+
+def _named_layers(s: Settings, run: checkpoint.Run) -> tuple[set[int], bool]:
+    """The layers that the settings name, and whether they ask for the best one too."""
+    depth = run.gpt.state_shape[0] - 1
+    choices = {str(layer): [layer] for layer in range(depth + 1)}
+    choices |= {"all": list(range(depth + 1)), "last": [depth], "-1": [depth], "best": []}
+    words = " ".join(s.layers).replace(",", " ").split()
+    if not words or set(words) - choices.keys():
+        raise configurator.Mistake(f"--layers takes best, last, all, or numbers from 0 to {depth}")
+    return {layer for word in words for layer in choices[word]}, "best" in words
+
+
+def _chosen_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], int | None]:
+    """The layers to probe, and the best layer if it is asked for."""
+    layers, with_best = _named_layers(s, run)
+    if not with_best:
+        return sorted(layers), None
+    best = best_layer(s, run)
+    return sorted(layers | {best}), best
+
+
+def _require_probeable(s: Settings, run: checkpoint.Run) -> None:
+    g = run.g
+    if s.target != "tree" and not g.layered:
+        raise configurator.Mistake(f"beliefs are by level, and {g.name} has no levels")
+    if g.levels < 3 or not g.mean_length:
+        raise configurator.Mistake(f"{g.name} has no level between the root and the terminals: nothing to probe")
+    if s.snapshots:
+        checkpoint.require_snapshots(run)
+    _named_layers(s, run)
+
+
+def _memory(s: Settings, run: checkpoint.Run) -> float:
+    """About how many bytes the device must hold at the peak."""
+    width = run.gpt.state_shape[1]
+    named, with_best = _named_layers(s, run)
+    layers = len(named) + with_best
+    models = 2 * sum(p.nbytes for p in run.gpt.parameters())
+    batch = judge.at_once(1, run.gpt.device, run.batch_mb)
+    if _solver(s) == "adamw":  # three probes for each layer and mask; each weight has a gradient and two moments
+        return models + batch + 3 * layers * len(s.masks) * 16 * math.prod(_learned_shape(s, run))
+
+    tokens = _fit_samples(s, run) * run.g.mean_length
+    held = max(4 * tokens * width, min(4 * tokens * width * layers, _STATES_KEPT))
+    features = width * len(readout.spans(max(s.masks, key=MASKS.index), run.g.mean_length))
+    cases = min(tokens, 1.35 * _budget(run))  # rare boundaries and the checks come on top of the budget
+    return models + held + max(batch, 4 * cases * features + 8 * features**2)
+
+
+def _measure_run(s: Settings, run: checkpoint.Run) -> Results:
+    """The contents of probe.json."""
     layers, best = _chosen_layers(s, run)
     top = layers[-1]
-    test = draw(g, s.num_samples, data.random_stream(s.seed, "test"))
+    test = draw(run.g, s.num_samples, data.random_stream(s.seed, "test"))
     if s.save:  # the best layer is our choice, so it is saved only if it is asked for
         save_states(Path(s.save), run, [top] if s.layers == Settings.layers else layers, test)
 
     # The model and its untrained twin get the same probes, on the same strings.
-    r: Results = {"grammar": g.name, "variant": run.variant, "step": run.step}
+    r: Results = {"grammar": run.g.name, "variant": run.variant, "step": run.step}
     r |= {"solver": _solver(s), "layer": top, "best_layer": best}
-    r |= baselines(s, g, test)
-    r["model"] = measure(s, run, layers, s.masks, test)
-    r["untrained"] = measure(s, run.untrained(), layers, s.masks, test)
-    r["margin"] = _margins(r["model"]["layers"], r["untrained"]["layers"])
+    r |= baselines(s, run.g, test)
+    for who, subject in run.with_twin().items():
+        r[who] = measure(s, subject, layers, s.masks, test)
+    if "untrained" in r:
+        r["margin"] = _margins(r["model"]["layers"], r["untrained"]["layers"])
     if not run.gpt.config.causal and (scorer := judge.masked_scorer(run, min(200, s.num_samples), s.seed)):
-        masked = r["masked"] = scorer()
-        kl = report.plus_minus(masked["kl"], masked["kl_error"], ".4f")
-        print(f"At masked tokens this encoder's KL is {kl} nats, over a floor of {masked['masked_floor']:.4f}")
+        r["masked"] = scorer()
+
+    # So does each snapshot, at one layer and with one mask.
     if s.snapshots:
         r["snapshots"] = {}
-        for path in run.snapshots():
-            earlier = replace(checkpoint.load(path, s.device, models=s.model), batch_mb=s.batch_mb)
+        r["tokens"] = {run.step: run.tokens}
+        for earlier in run.earlier(s.model):
             r["snapshots"][earlier.step] = measure(s, earlier, [top], s.masks[:1], test)["layers"][top][s.masks[0]]
-    report.write_json(folder / "probe.json", s, r)
+            r["tokens"][earlier.step] = earlier.tokens
+    return r
 
-    # Tables and figures.
-    title = f"Probes of {run.variant} on {g.name}"
-    _show_layer(folder, title, r)
-    if len(layers) > 1 and s.layers != Settings.layers:
-        _show_layers(folder, title, r)
+
+# ------------------------------------------------------------------------------------------ tables
+
+_Panels = dict[str, dict[Any, dict[int, float]]]  # title -> row -> level -> fraction
+
+
+def lines(r: Results, layer: int | None = None) -> dict[str, Results]:
+    """The rows of a run's tables, by default at the highest layer probed."""
+    rows = {}
+    for who, suffix in (("model", ""), ("untrained", ", untrained")):
+        if who in r:
+            by_mask = r[who]["layers"][r["layer"] if layer is None else layer]
+            rows |= {mask + suffix: found for mask, found in by_mask.items()}
+    return rows | {label: r[key] for key, label in _BASELINES.items() if key in r}
+
+
+def _every_measure(rows: dict[str, Results]) -> _Panels:
+    return {title: {name: row[key] for name, row in rows.items() if key in row} for key, title in _PANELS.items()}
+
+
+def _findings(masks: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """The paper's two findings as title -> (measure, mask): one mask reads everywhere, and the others at boundaries."""
+    pairs = [("ancestor", masks[0]), *product(["ancestor_at_boundary"], masks[1:] or masks)]
+    return {f"{MEASURES[key]}, {mask}": (key, mask) for key, mask in pairs}
+
+
+def _layer_name(r: Results, layer: int) -> str:
+    return f"layer {layer}" + " (best)" * (layer == r["best_layer"])
+
+
+def _levels(rows: dict[Any, dict[int, float]]) -> list[int]:
+    """From the leaves up, as in the paper."""
+    return sorted({level for row in rows.values() for level in row}, reverse=True)
+
+
+def _tables(panels: _Panels, spreads: _Panels | None = None) -> str:
+    texts = []
+    for title, rows in panels.items():
+        table = [[f"{title}, %", *(f"NT{level}" for level in _levels(rows))]]
+        for name, row in rows.items():
+            errors = spreads[title][name] if spreads else {}
+            pairs = [(row.get(level, math.nan), errors.get(level, math.nan)) for level in _levels(rows)]
+            table.append([name, *(report.plus_minus(100 * x, 100 * error, "z.1f") for x, error in pairs)])
+        texts.append(report.table(table))
+    return "\n".join(texts)
+
+
+def _summary(s: Settings, r: Results) -> str:
+    """The main result: ancestors everywhere with the first mask, and at boundaries with the last."""
+    top = r["layer"]
+    panels = {}
+    errors = []
+    for key, mask in (("ancestor", s.masks[0]), ("ancestor_at_boundary", s.masks[-1])):
+        rows = {name: row for name, row in lines(r).items() if name in (mask, f"{mask}, untrained", "majority class")}
+        for layer, by_mask in r["model"]["layers"].items():
+            if layer != top:
+                rows[f"{mask}, {_layer_name(r, layer)}"] = by_mask[mask]
+        panels[MEASURES[key]] = {name: row[key] for name, row in rows.items()}
+        errors += [error for row in rows.values() for error in row[key + "_error"].values()]
+
+    text = f"Probes of {r['variant']} on {r['grammar']}, step {r['step']}, {_layer_name(r, top)}"
+    if np.isfinite(errors).any():
+        text += f". Standard errors are at most {100 * np.nanmax(errors):.1f}"
+    text += "\n" + _tables(panels)
+    if masked := r.get("masked"):
+        kl = report.plus_minus(masked["kl"], masked["kl_error"], ".4f")
+        text += f"At masked tokens this encoder's KL is {kl} nats, over a floor of {masked['masked_floor']:.4f}\n"
+    for who in ("model", "untrained"):
+        for shortfall in r[who]["not_converged"] if who in r else ():
+            text += f"The probe has not converged: {who}, {shortfall}\n"
+    return text
+
+
+def _all_tables(s: Settings, r: Results) -> str:
+    sections = {_layer_name(r, layer): lines(r, layer) for layer in reversed(r["model"]["layers"])}
+    for layer, by_mask in r.get("margin", {}).items():
+        sections[f"layer {layer}, the margin over the untrained twin"] = by_mask
     if s.snapshots:
-        _show_snapshots(folder, title, r, s.masks[0])
-    _show_margins(folder, title, r)
-    for who in ("model", "untrained"):
-        for shortfall in r[who]["not_converged"]:
-            print(f"The probe has not converged: {who}, {shortfall}")
+        title = f"layer {r['layer']}, the {s.masks[0]} probe during training"
+        sections[title] = {f"step {step}": found for step, found in r["snapshots"].items()}
+    texts = [f"== {title}\n\n{_tables(_every_measure(rows))}" for title, rows in sections.items()]
+    return "\n".join([_summary(s, r), *texts])
+
+
+def _tidy(s: Settings, r: Results) -> list[Results]:
+    """Every score, one to a row."""
+    sources: list[tuple[Results, Results]] = []  # (the columns that say whose scores they are, the scores)
+    by_layers = {who: r[who]["layers"] for who in ("model", "untrained") if who in r} | {"margin": r.get("margin", {})}
+    for who, by_layer in by_layers.items():
+        step = 0 if who == "untrained" else r["step"]
+        for layer, by_mask in by_layer.items():
+            sources += [({"step": step, "who": who, "layer": layer, "mask": m}, x) for m, x in by_mask.items()]
+    sources += [({"who": who}, r[who]) for who in _BASELINES if who in r]
+    for step, found in r.get("snapshots", {}).items():
+        columns = {"step": step, "tokens": r["tokens"][step], "who": "snapshot", "layer": r["layer"]}
+        sources.append((columns | {"mask": s.masks[0]}, found))
+
+    rows = []
+    for (columns, found), key in product(sources, _PANELS):
+        for level, value in found.get(key, {}).items():
+            rows.append(
+                columns | {"measure": key, "level": level, "value": value, "error": found[key + "_error"][level]}
+            )
+    return rows
+
+
+# ----------------------------------------------------------------------------------------- figures
+
+
+def _grids(panels: _Panels) -> dict[str, tuple[Array, list[str], list[str]]]:
+    grids = {}
+    for title, rows in panels.items():
+        values = np.array([[row.get(level, np.nan) for level in _levels(rows)] for row in rows.values()])
+        grids[title] = (values, list(rows), [f"NT{level}" for level in _levels(rows)])
+    return grids
+
+
+def _percentages(
+    path: Path,
+    title: str,
+    panels: dict[str, tuple[Array, list[str], list[str]]],
+    notes: Results | None = None,
+    signed: bool = False,
+) -> None:
+    """A heat map for each (fractions, row names, column names), perhaps with `notes` to put after its figures."""
+    grids, row_names, column_names = zip(*panels.values(), strict=True)
+    scale = report.centred(100 * np.concatenate(grids, None)) if signed else {"vmin": 0, "vmax": 100}
+    width = 0.3 + 0.055 * max(len(name) for names in row_names for name in names) + 0.36 * max(map(len, column_names))
+    height = 0.5 + (0.27 if notes else 0.16) * max(map(len, row_names))
+    with report.page(path, title, (len(panels), 1), (width, height)) as axes:
+        for ax, (name, (grid, rows, levels)) in zip(axes.flat, panels.items(), strict=True):
+            options = scale | {"notes": notes[name]} if notes else scale
+            report.heat_map(ax, 100 * grid, rows, levels, ".1f", **options)
+            ax.set_title(name, loc="right")
+
+
+def show(path: Path, title: str, panels: _Panels, spreads: _Panels | None = None) -> None:
+    """Each panel as a table and a heat map."""
+    print(f"{title}\n{_tables(panels, spreads)}")
+    notes = {}
+    for name, (errors, _, _) in _grids(spreads or {}).items():
+        cells = ["" if math.isnan(error) else f"\n± {100 * error:.1f}" for error in errors.flat]
+        notes[name] = np.array(cells, object).reshape(errors.shape)
+    _percentages(path, title, _grids(panels), notes)
+
+
+def _level_curves(ax: Any, points: Results, key: str, untrained: bool = False) -> None:
+    """A curve for each level through `points`, which map x to scores. The band is one standard error."""
+    for level in next(iter(points.values()))[key]:
+        values = [100 * found[key][level] for found in points.values()]
+        errors = [100 * found[key + "_error"][level] for found in points.values()]
+        style = report.level_style(level)
+        if untrained:
+            report.curve(ax, list(points), values, color=style["color"], linestyle=":", marker="")
+        else:
+            report.curve(ax, list(points), values, errors, **style)
+
+
+def _draw_layers(path: Path, title: str, s: Settings, r: Results) -> None:
+    findings = _findings(s.masks)
+    title += ", by layer" + "\nDotted: untrained" * ("untrained" in r)
+    with report.page(path, title, (len(findings), 1), (3.3, 1.6), sharex=True) as axes:
+        for ax, (name, (key, mask)) in zip(axes.flat, findings.items(), strict=True):
+            for who in [who for who in ("model", "untrained") if who in r]:
+                points = {layer: by_mask[mask] for layer, by_mask in r[who]["layers"].items()}
+                _level_curves(ax, points, key, who == "untrained")
+            ax.set(title=name, ylabel="accuracy, %")
+        ax.set_xlabel("layer")
+        ax.locator_params("x", integer=True)
+        report.legend(ax)
+
+
+def _draw_snapshots(path: Path, title: str, s: Settings, r: Results) -> None:
+    mask = s.masks[0]
+    by_step = r["snapshots"] | {r["step"]: lines(r)[mask]}
+    points = {r["tokens"][step]: by_step[step] for step in sorted(by_step)}
+    title += f", layer {r['layer']}, during training"
+    if "untrained" in r and 0 not in points:
+        points = {0: lines(r)[f"{mask}, untrained"]} | points
+        title += "\nAt 0 tokens: the untrained twin"
+    with report.page(path, title, (2, 1), (3.3, 1.6), sharex=True) as axes:
+        for ax, (name, (key, _)) in zip(axes.flat, _findings([mask]).items(), strict=True):
+            _level_curves(ax, points, key)
+            ax.set(title=name, ylabel="accuracy, %")
+        report.token_axis(ax)
+        report.legend(ax)
+
+
+def _draw(s: Settings, folder: Path, r: Results) -> None:
+    title = f"{r['variant']} on {r['grammar']}"
+    panels = dict(list(_every_measure(lines(r)).items())[:2])  # the ancestors
+    _percentages(folder / f"probe.{s.figures}", f"{title}, layer {r['layer']}: probe accuracy, %", _grids(panels))
+    if "margin" in r:
+        margins = {}
+        for name, (key, mask) in _findings(s.masks).items():
+            margins[name] = {_layer_name(r, layer): by_mask[mask][key] for layer, by_mask in r["margin"].items()}
+        path = folder / f"probe_margin.{s.figures}"
+        _percentages(path, f"{title}: points above the untrained twin", _grids(margins), signed=True)
+    if len(r["model"]["layers"]) > 1 and s.layers != Settings.layers:
+        _draw_layers(folder / f"probe_layers.{s.figures}", title, s, r)
+    if s.snapshots:
+        _draw_snapshots(folder / f"probe_snapshots.{s.figures}", title, s, r)
+
+
+# --------------------------------------------------------------------------------------- the stage
+
+
+def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
+    _require_probeable(s, run)
+    report.say(f"probing {run.folder} needs about {_memory(s, run) / 1e9:.1f} GB on {run.gpt.device.type}")
+    if _solver(s) == "adamw":
+        report.say("note: AdamW can stop far short of what a linear probe reads: check a low figure with the defaults")
+    r = _measure_run(s, run)
+    print(_summary(s, r))
+    report.conclude(folder / "probe", s, r, _tidy(s, r), _all_tables(s, r))
+    _draw(s, folder, r)
     return r
 
 
-def _regress_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
-    g = run.g
-    if not g.layered or g.levels < 3:
-        raise configurator.Mistake(
-            f"beliefs are by level, and {g.name} has no levels between its root and its terminals"
-        )
-    layers = list(range(run.gpt.state_shape[0])) if s.layers == Settings.layers else _chosen_layers(s, run)[0]
-    test = draw(g, s.num_samples, data.random_stream(s.seed, "test"))
-    if s.save:
-        save_states(Path(s.save), run, layers, test)
-    enough = max(500, math.ceil(200 * run.gpt.state_shape[1] / g.mean_length))  # 200 tokens for each weight
-    fit = cfg.sample(g, s.fit_samples or enough, data.random_stream(s.seed, "probe"))
-    found, points = beliefs.measure(run, beliefs.TARGETS[s.target], layers, fit, test.strings)
-    r = {"grammar": g.name, "variant": run.variant, "step": run.step, **found}
-    report.write_json(folder / f"probe_{s.target}.json", s, r)
-    title = f"The {s.target} of an ideal predictor, and what {run.variant} on {g.name} holds of it"
-    figures.simplices(folder / f"probe_{s.target}_simplex.png", title, g, points)
-    return r
-
-
-def _show_regressions(path: Path, title: str, seeds: Sequence[Results]) -> None:
-    """R² by layer and level: one run with its standard errors, or several with their spread."""
-    means: Results = defaultdict(dict)
-    errors: Results = defaultdict(dict)
-    for who in ("model", "untrained"):
-        rows = {f"layer {layer}": [r[who][layer] for r in seeds] for layer in seeds[0][who]}
-        if "next_row" in seeds[0]:
-            rows["next-token row alone"] = [r["next_row"] for r in seeds]
-        for row, found in rows.items():
-            spreads = {level: report.spread([x["r2"][level] for x in found]) for level in found[0]["r2"]}
-            means[f"R², {who}"][row] = {level: mean for level, (mean, _) in spreads.items()}
-            between = {level: spread for level, (_, spread) in spreads.items()}
-            errors[f"R², {who}"][row] = between if len(seeds) > 1 else found[0]["r2_error"]
-    show(path, f"{title}; {report.SPREAD if len(seeds) > 1 else '± is one standard error'}", means, errors)
-
-
-def _compare(s: Settings, folder: Path, groups: Sequence[report.Group], results: Sequence[Results]) -> None:
-    """Figures 4 and 5 with a row for each group of seeds, and one for their untrained twins."""
-    wanted = [("ancestor", s.masks[0]), *product(["ancestor_at_boundary"], s.masks[1:] or s.masks)]
+def _compare(s: Settings, folder: Path, runs: Sequence[checkpoint.Run], results: Sequence[Results]) -> None:
+    """The two findings at the highest layer probed, with a row for each group of seeds and one for its twins."""
+    figures = cfg._beside("figures")
+    figures.write_runs(folder / "probe_runs.csv", runs, [_tidy(s, r) for r in results])
+    groups = figures.groups(runs)
     means: Results = defaultdict(dict)
     spreads: Results = defaultdict(dict)
-    for (key, mask), group, suffix in product(wanted, groups, ("", ", untrained")):
-        seeds = [lines(results[k])[mask + suffix][key] for k in group.members]
-        by_level = {level: report.spread([seed[level] for seed in seeds]) for level in seeds[0]}
-        panel = f"{MEASURES[key]}, {mask}"
-        row = group.label + suffix
-        means[panel][row] = {level: mean for level, (mean, _) in by_level.items()}
-        spreads[panel][row] = {level: spread for level, (_, spread) in by_level.items()}
-    title = "Probes compared, at the highest layer probed"
-    if len(groups) < len(results):
-        show(folder / "probe_compare.png", f"{title}; {report.SPREAD}", means, spreads)
+    for name, (key, mask) in _findings(s.masks).items():
+        for (group, label), suffix in product(zip(groups, figures.labels(groups), strict=True), ("", ", untrained")):
+            seeds = [lines(results[k]).get(mask + suffix) for k in group.members]
+            if all(seeds):
+                pairs = {level: figures.spread([seed[key][level] for seed in seeds]) for level in seeds[0][key]}
+                means[name][label + suffix] = {level: mean for level, (mean, _) in pairs.items()}
+                spreads[name][label + suffix] = {level: spread for level, (_, spread) in pairs.items()}
+
+    path = folder / f"probe_compare.{s.figures}"
+    if len(groups) < len(runs):
+        show(path, f"Probes compared, in %; {figures.SPREAD}", means, spreads)
     else:
-        show(folder / "probe_compare.png", title, means)
+        show(path, "Probes compared, in %", means)
+
+    # Where the runs differ in one number, that is an axis.
+    curves = {}
+    for key, mask in _findings(s.masks).values():
+        by_run = [lines(r)[mask][key] for r in results]
+        curves[f"{MEASURES[key]}, %\n{mask}"] = [{f"NT{level}": 100 * x for level, x in row.items()} for row in by_run]
+    figures.sweep(folder / f"probe_sweep.{s.figures}", "Probes compared", runs, curves)
+    report.say(f"the comparison is in {folder / 'probe_runs.csv'} and {path}")
 
 
 def probe(s: Settings) -> None:
     runs = checkpoint.load_all(s.ckpt, False, s.model, s.batch_mb)
-    for run in runs:
-        _ = run.gpt.state_shape  # a model that shows no states is refused now
+    for run in runs:  # refuse before any slow work
+        judge.check_layer_0(run)
+        _require_probeable(s, run)
+    if len(runs) > 1:
+        cfg._beside("figures")
     folders, top = report.folders([run.folder for run in runs], s.out_dir)
-    analyse = probe_run if s.target == "tree" else _regress_run
-    results = [analyse(s, run, folder) for run, folder in zip(checkpoint.in_turn(runs, s.device), folders, strict=True)]
-    groups = report.groups(runs)
     if s.target != "tree":
-        for group in groups:
-            path = folders[group.members[0]] / f"probe_{s.target}.png"
-            _show_regressions(path, f"{s.target} in {group.label}", [results[k] for k in group.members])
-    elif len(runs) > 1:
-        _compare(s, top, groups, results)
+        cfg._beside("beliefs")._regress_runs(s, runs, folders, top)
+        return
+    results = [probe_run(s, run, to) for run, to in zip(checkpoint.in_turn(runs, s.device), folders, strict=True)]
+    if len(runs) > 1:
+        _compare(s, top, runs, results)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -4,11 +4,12 @@
 
 Each f_r is linear, and the weights w depend on position alone. `Probe` learns them, as the paper does.
 `Windows` fixes them, which leaves a softmax regression: that is convex, and `solve` finds its optimum.
+To probe states of your own, call `fit`, at the end of the file.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -74,6 +75,9 @@ def whitener(states: Tensor, floor: float = 1e-3) -> tuple[Tensor, Tensor]:
 _FAR = 1 << 30  # to the string's end
 _PENALTIES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)  # on the variance of the logits, tried in this order
 _ITERATIONS = 20  # of L-BFGS at each penalty; each goes on from the last
+_FLOOR = 1e-9  # whitening lifts directions down to this share of the mean variance; float32's own noise is 1e-14
+_CHECKED = 0.15  # the share of the fitting strings that only choose the penalty
+_BLOCK = 1024  # cases that are worked on at a time
 
 
 def spans(mask: str, length: float) -> list[tuple[int, int]]:
@@ -95,28 +99,39 @@ def spans(mask: str, length: float) -> list[tuple[int, int]]:
 
 
 class Windows:
-    """The means of hidden states (tokens, width) over windows, for strings of these `lengths` laid end to end."""
+    """The means of hidden states (tokens, width) over windows, for strings of these `lengths` laid end to end.
 
-    def __init__(self, states: Tensor, lengths: Tensor) -> None:
-        self.states = states
-        self.sums = F.pad(states, (0, 0, 1, 0)).cumsum_(0)  # row k is the sum of the first k states
+    With `overwrite` it works in the states' own memory, and they are lost.
+    """
+
+    def __init__(self, states: Tensor, lengths: Tensor, overwrite: bool = False) -> None:
+        self.sums = states if overwrite else states.clone()  # a row is the sum of its string's states up to it
+        for string in self.sums.split(lengths.tolist()):
+            string.cumsum_(0)
         ends = lengths.cumsum(0)
         self.first = (ends - lengths).repeat_interleave(lengths)  # (tokens,) where each token's string begins
         self.end = ends.repeat_interleave(lengths)  # and where it ends
 
     def at(self, positions: Tensor, windows: Sequence[tuple[int, int]]) -> Tensor:
         """(positions, windows * width). A window that lies outside the string gives the string's nearest state."""
-        first, end = self.first[positions], self.end[positions]
-        means = self.states.new_empty(len(positions), len(windows), self.states.size(1))
-        for head, (a, b) in enumerate(windows):
-            low = (positions + a).clamp(first, end - 1)
-            high = (positions + b).clamp(low + 1, end)
-            if b - a == 1:
-                means[:, head] = self.states.index_select(0, low)
-            else:
-                total = self.sums.index_select(0, high) - self.sums.index_select(0, low)
-                means[:, head] = total / (high - low)[:, None]
-        return means.flatten(1)
+        i = positions[:, None]
+        first, end = self.first[i], self.end[i]
+        a, b = torch.tensor(windows, device=i.device).T
+        low = (i + a).clamp(first, end - 1)  # (positions, windows)
+        high = (i + b).clamp(low + 1, end)
+
+        # A mean is (sums[high - 1] - sums[low - 1]) / (high - low). `embedding_bag` takes it without copying the rows.
+        rows = torch.stack([high - 1, (low - 1).clamp(min=first)], -1).view(-1, 2)
+        share = 1 / (high - low).to(self.sums.dtype)
+        factors = torch.stack([share, -share * (low > first)], -1).view(-1, 2)
+        means = F.embedding_bag(rows, self.sums, mode="sum", per_sample_weights=factors)
+        return means.view(len(positions), len(windows) * self.sums.size(1))
+
+
+def _features(states: Tensor, windows: Sequence[tuple[int, int]]) -> Tensor:
+    """(tokens, windows * width), for every token of one string."""
+    length = torch.tensor([len(states)], device=states.device)
+    return Windows(states, length).at(torch.arange(len(states), device=states.device), windows)
 
 
 class Cases(NamedTuple):
@@ -136,7 +151,7 @@ class Linear(NamedTuple):
 
     def logits(self, x: Tensor) -> Tensor:
         """(classes, cases), from as many of the first features of x as the weights have."""
-        return (x[:, : self.weight.size(1)] @ self.weight.T).T.contiguous() + self.bias
+        return self.weight @ x[:, : self.weight.size(1)].T + self.bias
 
     def predict(self, x: Tensor) -> Tensor:
         """(questions, cases)."""
@@ -144,9 +159,12 @@ class Linear(NamedTuple):
 
     def faults(self, cases: Cases) -> list[tuple[float, float]]:
         """For each question, the share of wrong answers and then the cross-entropy."""
-        wrong = (self.predict(cases.x) != cases.y).float() @ cases.weight
-        loss = _losses(self.logits(cases.x), cases, self.sizes)
-        return list(zip(wrong.tolist(), loss.tolist(), strict=True))
+        found = []
+        for logits, y in zip(self.logits(cases.x).split(list(self.sizes)), cases.y, strict=True):
+            wrong = (logits.max(0).indices != y).float() @ cases.weight
+            loss = -logits.log_softmax(0).gather(0, y[None]) @ cases.weight
+            found.append((wrong.item(), loss.item()))
+        return found
 
 
 def joined(parts: Sequence[Linear]) -> Linear:
@@ -155,10 +173,57 @@ def joined(parts: Sequence[Linear]) -> Linear:
     return Linear(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]), sizes)
 
 
-def _losses(logits: Tensor, cases: Cases, sizes: Sequence[int]) -> Tensor:
-    """Each question's mean cross-entropy."""
-    parts = zip(logits.split(list(sizes)), cases.y, strict=True)
-    return -torch.cat([part.log_softmax(0).gather(0, y[None]) for part, y in parts]) @ cases.weight
+def _loss_and_gradient(found: Linear, cases: Cases) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean cross-entropy, summed over questions, with its gradients by the weight and by the bias.
+
+    Most of a fit's time goes here, so it is written out, and a CPU takes both products while a block is in its cache.
+    """
+    # Pad every question to the same number of classes, with classes that can never win.
+    sizes = torch.tensor(found.sizes, device=cases.x.device)
+    real = torch.arange(max(found.sizes), device=sizes.device) < sizes[:, None]  # (questions, classes)
+    weight = cases.x.new_zeros(*real.shape, cases.x.size(1))
+    weight[real] = found.weight
+    bias = cases.x.new_full((*real.shape, 1), -math.inf)
+    bias[real] = found.bias
+
+    # A softmax sees only differences, so each question's first class needs no product.
+    others = real.flatten().nonzero()[:, 0]
+    others = others[others % real.size(1) > 0]
+    relative = (weight - weight[:, :1]).flatten(0, 1)[others]  # (other classes, features)
+
+    loss = cases.x.new_zeros(())
+    by_relative = torch.zeros_like(relative)
+    by_bias = torch.zeros_like(bias)
+    size = _BLOCK if cases.x.is_cpu else len(cases.x)
+    for x, y, share in zip(cases.x.split(size), cases.y[:, None].split(size, 2), cases.weight.split(size), strict=True):
+        logits = bias.repeat(1, 1, len(x))  # (questions, classes, cases)
+        logits.flatten(0, 1).index_add_(0, others, relative @ x.T)
+        logp = logits.log_softmax(1)
+        loss -= (logp.gather(1, y) @ share).sum()
+        excess = logp.exp().scatter_add_(1, y, x.new_full(y.shape, -1)) * share  # the probability, less 1 if right
+        by_relative.addmm_(excess.flatten(0, 1).index_select(0, others), x)
+        by_bias += excess.sum(2, keepdim=True)
+
+    by_weight = torch.zeros_like(weight)
+    by_weight.flatten(0, 1)[others] = by_relative
+    by_weight[:, 0] = -by_weight.sum(1)
+    return loss, by_weight[real], by_bias[real]
+
+
+def _covariance_root(x: Tensor, mean: Tensor) -> Tensor:
+    """The lower triangular root of the covariance of x (cases, features), after a little is added to its diagonal."""
+    features = x.size(1)
+    some = x[:: max(1, len(x) // max(10_000, 8 * features))]
+    covariance = x.new_zeros(features, features)
+    for block in some.split(_BLOCK):
+        centred = block - mean
+        covariance.addmm_(centred.T, centred, alpha=1 / len(some))
+    variances = covariance.diagonal()
+    variances += 1e-3 * max(1, variances.mean().item())
+    root, failed = torch.linalg.cholesky_ex(covariance)
+    if failed:  # float32 is enough unless thousands of features are nearly the same
+        root = torch.linalg.cholesky(covariance.cpu().double()).to(x)
+    return root
 
 
 def _gained(before: tuple[float, float], after: tuple[float, float]) -> bool:
@@ -166,6 +231,7 @@ def _gained(before: tuple[float, float], after: tuple[float, float]) -> bool:
     return after[0] < 0.9 * before[0] - 5e-4 or after[1] < before[1] - 0.02
 
 
+@torch.no_grad()
 def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | None = None) -> Linear:
     """Softmax regressions by L-BFGS, each with the L2 penalty under which it does best on `check`.
 
@@ -185,23 +251,19 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
 
     # Search in coordinates where the features have unit covariance. L-BFGS then needs few steps.
     mean = fit.x.mean(0)
-    some = fit.x[:: max(1, len(fit.x) // max(10_000, 8 * features))] - mean
-    covariance = (some.T @ some / len(some)).cpu().double()
-    identity = torch.eye(features, dtype=torch.float64)
-    root = torch.linalg.cholesky(covariance + 1e-3 * max(1, covariance.diagonal().mean().item()) * identity)
-    whiten = torch.linalg.solve_triangular(root, identity, upper=False).to(mean)  # (features, features)
-    change = fit.x.new_zeros(classes, features, requires_grad=True)
-    shift = fit.x.new_zeros(classes, 1, requires_grad=True)
+    root = _covariance_root(fit.x, mean)  # (features, features)
+    change = fit.x.new_zeros(classes, features)
+    shift = fit.x.new_zeros(classes, 1)
 
     def moved() -> Linear:
-        weight = change @ whiten
+        weight = torch.linalg.solve_triangular(root, change, upper=False, left=False)  # change @ inverse of root
         return Linear(start.weight + weight, start.bias + shift - weight @ mean[:, None], sizes)
 
     def objective() -> Tensor:
-        change.grad = shift.grad = None
-        loss = _losses(moved().logits(fit.x), fit, sizes).sum() + penalty * change.square().sum()
-        loss.backward()
-        return loss
+        loss, by_weight, shift.grad = _loss_and_gradient(moved(), fit)
+        by_change = torch.linalg.solve_triangular(root.T, by_weight - shift.grad * mean, upper=True, left=False)
+        change.grad = by_change + 2 * penalty * change
+        return loss + penalty * change.square().sum()
 
     # Relax the penalty for as long as some question gains by it.
     rows = torch.arange(classes, device=mean.device).split(list(sizes))
@@ -209,8 +271,7 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
     for penalty in _PENALTIES:  # noqa: B007 (the objective reads it)
         optimizer = torch.optim.LBFGS([change, shift], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
         optimizer.step(objective)
-        with torch.no_grad():
-            found = moved()
+        found = moved()
         faults = found.faults(check)
         for question, own in enumerate(rows):
             if faults[question] < least[question]:
@@ -221,3 +282,89 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
             break
         before = faults
     return best
+
+
+def _solve_nested(fit: Cases, check: Cases, sizes: Sequence[int], mask: str, width: int) -> dict[str, Linear]:
+    """The regression of this mask and of each narrower one. Each starts from the one before."""
+    found = {}
+    narrower = None
+    for name, features in (("diagonal", width), ("tridiagonal", 3 * width), ("full", fit.x.size(1))):
+        fit_part = fit._replace(x=fit.x[:, :features].contiguous())
+        check_part = check._replace(x=check.x[:, :features].contiguous())
+        found[name] = narrower = solve(fit_part, check_part, sizes, narrower)
+        if name == mask:
+            break
+    return found
+
+
+# ---------------------------------------------------------------------------------- anyone's states
+
+
+class Fitted(NamedTuple):
+    """What `fit` returns. The logits are the sum over windows of (the window's mean state - mean) @ directions + bias."""
+
+    classes: Tensor  # (classes,) the labels that occur, in rising order
+    directions: Tensor  # (classes, windows, width) in the states' own coordinates; window 0 is the token itself
+    bias: Tensor  # (classes,)
+    mean: Tensor  # (width,)
+    windows: list[tuple[int, int]]  # see `spans`
+    accuracy: float  # on the held-out strings
+    majority: float  # the accuracy there of always giving the label that is commonest in the others
+
+    @torch.no_grad()
+    def predict(self, states: Any) -> Tensor:
+        """The label of each token of one string, from its states (tokens, width)."""
+        x = torch.as_tensor(states).to(self.mean) - self.mean
+        if x.dim() != 2:
+            raise ValueError(f"predict takes one string's states, (tokens, width), not {tuple(x.shape)}")
+        logits = _features(x, self.windows) @ self.directions.flatten(1).T + self.bias
+        return self.classes[logits.argmax(1)]
+
+
+@torch.no_grad()
+def fit(states: Any, labels: Any, mask: str = "diagonal", held_out: float = 0.2, seed: int = 0) -> Fitted:
+    """Fit the probe of probe.py to any model's states. Both are tensors, arrays or lists, with an entry for each string.
+
+    A string's states are (tokens, width), and its labels (tokens,) whole numbers. A negative label is left out.
+    A share `held_out` of the strings, drawn by `seed`, gives the accuracy and has no part in the fit.
+    """
+    if mask not in REACH or not 0 < held_out < 1:
+        raise ValueError(f"mask must be one of {', '.join(REACH)}, and held_out between 0 and 1")
+    xs = [torch.as_tensor(x) for x in states]
+    ys = [torch.as_tensor(y) for y in labels]
+    if not xs or [x.shape[:-1] for x in xs] != [y.shape for y in ys] or xs[0].dim() != 2:
+        raise ValueError("give for each string its states (tokens, width), and as many labels (tokens,)")
+    x = torch.cat(xs).float()  # (tokens, width)
+    y = torch.cat(ys).to(x.device)  # (tokens,)
+    if not x.isfinite().all() or (y != y.long()).any():
+        raise ValueError("the states must be finite, and the labels whole numbers")
+    y = y.long()
+    lengths = torch.tensor([len(string) for string in xs], device=x.device)
+
+    # Split by whole strings, since the tokens of one string give each other away.
+    order = torch.randperm(len(xs), generator=torch.Generator().manual_seed(seed)).to(x.device)
+    place = ((order + 0.5) / len(xs)).repeat_interleave(lengths)  # (tokens,) from 0 to 1
+    tests = (y >= 0) & (place < held_out)
+    fits = (y >= 0) & (place >= held_out + _CHECKED * (1 - held_out))
+    checks = (y >= 0) & ~tests & ~fits
+    if not (tests.any() and fits.any() and checks.any()):
+        raise ValueError("too few strings have labels: some must be fitted, some choose the penalty, and some test")
+
+    # Solve on whitened states.
+    mean, matrix = whitener(x[place >= held_out], _FLOOR)
+    whitened = Windows((x - mean) @ matrix, lengths, overwrite=True)
+    windows = spans(mask, len(x) / len(xs))
+    classes = y[y >= 0].unique()
+
+    def cases(chosen: Tensor) -> Cases:
+        positions = chosen.nonzero()[:, 0]
+        weight = x.new_full(positions.shape, 1 / len(positions))
+        return Cases(whitened.at(positions, windows), torch.searchsorted(classes, y[positions])[None], weight)
+
+    linear = _solve_nested(cases(fits), cases(checks), [len(classes)], mask, x.size(1))[mask]
+    directions = linear.weight.view(len(classes), len(windows), -1) @ matrix.T
+    test = cases(tests)
+    accuracy = (linear.predict(test.x) == test.y).float().mean().item()
+    commonest = torch.searchsorted(classes, y[fits]).bincount().argmax()
+    majority = (test.y == commonest).float().mean().item()
+    return Fitted(classes, directions, linear.bias[:, 0], mean, windows, accuracy, majority)

@@ -14,7 +14,6 @@ import checkpoint
 import families
 import implicit
 import probe
-import probing
 import robust
 
 import helpers
@@ -36,7 +35,7 @@ HIDDEN = cfg.parse(
 
 def probed(signal, monkeypatch, tmp_path, *flags):
     """probe.py's results, for a model whose states are loud noise plus signal(labels, rng), in a random basis."""
-    width, trees, draw = 16, {}, probing.draw
+    width, trees, draw = 16, {}, probe.draw
     basis = np.linalg.qr(np.random.default_rng(0).normal(size=(width, width)))[0]
 
     def noting(*arguments):
@@ -54,9 +53,8 @@ def probed(signal, monkeypatch, tmp_path, *flags):
             rows.append(x @ basis)
         return torch.tensor(np.array([rows] * len(layers)), dtype=torch.float32), None
 
-    monkeypatch.setattr(probing, "draw", noting)
     monkeypatch.setattr(probe, "draw", noting)
-    monkeypatch.setattr(probing, "states", states)
+    monkeypatch.setattr(probe, "states", states)
     run = helpers.run_of(HIDDEN, helpers.random_gpt("rot", n_layer=1, n_embd=width, n_head=2))
     run.step = 1
     checkpoint.save(run, tmp_path / "ckpt.pt")
@@ -105,14 +103,14 @@ def test_a_noisy_label_is_read_at_its_true_rate(monkeypatch, tmp_path):
 
 
 def test_a_wider_mask_that_reads_less_is_reported(monkeypatch, tmp_path, capsys):
-    solved = probing.solved
+    solved = probe.solved
 
     def spoiled(*arguments):
         found = solved(*arguments)
         found[1]["tridiagonal"]["ancestor"][2] -= 0.2
         return found
 
-    monkeypatch.setattr(probing, "solved", spoiled)
+    monkeypatch.setattr(probe, "solved", spoiled)
     probed(lambda labels, rng: is_a(labels), monkeypatch, tmp_path, "--masks", "tridiagonal", "diagonal")
     assert "has not converged: model, layer 1, ancestor at NT2: tridiagonal is 20.0" in capsys.readouterr().out
 
@@ -126,7 +124,7 @@ def test_the_best_layer_is_the_one_that_holds_the_labels(trained):
         return torch.stack([x[k] if layer == 1 else torch.randn_like(x[k]) for k, layer in enumerate(layers)])
 
     run.gpt.hidden = noisy_but_for_layer_1
-    assert probing.best_layer(probe.Settings(), run) == 1
+    assert probe.best_layer(probe.Settings(), run) == 1
 
 
 # --------------------------------------------------------------------------------------- attention
