@@ -262,7 +262,7 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
     def objective() -> Tensor:
         loss, by_weight, shift.grad = _loss_and_gradient(moved(), fit)
         by_change = torch.linalg.solve_triangular(root.T, by_weight - shift.grad * mean, upper=True, left=False)
-        change.grad = by_change + 2 * penalty * change
+        change.grad = by_change.contiguous() + 2 * penalty * change
         return loss + penalty * change.square().sum()
 
     # Relax the penalty for as long as some question gains by it.
