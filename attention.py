@@ -397,9 +397,7 @@ def affordable(run: checkpoint.Run) -> int:
 
 
 def pm(mean: float, error: float) -> str:
-    """A figure and its error, to the error's second digit."""
-    digits = 1 - math.floor(math.log10(error)) if 1e-9 < error < 10 else 4
-    return report.plus_minus(mean, error, f"+z.{digits}f", f".{digits}f")
+    return report.plus_minus(mean, error, "+.2e", ".1e")
 
 
 def effect(r: Results, who: str, claim: str) -> str:
@@ -421,9 +419,12 @@ def _rises(found: Results, side: str) -> dict[int | str, Array]:
 
 
 def _blocking_table(found: Results, side: str) -> str:
+    rises = _rises(found, side)
+    largest = np.fmax.reduce(np.abs(list(rises.values()))[..., 0], None, initial=1e-5)
+    digits = max(4, 2 - math.floor(math.log10(min(largest, 1))))  # a model may hardly notice any of it
     rows = [["blocked in layer", *(f"NT{level}" for level in found["blocking"])]]
-    for layer, by_level in _rises(found, side).items():
-        rows.append([str(layer), *(pm(*rise) for rise in by_level)])
+    for layer, by_level in rises.items():
+        rows.append([str(layer), *(report.plus_minus(*x, f"+z.{digits}f", f".{digits}f") for x in by_level)])
     return report.table(rows)
 
 

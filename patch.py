@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, exact, figures, judge, measures, report
+    import cfg, checkpoint, configurator, exact, judge, measures, report
 else:
-    from . import cfg, checkpoint, configurator, exact, figures, judge, measures, report
+    from . import cfg, checkpoint, configurator, exact, judge, measures, report
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Settings:
     device: str = "auto"  # cpu, cuda or mps
     batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
     model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
+    figures: report.Format = "png"  # png, pdf or svg
 
     def __post_init__(self) -> None:
         configurator.require(self, "num_samples levels", 2)
@@ -83,6 +85,11 @@ def _subtrees(g: cfg.Grammar, level: int, n: int, rng: np.random.Generator) -> l
     return [(a, strings[k], start, end) for a, k, start, end in np.stack(columns, 1).tolist()]
 
 
+def _require_level(g: cfg.Grammar, level: int) -> None:
+    if not 1 < level < g.levels:
+        raise configurator.Mistake(f"{g.name} has no level {level} between its root (1) and its terminals ({g.levels})")
+
+
 def minimal_pairs(
     g: cfg.Grammar,
     level: int,
@@ -97,8 +104,7 @@ def minimal_pairs(
     Each receiver comes from a string of its own. Its donor's subtree comes from another tree, and the grammar allows
     that subtree's symbol in that place.
     """
-    if not 1 < level < g.levels:
-        raise configurator.Mistake(f"{g.name} has no level {level} between its root (1) and its terminals ({g.levels})")
+    _require_level(g, level)
     rng = np.random.default_rng(seed)
     stock = defaultdict(list)  # (symbol, length) -> the tokens of such subtrees
     for a, string, start, end in _subtrees(g, level, max(100, min(2000, int(2e5 / (g.mean_length + 1)))), rng):
@@ -185,15 +191,10 @@ def _patches(run: checkpoint.Run, batch: Sequence[Trial]) -> Iterator[tuple[int,
             row[[1 + k for k in tokens(trial.pair.start, len(trial.pair.donor))]] = True
         for layer in layers:
             mixed = torch.where(where.to(gpt.device), theirs[layer], own[layer])
-            if torch.equal(mixed, own[layer]):  # the pass would give the same again
-                yield layer, place, before, before
-            else:
-                yield (
-                    layer,
-                    place,
-                    before,
-                    _scored_rows(run, batch, gpt.edited(receivers, partial(_swap, layer, mixed))),
-                )
+            after = before
+            if not torch.equal(mixed, own[layer]):  # otherwise the pass would give the same again
+                after = _scored_rows(run, batch, gpt.edited(receivers, partial(_swap, layer, mixed)))
+            yield layer, place, before, after
 
 
 @torch.inference_mode()
@@ -232,24 +233,30 @@ def _require_editable(run: checkpoint.Run) -> None:
             )
 
 
-def study(s: Settings, run: checkpoint.Run) -> Results:
-    """Under "another" and "same", for the donor's symbol: level -> the pairs, and `measure` for both models."""
-    g = run.g
+def _levels(s: Settings, g: cfg.Grammar) -> Sequence[int]:
     if g.levels < 3 or not g.mean_length:
         raise configurator.Mistake(f"{g.name} has no level between the root and the terminals, so no subtree to swap")
+    for level in s.levels:
+        _require_level(g, level)
+    return s.levels or range(g.levels - 1, 1, -1)
+
+
+def study(s: Settings, run: checkpoint.Run) -> Results:
+    """Under "another" and "same", for the donor's symbol: level -> the pairs, and `measure` for the model and its twin."""
+    g = run.g
     room = min(run.gpt.config.block_size - 1, g.max_length)
-    untrained = run.untrained()
+    cases = list(product(("another", "same"), _levels(s, g)))
+    models = run.with_twin()
     r: Results = {"grammar": g.name, "variant": run.variant, "step": run.step, "another": {}, "same": {}}
-    cases = list(product(("another", "same"), s.levels or range(g.levels - 1, 1, -1)))
     for kind, level in tqdm(cases, str(run.folder), leave=False, disable=None):
         rng = cfg.random_stream(s.seed, f"pairs with {kind} symbol", level)
         pairs = minimal_pairs(g, level, s.num_samples, kind == "same", rng, s.max_start, room)
         some = trials(g, pairs, s.horizon, room)
-        r[kind][level] = {"pairs": len(pairs), "model": measure(run, some), "untrained": measure(untrained, some)}
+        r[kind][level] = {"pairs": len(pairs)} | {who: measure(net, some) for who, net in models.items()}
     return r
 
 
-# --------------------------------------------------------------------------------------- reporting
+# ------------------------------------------------------------------------------------------ tables
 
 _SHOWN = {  # the score that answers each kind of pair
     "another": ("moved", "z.2f", "A subtree with another symbol: the share of the way to the donor's rows"),
@@ -257,42 +264,120 @@ _SHOWN = {  # the score that answers each kind of pair
 }
 
 
-def _table(kind: str, seeds: Sequence[Results]) -> str:
-    """One run with its standard errors, or several with their spread."""
+def _summary(r: Results) -> str:
+    """Where the symbol is, layer by layer: at the subtree's last token, or in the rest of it."""
+    layers = len(next(iter(r["another"].values()))["model"]["moved"]["mean"]["all of it"])
+    rows = [["level", "pairs", "tokens", "layer 0", *range(1, layers), "largest ±"]]
+    for (level, found), place in product(r["another"].items(), ("last token", "the rest")):
+        moved = found["model"]["moved"]
+        values = [*moved["mean"][place], np.fmax.reduce(moved["error"][place])]
+        rows.append([f"NT{level}", found["pairs"], place, *(report.plus_minus(x, math.nan, "z.2f") for x in values)])
+    return "The share of a swap's effect that the donor's states carry, from 0 to 1\n" + report.table(rows)
+
+
+def _table(kind: str, r: Results) -> str:
+    """Every layer and place, with its standard error, and the twin's figure in brackets if there is a twin."""
     score, form, title = _SHOWN[kind]
-    rows: list[list[Any]] = [["level", "pairs", "layer", *(f"{place} (untrained)" for place in PLACES)]]
-    for level, found in seeds[0][kind].items():
-        if not found["pairs"]:
-            rows.append([level, 0, *["-"] * (1 + len(PLACES))])
-            continue
-        for layer in range(len(found["model"][score]["mean"]["all of it"])):
-            cells = []
+    rows: list[list[Any]] = [["level", "pairs", "layer", *PLACES]]
+    for level, found in r[kind].items():
+        ours = found["model"][score]
+        if "untrained" in found:
+            rows[0][3:] = [f"{place} (untrained)" for place in PLACES]
+        for layer in range(len(ours["mean"]["all of it"])):
+            rows.append([f"NT{level}", found["pairs"], layer])
             for place in PLACES:
-                mean, error = report.spread([r[kind][level]["model"][score]["mean"][place][layer] for r in seeds])
-                twin, _ = report.spread([r[kind][level]["untrained"][score]["mean"][place][layer] for r in seeds])
-                if len(seeds) == 1:
-                    error = found["model"][score]["error"][place][layer]
-                cells.append("-" if math.isnan(mean) else f"{report.plus_minus(mean, error, form)} ({twin:{form}})")
-            rows.append([level, found["pairs"], layer, *cells])
+                cell = report.plus_minus(ours["mean"][place][layer], ours["error"][place][layer], form)
+                if "untrained" in found and cell != "-":
+                    cell += f" ({found['untrained'][score]['mean'][place][layer]:{form}})"
+                rows[-1].append(cell)
     return f"{title}\n{report.table(rows)}"
+
+
+def _tidy(r: Results) -> list[Results]:
+    """Both tables, with one measurement to a row. What is undefined has no row."""
+    rows = []
+    for kind, (score, _, _) in _SHOWN.items():
+        for (level, found), who, place in product(r[kind].items(), ("model", "untrained"), PLACES):
+            if who not in found:
+                continue
+            case = {"model": who, "symbol": kind, "measure": score, "level": level, "pairs": found["pairs"]}
+            means, errors = (found[who][score][part][place] for part in ("mean", "error"))
+            for layer in np.flatnonzero(~np.isnan(means)):
+                rows.append(case | {"tokens": place, "layer": layer, "value": means[layer], "error": errors[layer]})
+    return rows
+
+
+# ------------------------------------------------------------------------------------------ figure
+
+
+def _draw_patches(path: Path, title: str, r: Results) -> None:
+    """Curves by layer: a row for each kind of pair, and a column for each place but the check, "before it"."""
+    places = [place for place in PLACES if place != "before it"]
+    units = {"another": "another symbol:\nshare of the swap's effect", "same": "same symbol:\nKL added, nats a token"}
+    title += ": the donor's states at one layer and some tokens of a subtree"
+    with report.page(path, title, (2, len(places)), (1.75, 1.8), sharex=True, sharey="row") as axes:
+        for row, (kind, unit) in zip(axes, units.items(), strict=True):
+            score = _SHOWN[kind][0]
+            for (ax, place), (level, found) in product(zip(row, places, strict=True), sorted(r[kind].items())):
+                mean, error = (found["model"][score][part][place] for part in ("mean", "error"))
+                report.curve(ax, range(len(mean)), mean, error, **report.level_style(level))
+                if "untrained" in found:
+                    ax.plot(found["untrained"][score]["mean"][place], ":", color="0.5", linewidth=0.8, zorder=1)
+                ax.set_xticks(range(0, len(mean), 1 + len(mean) // 7))
+            row[0].set_ylabel(unit)
+        for top, bottom, place in zip(*axes, places, strict=True):
+            top.set_title(place)
+            bottom.set_xlabel("layer")
+        if "untrained" in found:
+            axes[0, 0].plot([], ":", color="0.5", label="untrained")
+        report.legend(axes[0, 0])
+
+
+# --------------------------------------------------------------------------------------- the stage
+
+
+def _compare(s: Settings, runs: Sequence[checkpoint.Run], results: Sequence[Results], folder: Path) -> None:
+    """One number a level for each group of seeds; and curves, if the runs differ in one number."""
+    figures = cfg._beside("figures")
+    peaks = []
+    for r in results:
+        by_level = {level: found["model"]["moved"]["mean"]["last token"] for level, found in r["another"].items()}
+        peaks.append({f"NT{level}": np.fmax.reduce(by_level[level]) for level in sorted(by_level)})
+
+    names = sorted({name for peak in peaks for name in peak}, key=cfg.natural)
+    groups = figures.groups(runs)
+    rows = [["model", *names]]
+    for group in groups:
+        spreads = [figures.spread([peaks[k].get(name, math.nan) for k in group.members]) for name in names]
+        rows.append([group.label, *(report.plus_minus(*spread, "z.2f") for spread in spreads)])
+    title = "The share of a swap's effect at the last token, in the layer where it is largest"
+    print(f"{title}\n{report.table(rows)}" + (figures.SPREAD if len(groups) < len(runs) else ""))
+
+    figures.write_runs(folder / "patch_runs.csv", runs, [_tidy(r) for r in results])
+    figures.sweep(folder / f"patch_compare.{s.figures}", title, runs, {"share": peaks})
+    report.say(f"the comparison is in {folder / 'patch_runs.csv'}")
 
 
 def patch(s: Settings) -> None:
     runs = checkpoint.load_all(s.ckpt, True, s.model, s.batch_mb)
     for run in runs:
+        _levels(s, run.g)
+        judge.check_layer_0(run)
         _require_editable(run)
-    folders, _ = report.folders([run.folder for run in runs], s.out_dir)
+
+    folders, top = report.folders([run.folder for run in runs], s.out_dir)
     results = []
     for run, folder in zip(checkpoint.in_turn(runs, s.device), folders, strict=True):
-        results.append(study(s, run))
-        report.write_json(folder / "patch.json", s, results[-1])
-        figures.patches(folder / "patch.png", f"{run.variant} on {run.g.name}, step {run.step}", results[-1])
-    for group in report.groups(runs):
-        seeds = [results[k] for k in group.members]
-        print(
-            f"{group.label}. Layer 0 is the embeddings; {report.SPREAD if len(seeds) > 1 else '± is one standard error'}"
-        )
-        print(_table("another", seeds), _table("same", seeds), sep="\n")
+        r = study(s, run)
+        results.append(r)
+        title = f"{run.variant} on {run.g.name}, step {run.step}"
+        tables = [f"{title}. Layer 0 is the embeddings; ± is one standard error", *(_table(kind, r) for kind in _SHOWN)]
+        report.conclude(folder / "patch", s, r, _tidy(r), "\n".join(tables))
+        _draw_patches(folder / f"patch.{s.figures}", title, r)
+        if len(runs) == 1:
+            print(f"{title}\n{_summary(r)}")
+    if len(runs) > 1:
+        _compare(s, runs, results, top)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
