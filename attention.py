@@ -661,6 +661,7 @@ def study(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
         (parsed,) = exact.parse(g, [string])
         tokens = [g.columns[t] for t in string[:64]]
         links = strongest_links(run, string[:64], r["model"]["by_distance"])
+        title += f", first 64 of {len(string)} tokens" if len(string) > 64 else ""
         _draw_links(folder / f"attention_string.{s.figures}", title, parsed or [], tokens, links)
     return r
 

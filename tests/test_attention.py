@@ -1,5 +1,8 @@
+import copy
+import csv
 import itertools
 import json
+import shutil
 from collections import defaultdict
 
 import numpy as np
@@ -8,7 +11,8 @@ import torch
 
 import attention
 import cfg
-import patterns
+import checkpoint
+import exact
 
 import helpers
 
@@ -106,7 +110,7 @@ def test_the_control_blocks_as_many_at_the_same_distances(g, level, share):
     _, trees = cfg.sample_trees(g, 30, 1)
     labels = trees.labels(g).split(trees.lengths)
     eligible = sum(tree.deepest[i] == level for tree in labels for j in range(len(tree.deepest)) for i in range(j))
-    blocked, control = patterns.blocked_pairs(labels, level, np.random.default_rng(0))
+    blocked, control = attention.blocked_pairs(labels, level, np.random.default_rng(0))
     ours, theirs = (np.bincount(j - i, minlength=80) for _, j, i in (blocked.nonzero().T, control.nonzero().T))
     assert np.array_equal(ours, theirs) and share * eligible < ours.sum() <= eligible
     for tree, ends, others in zip(labels, blocked, control, strict=True):
@@ -126,15 +130,115 @@ def test_hooks_block_and_silence():
     torch.testing.assert_close(silenced, gpt(x))
 
 
+@torch.no_grad()
+def naive_kl(gpt, string, hidden=None, layers=()):
+    """The KL at each position of one string, with logits of -inf on the `hidden` pairs (j, i) in these layers."""
+    x = torch.tensor([[len(G.columns), *string]])
+    mask = torch.full((x.size(1), x.size(1)), -torch.inf).triu(1)
+    if hidden is not None:
+        mask[1:, 1:][hidden[: len(string), : len(string)]] = -torch.inf
+    gpt = copy.deepcopy(gpt)
+    for layer in layers:
+        gpt.transformer.h[layer].attn.register_forward_pre_hook(lambda _, given: (*given[:2], mask, *given[3:]))
+    q = gpt(x, hook=lambda _, weights: weights)[0].softmax(-1)[:, :-1].double()  # the fused kernel would take no mask
+    p = torch.tensor(exact.next_rows(G, [string])[0])
+    return torch.xlogy(p, p / q).sum(1).numpy()
+
+
 @pytest.mark.parametrize("variant", helpers.VARIANTS)
-def test_every_variant(variant):
-    run, (strings, labels) = helpers.run_of(G, helpers.random_gpt(variant, block_size=80)), examples(4)
-    assert np.isfinite(attention.statistics(attention.Settings(), run, strings, labels)["a"]["mean"]).all()
-    assert np.isfinite(attention.intervene(attention.Settings(), run, strings, labels)["knock_out"]["mean"]).all()
+def test_interventions_against_masked_logits_and_zeroed_weights(variant, monkeypatch):
+    gpt = helpers.random_gpt(variant, block_size=80)
+    strings, labels = examples(3)
+    controls = {}
+
+    def recorded(some, level, rng, real=attention.blocked_pairs):
+        masks = real(some, level, rng)
+        controls.update({(id(tree), level): pair for tree, *pair in zip(some, *masks, strict=True)})
+        return masks
+
+    monkeypatch.setattr(attention, "blocked_pairs", recorded)
+    found = attention.intervene(attention.Settings(), helpers.run_of(G, gpt), strings, labels)
+    intact = [naive_kl(gpt, x) for x in strings]
+    assert found["kl"] == pytest.approx(np.mean([kl.mean() for kl in intact]), abs=1e-6)
+
+    blocking = found["blocking"][3]
+    for layers, ours in (([0], blocking["by_layer"][1]), ([1], blocking["by_layer"][2]), ([0, 1], blocking)):
+        rises = [
+            [(naive_kl(gpt, x, mask, layers) - kl).mean() for mask in controls[id(tree), 3]]
+            for x, tree, kl in zip(strings, labels, intact, strict=True)
+        ]
+        ends, control = np.transpose(rises)
+        assert np.abs(ends - control).mean() > 1e-4
+        for side, values in (("ends", ends), ("control", control), ("difference", ends - control)):
+            assert ours[side] == pytest.approx((values.mean(), values.std(ddof=1) / np.sqrt(3)), abs=2e-6)
+    assert blocking["eligible"] == sum(len(x.deepest) - 1 - i for x in labels for i in np.flatnonzero(x.deepest == 3))
+
+    gpt.transformer.h[1].attn.c_proj.weight.data[:, 16:24] = 0  # all that head 3 of layer 2 writes
+    rise = np.concatenate([naive_kl(gpt, x) - kl for x, kl in zip(strings, intact, strict=True)])
+    passed = np.concatenate([[1, *tree.deepest] for tree in labels])
+    knocked = found["knock_out"]
+    expected = [rise[passed == level].mean() for level in range(G.levels)]
+    assert knocked["mean"][knocked["heads"].index("2.3")] == pytest.approx(expected, abs=2e-6)
 
 
-def test_the_stage(trained, tmp_path):
-    attention.main(["--ckpt", str(trained), "--num_samples", "100", "--out_dir", str(tmp_path)])
-    r = json.loads((tmp_path / "attention.json").read_text())
-    assert set(r["verdicts"]) == {"a", "b", "b_query", "c"} and r["interventions"]["blocking"]["3"]["ends"][0] > 0
-    assert len(list(tmp_path.glob("*.png"))) == 5
+def tidy(path):
+    with open(path, encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.slow
+def test_the_stage_with_the_cores_files_alone(trained, tmp_path):
+    for name in "cfg model configurator exact data checkpoint judge measures launch report attention".split():
+        shutil.copy(helpers.ROOT / f"{name}.py", tmp_path)
+    flags = "--num_samples 100 --intervene_samples 30 --figures svg --out_dir out".split()
+    done = helpers.script("-E", "attention.py", "--ckpt", trained, *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.glob("out/*.svg"))) == 6 and not list(tmp_path.glob("out/*.png"))
+
+    # The printed table leads with single layers, and it and the CSV say what the JSON says.
+    r = json.loads((tmp_path / "out/attention.json").read_text())
+    blocking = r["interventions"]["blocking"]["3"]
+    *_, first, second, everywhere = done.stdout.strip().splitlines()
+    for line, name, x in zip(
+        (first, second, everywhere), ("1", "2", "all"), (*blocking["by_layer"].values(), blocking), strict=True
+    ):
+        assert line.split()[0] == name and float(line.split()[-3]) == pytest.approx(x["difference"][0], abs=1e-4)
+    rows = tidy(tmp_path / "out/attention.csv")
+
+    def value(measure, model="model", **where):
+        wanted = {"step": 400, "measure": measure, "model": model, **where}
+        (row,) = [row for row in rows if all(row[key] == str(x) for key, x in wanted.items())]
+        return float(row["value"])
+
+    assert value("effect_c", "untrained") == r["untrained"]["c"]["effect"]
+    assert value("panel_b", level=3, end_from_key=-1, end_from_query=1) == r["model"]["b"]["mean"][1][0][2]
+    assert value("panel_c", query_level=2, level=3, r=2) == r["model"]["c"]["mean"][0][1][2]
+    assert value("head_at_ends", layer=2, head=1, level=3) == r["model"]["a"]["by_head"][1][0][1][2]
+    assert value("blocking_control", layer=2, level=3) == blocking["by_layer"]["2"]["control"][0]
+    assert value("silencing", layer=1, head=2, level="start") == r["interventions"]["knock_out"]["mean"][1][1]
+
+
+def saved(folder, g, seed=0, **shape):
+    run = helpers.run_of(g, helpers.random_gpt("rot", vocab_size=len(g.columns) + 1, block_size=80, **shape))
+    run.settings["seed"] = seed
+    run.gpt.transformer.wte.weight.data *= 1 + seed
+    checkpoint.save(run, folder / "ckpt.pt")
+    return str(folder)
+
+
+@pytest.mark.slow
+def test_several_runs(tmp_path, capsys, monkeypatch):
+    for name in ("nt_ends", "distances", "heads", "links"):
+        monkeypatch.setattr(attention, f"_draw_{name}", lambda *_: None)
+    runs = [saved(tmp_path / f"{width}_{seed}", G, seed, n_embd=width) for width in (32, 64) for seed in (0, 1)]
+    attention.main(["--ckpt", *runs, "--num_samples", "5", "--intervene_samples", "0"])
+    rows = [row for row in tidy(tmp_path / "32_0/attention_runs.csv") if row["measure"] == "effect_a"]
+    wide = [float(row["value"]) for row in rows if row["model"] == "model" and row["n_embd"] == "64"]
+    assert len(wide) == 2 and attention.pm(np.mean(wide), np.std(wide, ddof=1)) in capsys.readouterr().out
+    assert (tmp_path / "32_0/attention_compare.png").exists()
+
+
+def test_a_grammar_without_nt_ends_is_refused_before_any_write(tmp_path):
+    runs = [saved(tmp_path / "good", G), saved(tmp_path / "flat", cfg.parse("S -> a b | b"))]
+    assert "needs a level" in helpers.refusal(attention.main, "--ckpt", *runs)
+    assert [path.name for path in (tmp_path / "good").iterdir()] == ["ckpt.pt"]

@@ -1,5 +1,6 @@
 """Patching, beliefs and masked tokens, against enumeration and against models whose answers are known."""
 
+import csv
 import json
 
 import numpy as np
@@ -105,6 +106,91 @@ def test_all_of_the_donors_states_give_the_donors_logits(variant):
             torch.testing.assert_close(logits, gpt(donor))
 
 
+class InPlace(torch.nn.Module):
+    """Each layer adds to the stream in place, from the running mean of the positions so far."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.embed = torch.nn.Embedding(config.vocab_size, 8)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(2))
+        self.head = torch.nn.Linear(8, config.vocab_size)
+
+    def update(self, layer, x):
+        return self.layers[layer](x.cumsum(-2) / torch.arange(1, x.size(-2) + 1)[:, None]).tanh()
+
+    def states(self, idx):
+        x = self.embed(idx)
+        yield x
+        for layer in range(2):
+            x += self.update(layer, x)
+            yield x
+
+    def forward(self, idx):
+        *_, x = self.states(idx)
+        return self.head(x)
+
+
+@torch.no_grad()
+def test_a_model_that_adds_in_place_against_patching_by_hand():
+    torch.manual_seed(0)
+    run = own_run(CARRY, InPlace)
+    net = run.gpt.net
+    patch._require_editable(run)
+    some = patch.trials(CARRY, patch.minimal_pairs(CARRY, 2, 6, False), 3)
+
+    def by_hand(trial, target, tokens):
+        ours, theirs = (net.embed(torch.tensor([run.vocabulary.bos, *x])) for x in (trial.receiver, trial.donor))
+        for layer in range(3):
+            if layer == target:
+                ours[tokens] = theirs[tokens]
+            if layer < 2:
+                ours, theirs = ours + net.update(layer, ours), theirs + net.update(layer, theirs)
+        return net.head(ours).softmax(-1)[3:, :-1].numpy()  # the subtree is tokens 1 to 3
+
+    found = patch.measure(run, some)["moved"]["mean"]
+    ways = [trial.donor_rows - trial.receiver_rows for trial in some]
+    for place, tokens in (("last token", [3]), ("the rest", [1]), ("all of it", [1, 2, 3])):
+        for layer in range(3):
+            moves = [by_hand(trial, layer, tokens) - by_hand(trial, layer, []) for trial in some]
+            share = (np.concatenate(moves) * np.concatenate(ways)).sum() / (np.concatenate(ways) ** 2).sum()
+            assert found[place][layer] == pytest.approx(share, abs=1e-7)
+    assert np.abs(np.diff(found["last token"])).min() > 1e-5
+
+
+@pytest.mark.slow
+def test_a_model_with_no_twin_and_no_embeddings(tmp_path, capsys, monkeypatch):
+    class Loaded(InPlace):
+        def __init__(self, config):
+            super().__init__(config)
+            self.fixed = torch.nn.Parameter(torch.arange(100.0).sin())  # as if read from a file
+
+        def states(self, idx):
+            *_, x = super().states(idx)
+            yield x
+
+    monkeypatch.setattr(checkpoint, "load_all", lambda *_: [own_run(CARRY, Loaded)])
+    with pytest.warns(UserWarning, match="layer 0 of Loaded depends on earlier tokens"):
+        patch.main(["--num_samples", "5", "--out_dir", str(tmp_path), "--figures", "svg"])
+    assert capsys.readouterr().err.count("no untrained twin") == 1
+    assert set(json.loads((tmp_path / "patch.json").read_text())["another"]["2"]) == {"pairs", "model"}
+    for kind in ("txt", "csv", "svg"):
+        assert "untrained" not in (tmp_path / f"patch.{kind}").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_several_runs_and_their_tidy_table(trained, tmp_path, capsys):
+    flags = ["--ckpt", trained / "snapshots/step200.pt", trained, "--num_samples", 10, "--out_dir", tmp_path]
+    assert "no level 4" in helpers.refusal(patch.main, *flags, "--levels", 3, 4) and not list(tmp_path.iterdir())
+    patch.main(list(map(str, flags)))
+    (last,) = tmp_path.glob("2_*/patch.json")
+    moved = json.loads(last.read_text())["another"]["3"]["model"]["moved"]["mean"]["last token"]
+    wanted = {"step": "400", "model": "model", "symbol": "another", "level": "3", "tokens": "last token"}
+    with open(tmp_path / "patch_runs.csv", encoding="utf-8") as file:
+        assert [float(row["value"]) for row in csv.DictReader(file) if wanted.items() <= row.items()] == moved
+    assert capsys.readouterr().out.split()[-1] == f"{max(moved):.2f}" and (tmp_path / "patch_compare.png").exists()
+
+
+@pytest.mark.slow
 def test_the_commands(trained, tmp_path, capsys):
     patch.main(["--ckpt", str(trained), "--num_samples", "30", "--out_dir", str(tmp_path)])
     found = json.loads((tmp_path / "patch.json").read_text())["another"]["3"]
