@@ -80,9 +80,14 @@ def randomise(string: Array, g: cfg.Grammar, rate: float, rng: np.random.Generat
 
 def perturbed(g: cfg.Grammar, kind: str, n: int, rng: np.random.Generator) -> list[Array]:
     """n strings with one of the three kinds of error. The fixed permutation sends each symbol to the next."""
-    rate = NOISE[kind]
     if kind == "terminal":
-        return [randomise(string, g, rate, rng) for string in cfg.sample(g, n, rng)]
+        return [randomise(string, g, NOISE[kind], rng) for string in cfg.sample(g, n, rng)]
+    return cfg.sample(_with_swaps(g, kind), n, rng)
+
+
+def _with_swaps(g: cfg.Grammar, kind: str) -> cfg.Grammar:
+    """The grammar of the strings with errors at level L - 1."""
+    rate = NOISE[kind]
     if not g.layered:
         raise configurator.Mistake(f"{kind} perturbs level L - 1, and {g.name} has no levels: use --perturb terminal")
 
@@ -96,7 +101,7 @@ def perturbed(g: cfg.Grammar, kind: str, n: int, rng: np.random.Generator) -> li
         for b, share in shares:
             for rhs, p in g.rules[b].items():
                 rules[a][rhs] = rules[a].get(rhs, 0) + share * p
-    return cfg.sample(cfg.Grammar(rules, g.start, g.bags, g.name), n, rng)
+    return cfg.Grammar(rules, g.start, g.bags, g.name)
 
 
 class Batch(NamedTuple):

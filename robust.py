@@ -1,18 +1,23 @@
-"""Figure 8: can a model finish a prefix that has errors in it, and does training on perturbed strings help?
+"""Can a model finish a prefix that has errors in it, and does training on perturbed strings help?
 
-    python robust.py --ckpt out/clean out/gamma0.1 out/gamma0.5
+    python robust.py --ckpt out/clean out/gamma0.1 out/gamma0.5 --ideal true
 
 A completion is right if the clean prefix followed by it is in the language.
 """
 
 import copy
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
@@ -23,7 +28,7 @@ else:
 
 @dataclass(frozen=True)
 class Settings:
-    ckpt: tuple[str, ...] = ("out/demo",)  # runs, one column each
+    ckpt: tuple[str, ...] = ("out/demo",)  # one run, or several to compare
     num_samples: int = 500  # for each kind of prefix and each temperature
     cut: int | None = None  # the prefix's length; by default 50, or less on a short grammar
     noise: float = 0.15  # the chance that a token of a corrupted prefix is redrawn
@@ -33,6 +38,8 @@ class Settings:
     device: str = "auto"  # cpu, cuda or mps
     batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
     model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
+    ideal: bool = False  # also score the exact predictor of each run's training data, on the same prefixes
+    figures: report.Format = "png"  # the format of the figures
 
     def __post_init__(self) -> None:
         configurator.require(self, "batch_mb", 1)
@@ -41,91 +48,470 @@ class Settings:
         configurator.require(self, "noise", 0, 1)
 
 
+Array = np.ndarray
 Results = dict[str, Any]
+_Complete = Callable[[Sequence[Array], int, float, np.random.Generator], judge.Samples]  # as judge.complete
+_PREFIXES = {"none": "no prefix", "clean": "clean prefix", "corrupted": "corrupted prefix"}
+_IDEAL = "ideal predictor"
+
+# --------------------------------------------------------------------------------------- measuring
+
+
+def _prefixes(s: Settings, g: cfg.Grammar) -> tuple[dict[str, list[Array]], np.random.Generator]:
+    """The prefixes of each kind, and the random stream that goes on from them."""
+    rng = data.random_stream(s.seed, "robust")
+    cut = s.cut or judge.default_cut(g)
+    clean = [string[:cut] for string in cfg.sample(g, s.num_samples, rng)]
+    corrupted = [data.randomise(prefix, g, s.noise, rng) for prefix in clean]
+    return {"none": [prefix[:0] for prefix in clean], "clean": clean, "corrupted": corrupted}, rng
+
+
+def _scores(
+    s: Settings, g: cfg.Grammar, prompts: dict[str, list[Array]], complete: _Complete, rng: np.random.Generator
+) -> Results:
+    limit = judge.length_limit(g)
+    accuracy: Results = {kind: {} for kind in prompts}
+    interval: Results = {kind: {} for kind in prompts}
+    for kind, temperature in tqdm(list(product(prompts, s.temperatures)), leave=False, disable=None):
+        samples = complete(prompts[kind], limit, temperature, rng)
+        restored = []  # each completion after the clean prefix
+        for prefix, prompt, string in zip(prompts["clean"], prompts[kind], samples.strings, strict=True):
+            restored.append(np.concatenate([prefix[: len(prompt)], string[len(prompt) :]]))
+        hits = int(samples._replace(strings=restored).correct(g).sum())
+        accuracy[kind][temperature] = hits / s.num_samples
+        interval[kind][temperature] = judge.interval(hits, s.num_samples)
+    return {"accuracy": accuracy, "accuracy_interval": interval}
 
 
 def measure(s: Settings, run: checkpoint.Run) -> Results:
     """Accuracy and its interval, as prefix -> temperature -> value. All runs on a grammar get the same prefixes."""
     g = run.g
-    rng = data.random_stream(s.seed, "robust")
     cut = s.cut or judge.default_cut(g)
-    limit = judge.length_limit(g)
-    clean = [string[:cut] for string in cfg.sample(g, s.num_samples, rng)]
-    corrupted = [data.randomise(prefix, g, s.noise, rng) for prefix in clean]
-    prompts = {"none": [prefix[:0] for prefix in clean], "clean": clean, "corrupted": corrupted}
-
     gamma = run.settings.get("gamma", 0.0)
     r: Results = {"grammar": g.name, "variant": run.variant, "step": run.step, "cut": cut, "gamma": gamma}
     r["perturb"] = run.settings["perturb"] if gamma else "clean"
-    r["accuracy"] = {kind: {} for kind in prompts}
-    r["accuracy_interval"] = {kind: {} for kind in prompts}
-    for kind, temperature in tqdm(list(product(prompts, s.temperatures)), str(run.folder), leave=False, disable=None):
-        samples = judge.complete(run, prompts[kind], limit, temperature, rng)
-        restored = []  # each completion after the clean prefix
-        for prefix, prompt, string in zip(clean, prompts[kind], samples.strings, strict=True):
-            restored.append(np.concatenate([prefix[: len(prompt)], string[len(prompt) :]]))
-        hits = int(samples._replace(strings=restored).correct(g).sum())
-        r["accuracy"][kind][temperature] = hits / len(clean)
-        r["accuracy_interval"][kind][temperature] = judge.interval(hits, len(clean))
 
-    r["unchanged_prefixes"] = np.mean(list(map(np.array_equal, clean, corrupted)))
+    prompts, rng = _prefixes(s, g)
+    r |= _scores(s, g, prompts, partial(judge.complete, run), rng)
+    r["unchanged_prefixes"] = np.mean(list(map(np.array_equal, prompts["clean"], prompts["corrupted"])))
     if gamma:  # an error can leave a string valid, so fewer than gamma of the training strings are invalid
         still_valid = cfg.valid(g, data.perturbed(g, r["perturb"], 2000, rng)).mean()
         r["invalid_in_training"] = gamma * float(1 - still_valid)
     return r
 
 
-def _over_seeds(group: report.Group, runs: list[Results]) -> Results:
+def _measure_ideal(s: Settings, g: cfg.Grammar, perturb: str, gamma: float) -> Results:
+    """The same scores for the ideal predictor. It has none for corrupted prefixes if its data rules some out."""
+    ideal = _Ideal(g, perturb, gamma, s.batch_mb)
+    prompts, rng = _prefixes(s, g)
+    r = _scores(s, g, prompts, ideal.complete, rng)
+    r["impossible_prefixes"] = 1 - np.mean(ideal.possible(prompts["corrupted"]))
+    if r["impossible_prefixes"]:
+        r["accuracy"]["corrupted"] = dict.fromkeys(s.temperatures, math.nan)
+        r["accuracy_interval"]["corrupted"] = dict.fromkeys(s.temperatures, (math.nan, math.nan))
+    return r
+
+
+# ----------------------------------------------------------------------------- the ideal predictor
+# Perturbed strings come from a PCFG too. So the training data is a mixture of two grammars, and its exact next-token
+# row is the mean of theirs, weighted by how likely each makes the prefix.
+#
+# exact.next_rows needs the whole string, and we draw it a token at a time. So this chart grows by one column for each
+# token. With the chart's terms from cfg.py, and j tokens read:
+#
+#     inside[i, j, α B]  = sum over k of inside[i, k, α] * inside[k, j, B]                                 _Level.read
+#     ahead[j, B]        = sum over i, A, α of ahead[i, A] * inside[i, j, α] * p(A -> α B ...)             _Level.predict
+#
+# ahead[j, B] is the probability of the j tokens followed by the start of a B. For the terminals that is the next row.
+
+
+class _Level:
+    """The rules of one level, and their part of the chart for a batch of B strings.
+
+    No subtree of this level is longer than `width`, so position i is kept in slot i % width. What a slot held before
+    does no harm: it could only be part of a longer subtree.
+    """
+
+    def __init__(self, g: cfg.Grammar, level: int, longest: Array) -> None:
+        heads = np.flatnonzero(g.level == level).tolist()
+        below = {b: k for k, b in enumerate(np.flatnonzero(g.level == level + 1).tolist())}
+        rules = [
+            (heads.index(a), tuple(below[b] for b in rhs), p)
+            for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True)
+            if g.level[a] == level
+        ]
+        self.width = 1 if level == 1 else int(longest[heads].max())  # the root starts at 0 alone
+        self.width_below = int(longest[list(below)].max())
+
+        # A node is the start of a right side. Those that can go on come first, from the empty one.
+        unfinished = sorted({rhs[:n] for _, rhs, _ in rules for n in range(len(rhs))})
+        nodes = list(dict.fromkeys([*unfinished, *(rhs for _, rhs, _ in rules)]))
+        number = {node: k for k, node in enumerate(nodes)}
+        self.unfinished = len(unfinished)
+        self.parent = torch.tensor([number[node[:-1]] for node in nodes])  # (nodes,) α, for the node α B
+        self.last = torch.tensor([node[-1] if node else len(below) for node in nodes])  # (nodes,) B; none if empty
+
+        self.ends = torch.zeros(len(heads), len(nodes), dtype=torch.float64)  # p(A -> α)
+        self.goes_on = torch.zeros(len(heads), len(unfinished), len(below), dtype=torch.float64)  # p(A -> α B ...)
+        for a, rhs, p in rules:
+            self.ends[a, number[rhs]] = p
+            for n, b in enumerate(rhs):
+                self.goes_on[a, number[rhs[:n]], b] += p
+
+    @property
+    def size(self) -> int:
+        """Bytes for one string."""
+        return 8 * self.width * (self.width_below * self.unfinished + 2 * len(self.parent))
+
+    def reset(self, B: int) -> None:
+        zeros = partial(torch.zeros, dtype=torch.float64)
+        self.inside = zeros(B, self.width_below, self.unfinished, self.width)  # (B, end, node, start)
+        self.column = zeros(B, self.unfinished, self.width)  # (B, node, start) what ends at the newest position
+        self.ahead = zeros(B, len(self.ends), self.width)  # (B, symbol, start)
+
+    def read(self, below: Tensor) -> Tensor:
+        """From the subtrees one level down that end at the newest position, ours: each (B, symbols, start)."""
+        B = len(below)
+        nodes = len(self.parent)
+
+        # Most of them have probability 0, so sum over the others alone.
+        weights = F.pad(below, (0, 0, 0, 1))[:, self.last]  # (B, nodes, k)
+        string, node, k = weights.nonzero(as_tuple=True)
+        rows = (string * self.width_below + k) * self.unfinished + self.parent[node]
+        firsts = torch.searchsorted(string * nodes + node, torch.arange(B * nodes))
+        table = self.inside.view(-1, self.width)
+        sums = F.embedding_bag(rows, table, firsts, mode="sum", per_sample_weights=weights[string, node, k])
+
+        found = sums.view(B, nodes, self.width)
+        self.column = found[:, : self.unfinished]
+        return self.ends @ found
+
+    def predict(self, j: int, ahead: Tensor | None) -> Tensor:
+        """From `ahead` at position j for our symbols, the same one level down: each (B, symbols)."""
+        if ahead is not None:
+            self.ahead[:, :, j % self.width] = ahead
+            self.column[:, 0, j % self.width] = ahead.any(1)  # the empty node, where a subtree can start
+        self.inside[:, j % self.width_below] = self.column
+        reached = self.ahead @ self.column.mT  # (B, symbols, nodes)
+        return reached.flatten(1) @ self.goes_on.flatten(0, 1)
+
+
+class _Reader:
+    """A layered grammar's next-token rows for a batch of strings, a token at a time."""
+
+    def __init__(self, g: cfg.Grammar) -> None:
+        longest = np.where(np.arange(len(g.symbols)) < g.root, 1, 0)  # (symbols,) the most tokens under each
+        for a, rhs in zip(g.lhs[::-1], g.rhs[::-1], strict=True):
+            longest[a] = max(longest[a], longest[rhs].sum())
+        self.levels = [_Level(g, level, longest) for level in range(1, g.levels)]
+        self.emission = torch.from_numpy(_emission(g))  # (terminals, columns)
+
+    def reset(self, B: int) -> None:
+        for level in self.levels:
+            level.reset(B)
+        self.position = 0
+        self._predict(torch.ones(B, 1, dtype=torch.float64), torch.zeros(B))
+
+    def read(self, tokens: Tensor) -> Tensor:
+        """Take one more token of each string, and return its probability. After EOS a string's rows are all 0."""
+        chance = self.rows.gather(1, tokens[:, None])  # (B, 1)
+        scale = torch.where(chance > 0, 1 / chance, 0)  # so that the prefix keeps probability 1, and never underflows
+        subtrees = (self.emission.T[tokens] * scale)[..., None]  # (B, terminals, 1)
+        for level in reversed(self.levels):
+            subtrees = level.read(subtrees)
+        self.position += 1
+        self._predict(None, subtrees[:, 0, 0])
+        return chance[:, 0]
+
+    def _predict(self, root_ahead: Tensor | None, whole: Tensor) -> None:
+        ahead = self.levels[0].predict(self.position, root_ahead)
+        for level in self.levels[1:]:
+            ahead = level.predict(self.position, ahead)
+        self.rows = ahead @ self.emission  # (B, columns)
+        self.rows[:, 0] = whole
+
+
+def _emission(g: cfg.Grammar) -> Array:
+    """P(token | terminal): (terminals, columns)."""
+    return (g.emission if g.bags else np.eye(g.root))[1:]
+
+
+def _perturbed_grammar(g: cfg.Grammar, kind: str) -> cfg.Grammar:
+    """The grammar of data.perturbed. Redrawing tokens is the same as putting every token in every bag."""
+    if kind != "terminal":
+        return data._with_swaps(g, kind)
+    rate = data.NOISE[kind]
+    shown = (1 - rate) * _emission(g)[:, 1:] + rate / len(g.tokens)  # (terminals, tokens)
+    bags = {t: dict(zip(g.tokens, row, strict=True)) for t, row in zip(g.terminals, shown.tolist(), strict=True)}
+    return cfg.Grammar(g.rules, g.start, bags, g.name)
+
+
+class _Ideal:
+    """The exact next-token rows of data in which a share `gamma` of the strings is perturbed."""
+
+    def __init__(self, g: cfg.Grammar, perturb: str, gamma: float, batch_mb: float | None = None) -> None:
+        self.grammars = [g] if gamma < 1 else []
+        self.prior = [1 - gamma] if gamma < 1 else []
+        if gamma:
+            self.grammars.append(_perturbed_grammar(g, perturb))
+            self.prior.append(gamma)
+        self.readers = [_Reader(grammar) for grammar in self.grammars]
+        size = sum(level.size for reader in self.readers for level in reader.levels)
+        self.batch_size = judge.at_once(size, torch.device("cpu"), batch_mb)
+
+    def reset(self, B: int) -> None:
+        for reader in self.readers:
+            reader.reset(B)
+        self.log_weights = torch.tensor(self.prior, dtype=torch.float64).log().repeat(B, 1)  # (B, grammars)
+
+    def read(self, tokens: Tensor) -> None:
+        self.log_weights += torch.stack([reader.read(tokens) for reader in self.readers], 1).log()
+
+    def rows(self) -> Tensor:
+        """(B, columns); all 0 where neither grammar has the prefix."""
+        posterior = self.log_weights.softmax(1).nan_to_num()
+        return torch.einsum("bg,gbc->bc", posterior, torch.stack([reader.rows for reader in self.readers]))
+
+    def possible(self, prefixes: Sequence[Array]) -> list[bool]:
+        """Whether some training string begins with each prefix."""
+        _, _, bits = self.complete(prefixes, 0, 1.0, np.random.default_rng(0))
+        return np.isfinite(bits).tolist()
+
+    def complete(
+        self, prefixes: Sequence[Array], limit: int, temperature: float, rng: np.random.Generator
+    ) -> judge.Samples:
+        """As judge.complete. A prefix that is impossible gets nothing added, and infinite bits."""
+        strings: list[Array] = []
+        ended, bits = [], []
+        for first in range(0, len(prefixes), self.batch_size):
+            samples = self._complete(prefixes[first : first + self.batch_size], limit, temperature, rng)
+            strings += samples.strings
+            ended.append(samples.ended)
+            bits.append(samples.bits)
+        return judge.Samples(strings, np.concatenate(ended), np.concatenate(bits))
+
+    def _complete(
+        self, prefixes: Sequence[Array], limit: int, temperature: float, rng: np.random.Generator
+    ) -> judge.Samples:
+        B = len(prefixes)
+        given = torch.tensor([len(prefix) for prefix in prefixes])
+        tokens = torch.zeros(B, max(limit, int(given.max())) + 1, dtype=torch.int64)
+        for row, prefix in zip(tokens, prefixes, strict=True):
+            row[: len(prefix)] = torch.from_numpy(prefix)
+        ended = torch.zeros(B, dtype=torch.bool)
+        logp = torch.zeros(B, dtype=torch.float64)
+
+        self.reset(B)
+        for t in range(tokens.size(1)):
+            rows = self.rows()
+            alive = rows.any(1)
+            logp[~alive & ~ended] = -math.inf
+            if not alive.any():
+                break
+
+            # Draw a token for the strings that are past their prefix. The largest of log p + Gumbel noise is a sample.
+            logprobs = (rows.log() / max(temperature, 1e-10)).log_softmax(1)
+            drawn = (logprobs + torch.from_numpy(rng.gumbel(size=rows.shape))).argmax(1)
+            free = alive & (given <= t)
+            tokens[free, t] = drawn[free]
+            logp[free] += logprobs[free, drawn[free]]
+            ended |= free & (drawn == 0)
+            self.read(tokens[:, t])
+        return judge.Samples([row[row > 0] for row in tokens.numpy()], ended.numpy(), -logp.numpy() / math.log(2))
+
+
+# ------------------------------------------------------------------------------ tables and figures
+
+
+def _over_seeds(label: str, runs: list[Results]) -> Results:
     """One column from a group's results. With several seeds, its intervals are the mean ± their spread."""
     r = copy.deepcopy(runs[0])
     r["seeds"] = len(runs)
-    r["model"] = f"{group.model(without=('gamma', 'perturb'))} on {group.grammar}"
+    r["model"] = label
     for kind, by_temperature in r["accuracy"].items() if len(runs) > 1 else ():
         for temperature in by_temperature:
-            mean, spread = report.spread([other["accuracy"][kind][temperature] for other in runs])
+            mean, spread = figures.spread([other["accuracy"][kind][temperature] for other in runs])
             by_temperature[temperature] = mean
             r["accuracy_interval"][kind][temperature] = (mean - spread, mean + spread)
     return r
 
 
+def _columns(s: Settings, runs: Sequence[checkpoint.Run], results: list[Results]) -> list[tuple[str, Results]]:
+    """A heading and results for each group of seeds, and then for each different ideal predictor."""
+    groups = figures.groups(runs)
+    data_aside = [{k: x for k, x in group.settings.items() if k not in ("gamma", "perturb")} for group in groups]
+    labels = figures.labels([group._replace(settings=rest) for group, rest in zip(groups, data_aside, strict=True)])
+    several_grammars = len({group.grammar for group in groups}) > 1
+
+    columns = []
+    ideals = {}
+    for group, label in zip(groups, labels, strict=True):
+        heading = " ".join(s.ckpt[k] for k in group.members)
+        columns.append((heading, _over_seeds(label, [results[k] for k in group.members])))
+        r = results[group.members[0]]
+        if "ideal" in r:
+            name = f"{_IDEAL} on {group.grammar}" if several_grammars else _IDEAL
+            ideals[name, r["perturb"], r["gamma"]] = (name, r | r["ideal"] | {"model": name})
+    return columns + list(ideals.values())
+
+
+def _tidy(r: Results) -> list[Results]:
+    rows = []
+    for who, found in (("model", r), ("ideal", r.get("ideal"))):
+        for kind, by_temperature in found["accuracy"].items() if found else ():
+            for temperature, value in by_temperature.items():
+                low, high = found["accuracy_interval"][kind][temperature]
+                row = {"step": r["step"], "perturb": r["perturb"], "gamma": r["gamma"], "who": who, "prefix": kind}
+                rows.append(row | {"temperature": temperature, "low": low, "high": high, "value": value})
+    return rows
+
+
 def _error(r: Results, kind: str, temperature: float) -> str:
     low, high = 100 * np.array(r["accuracy_interval"][kind][temperature])
+    if math.isnan(low):
+        return ""
     return f"± {(high - low) / 2:.1f}" if r.get("seeds", 1) > 1 else f"{low:.1f} to {high:.1f}"
 
 
+def _data(r: Results) -> str:
+    return f"{r['perturb']}, γ = {r['gamma']:g}" if r["gamma"] else r["perturb"]
+
+
+def _notes(s: Settings, runs: list[Results]) -> str:
+    lines = []
+    for cut, unchanged in dict.fromkeys((r["cut"], r["unchanged_prefixes"]) for r in runs):
+        lines.append(f"prefixes have {cut} tokens; {unchanged:.1%} of the corrupted ones came through unchanged")
+    for r in runs:
+        if share := r.get("impossible_prefixes"):
+            cause = f"{share:.1%} of the corrupted prefixes are impossible in its data"
+            lines.append(f"the {r['model']} ({_data(r)}) has no score at -: {cause}")
+    models = {heading: r["model"] for heading, r in zip(s.ckpt, runs, strict=True) if r.get("model", heading) != heading}
+    if len(set(models.values())) > 1:
+        lines += [f"{heading}: {name}" for heading, name in models.items()]
+    return "".join(line + "\n" for line in lines)
+
+
 def show(folder: Path, s: Settings, runs: list[Results]) -> None:
+    """Print the accuracies, write them with their intervals, and draw them. `s.ckpt` has a heading for each result."""
     cells = list(product(runs[0]["accuracy"], s.temperatures))
-    names = [f"{'no' if kind == 'none' else kind} prefix, τ = {t:g}" for kind, t in cells]
+    names = [f"{_PREFIXES[kind]}, τ = {t:g}" for kind, t in cells]
     grid = 100 * np.array([[r["accuracy"][kind][t] for r in runs] for kind, t in cells])  # (cells, runs)
     errors = np.array([[_error(r, *cell) for r in runs] for cell in cells], object)
-    rows = [
-        ["accuracy, % (95% interval)", *s.ckpt],
-        ["trained on", *(r["perturb"] + (f", γ = {r['gamma']:g}" if r["gamma"] else "") for r in runs)],
-        ["prefix length", *(r["cut"] for r in runs)],
-        ["corrupted but unchanged, %", *(report.percent(r["unchanged_prefixes"]) for r in runs)],
-    ]
+
+    brief = [["accuracy, %", *s.ckpt], ["trained on", *map(_data, runs)]]
+    full = [["accuracy, % (95% interval)", *s.ckpt], brief[1]]
     for name, values, texts in zip(names, grid, errors, strict=True):
-        rows.append([name, *(f"{value:.1f} ({text})" for value, text in zip(values, texts, strict=True))])
-    print(report.table(rows))
-    if len({r.get("model") for r in runs}) > 1:
-        print("\n".join(f"{column}: {r['model']}" for column, r in zip(s.ckpt, runs, strict=True)))
-    if any(r.get("seeds", 1) > 1 for r in runs):
-        print(report.SPREAD)
-    figures.robustness(folder / "robust.png", runs, names, grid, errors)
+        shown = [report.percent(value / 100) for value in values]
+        brief.append([name, *shown])
+        full.append([name, *(f"{x} ({text})" if text else x for x, text in zip(shown, texts, strict=True))])
+    notes = _notes(s, runs)
+    spread = figures.SPREAD + "\n" if any(r.get("seeds", 1) > 1 for r in runs) else ""
+    print(report.table(brief) + notes, end="")
+
+    _draw_robustness(folder / f"robust.{s.figures}", runs, names, grid, errors)
+    if len({r["gamma"] for r in runs}) > 1:
+        _draw_by_gamma(folder / f"robust_gamma.{s.figures}", runs)
+    (folder / "robust.txt").write_text(report.table(full) + notes + spread, encoding="utf-8")
+    report.say(f"the intervals are in {folder / 'robust.txt'}; the figures are {folder / 'robust'}*.{s.figures}")
+
+
+def _short_names(runs: Sequence[Results]) -> tuple[dict[str, str], str]:
+    """A short name for each model, and the lines of a title that explain those that became letters."""
+    models = dict.fromkeys(r.get("model", r["variant"]) for r in runs)
+    names = {name: "ideal" if name == _IDEAL else name for name in models}
+    too_long = [name for name in models if len(names[name]) > 10]
+    names |= {name: chr(ord("A") + k) for k, name in enumerate(too_long)}
+    return names, "".join(f"\n{names[name]}: {name}" for name in too_long)
+
+
+def _along_gamma(ax: Any, runs: Sequence[Results], kind: str, temperature: float, **style: Any) -> None:
+    """Accuracy against γ, with a bar for its interval."""
+    runs = sorted(runs, key=lambda r: r["gamma"])
+    accuracy = 100 * np.array([r["accuracy"][kind][temperature] for r in runs])
+    interval = 100 * np.array([r["accuracy_interval"][kind][temperature] for r in runs]).T  # (2, runs)
+    ax.errorbar([r["gamma"] for r in runs], accuracy, np.abs(interval - accuracy), elinewidth=0.6, **style)
+    ax.set(xlabel="γ, the share of perturbed strings", ylim=(-4, 104))
+
+
+def _series(runs: Sequence[Results]) -> dict[tuple[str, str], list[Results]]:
+    """The results for each kind of error and each model. A clean run is γ = 0 of every kind."""
+    kinds = dict.fromkeys(r["perturb"] for r in runs if r["gamma"]) or ["clean"]
+    found: dict[tuple[str, str], list[Results]] = {}
+    for kind, r in product(kinds, runs):
+        if r["perturb"] in (kind, "clean"):
+            found.setdefault((kind, r.get("model", r["variant"])), []).append(r)
+    return found
+
+
+def _draw_robustness(path: Path, runs: Sequence[Results], rows: Sequence[str], grid: Array, intervals: Array) -> None:
+    """Accuracies in % and their errors as text, each (rows, runs)."""
+    names, key = _short_names(runs)
+    grammars = ", ".join(dict.fromkeys(r["grammar"] for r in runs))
+    below = "its 95% interval" + (", or ± between seeds" if any(r.get("seeds", 1) > 1 for r in runs) else "")
+    columns = [names[r.get("model", r["variant"])] + "\n" + _data(r).replace(", ", "\n") for r in runs]
+    size = (1.5 + 0.75 * len(runs), 0.7 + 0.3 * len(rows))
+    with report.page(path, f"Accuracy on {grammars} in %, over {below}{key}", (1, 1), size) as ((ax,),):
+        report.heat_map(ax, grid, rows, columns, ".1f", notes="\n" + intervals, vmin=0, vmax=100)
+        ax.set_xticks(range(len(columns)), columns)
+        ax.set_xlabel("model and training data")
+
+
+def _draw_by_gamma(path: Path, runs: Sequence[Results]) -> None:
+    """A row of panels for each kind of error. With no prefix at τ = 1, a model should be as valid as its data."""
+    names, key = _short_names(runs)
+    series = _series(runs)
+    perturbs = list(dict.fromkeys(perturb for perturb, _ in series))
+    grammars = ", ".join(dict.fromkeys(r["grammar"] for r in runs))
+    with report.page(path, f"Accuracy on {grammars}{key}", (len(perturbs), 3), (2.3, 2.0), sharey=True) as axes:
+        for (perturb, name), alike in series.items():
+            row = axes[perturbs.index(perturb)]
+            look = {"marker": "os^vD"[list(names).index(name) % 5]}
+            if name.startswith(_IDEAL):
+                look |= {"linestyle": "--", "markerfacecolor": "white"}
+            for ax, kind in zip(row, _PREFIXES, strict=True):
+                for k, temperature in enumerate(runs[0]["accuracy"][kind]):
+                    label = f"{names[name]}, τ = {temperature:g}"
+                    _along_gamma(ax, alike, kind, temperature, label=label, color=f"C{k}", **look)
+                ax.set_title(_PREFIXES[kind])
+            row[0].set_ylabel(f"accuracy, %\n({perturb} errors)")
+
+        for row, perturb in zip(axes, perturbs, strict=True):
+            alike = [r for r in runs if r["perturb"] in (perturb, "clean")]
+            valid = [100 * (1 - r.get("invalid_in_training", 0)) for r in alike]
+            row[0].plot([r["gamma"] for r in alike], valid, "kx", zorder=3, label="valid training strings")
+        report.legend(axes[0, 0])
 
 
 def robust(s: Settings) -> None:
     runs = checkpoint.load_all(s.ckpt, True, s.model, s.batch_mb)
+    for run in runs:
+        if s.ideal and not run.g.layered:
+            raise configurator.Mistake(f"the {_IDEAL} needs a layered grammar, and {run.g.name} is not: drop --ideal")
+
     folders, top = report.folders([run.folder for run in runs], s.out_dir)
     results = []
+    ideals: dict[tuple[str, str, float], Results] = {}  # runs on the same data share one
     for run, folder in zip(checkpoint.in_turn(runs, s.device), folders, strict=True):
-        results.append(measure(s, run))
-        report.write_json(folder / "robust.json", s, results[-1])
+        r = measure(s, run)
+        if s.ideal:
+            key = (cfg.to_text(run.g), r["perturb"], r["gamma"])
+            if key not in ideals:
+                ideals[key] = _measure_ideal(s, run.g, r["perturb"], r["gamma"])
+            r["ideal"] = ideals[key]
+        report.write_json(folder / "robust.json", s, r)
+        report.write_tidy(folder / "robust.csv", _tidy(r))
+        results.append(r)
 
-    groups = report.groups(runs)
-    headings = tuple(" ".join(s.ckpt[k] for k in group.members) for group in groups)
-    columns = [_over_seeds(group, [results[k] for k in group.members]) for group in groups]
-    show(top, replace(s, ckpt=headings), columns)
+    headings, columns = zip(*_columns(s, runs, results), strict=True)
+    show(top, replace(s, ckpt=headings), list(columns))
+    if len(runs) > 1:
+        figures.write_runs(top / "robust_runs.csv", runs, [_tidy(r) for r in results])
+    if len({r["gamma"] for r in results}) == 1:  # the runs may differ in another number
+        panels = {
+            f"accuracy, % ({name})": [{f"τ = {t:g}": 100 * x for t, x in r["accuracy"][kind].items()} for r in results]
+            for kind, name in _PREFIXES.items()
+        }
+        figures.sweep(top / f"robust_sweep.{s.figures}", "Completing a prefix", runs, panels)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
