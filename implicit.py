@@ -1,4 +1,4 @@
-"""Figure 7: do the token embeddings of a model trained on an implicit grammar show which bags a token is in?
+"""Do the token embeddings of a model trained on an implicit grammar show which bags a token is in?
 
 python train.py config/implicit_cpu.py
 python implicit.py --ckpt out/implicit_cpu
@@ -7,7 +7,6 @@ python implicit.py --ckpt out/implicit_cpu
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +25,7 @@ class Settings:
     out_dir: str | None = None  # for the results; by default the run's folder
     seed: int = 0  # for the clustering
     model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
+    figures: report.Format = "png"  # the format of the figures
 
     def __post_init__(self) -> None:
         configurator.require(self, "seed", 0)
@@ -40,6 +40,9 @@ MEASURES = {
     "neighbour_chance": "by chance",
     "clustering": "clusters match groups (ARI)",
 }
+_WHO = ("model", "untrained")
+
+# --------------------------------------------------------------------------------------- measuring
 
 
 def cluster(correlation: Array, k: int, rng: np.random.Generator) -> Array:
@@ -94,14 +97,13 @@ def _embeddings(run: checkpoint.Run) -> Array:
     raise configurator.Mistake(f"{run.variant} has no token embeddings to compare: add an nn.Embedding(vocab_size, C)")
 
 
-def study(s: Settings, run: checkpoint.Run, folder: Path) -> dict[str, Any]:
+def _groups(run: checkpoint.Run) -> tuple[Array, dict[str, int]]:
+    """Each token's group, and each group's name and size. Those in the fewest bags come first."""
     g = run.g
     if not g.bags or len(g.tokens) > MAX_TOKENS:
         raise configurator.Mistake(
             f"{run.folder} must be trained with bags (see --bags) of at most {MAX_TOKENS:,} tokens in all"
         )
-
-    # Group the tokens by the bags that they are in.
     bags = [tuple(t for t in g.terminals if token in g.bags[t]) for token in g.tokens]
     sets = sorted(set(bags), key=lambda terminals: (len(terminals), terminals))
     if not 1 < len(sets) < len(bags):
@@ -109,31 +111,74 @@ def study(s: Settings, run: checkpoint.Run, folder: Path) -> dict[str, Any]:
             f"{run.folder}: the bags must split the tokens into two groups or more, not all of one token"
         )
     group = np.array([sets.index(terminals) for terminals in bags])  # (tokens,)
-    sizes = dict(zip(map("+".join, sets), np.bincount(group), strict=True))
-    order = group.argsort(kind="stable")
+    return group, dict(zip(map("+".join, sets), np.bincount(group).tolist(), strict=True))
 
-    r: dict[str, Any] = {"grammar": g.name, "step": run.step, "groups": sizes}
+
+def study(s: Settings, run: checkpoint.Run, folder: Path) -> dict[str, Any]:
+    """Measure a run and its untrained twin, and write their results and figure."""
+    group, sizes = _groups(run)
+    order = group.argsort(kind="stable")
+    r: dict[str, Any] = {"grammar": run.g.name, "step": run.step, "groups": sizes}
     matrices = {}
-    for who, subject in (("model", run), ("untrained", run.untrained())):
+    for who, subject in run.with_twin().items():
         correlation = np.corrcoef(_embeddings(subject))
         r[who] = measure(correlation, group, s.seed)
         matrices[who] = correlation[np.ix_(order, order)]
-    title = f"{run.variant} on {g.name} with {len(g.tokens)} tokens"
-    figures.correlations(folder / "implicit.png", title, matrices, sizes)
-    report.write_json(folder / "implicit.json", s, r)
+
+    _draw_correlations(folder / f"implicit.{s.figures}", f"{run.variant} on {run.g.name}", matrices, sizes)
+    report.conclude(folder / "implicit", s, r, _tidy(r), _table({run.variant: [r]}))
     return r
+
+
+# ------------------------------------------------------------------------------ tables and figures
+
+
+def _tidy(r: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"who": who, "measure": key, "value": x} for who in _WHO for key, x in r.get(who, {}).items()]
+
+
+def _table(by_label: dict[str, list[dict[str, Any]]]) -> str:
+    """A row for each group of seeds, and one for their untrained twins."""
+    rows = [["run", *MEASURES.values()]]
+    for label, seeds in by_label.items():
+        for who in (who for who in _WHO if all(who in r for r in seeds)):
+            spreads = [figures.spread([r[who][key] for r in seeds]) for key in MEASURES]
+            name = label if who == "model" else f"{label}, untrained"
+            rows.append([name, *(report.plus_minus(mean, spread, "z.3f") for mean, spread in spreads)])
+    has_seeds = any(len(seeds) > 1 for seeds in by_label.values())
+    return report.table(rows) + (figures.SPREAD + "\n" if has_seeds else "")
+
+
+def _draw_correlations(path: Path, title: str, matrices: dict[str, Array], groups: dict[str, int]) -> None:
+    """From matrices whose tokens are ordered by group, and each group's size."""
+    sizes = np.array(list(groups.values()))
+    middles = sizes.cumsum() - sizes / 2 - 0.5
+    named = sizes >= sizes.sum() / 40  # the names of smaller groups would overlap
+    names = np.array(list(groups))[named]
+    with report.page(path, f"Token embeddings of {title}", (1, len(matrices)), (3.0, 2.8), sharey=True) as (axes,):
+        for ax, (who, matrix) in zip(axes, matrices.items(), strict=True):
+            image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1)
+            ax.set_xticks(middles[named], names, rotation=90)
+            ax.set_yticks(middles[named], names)
+            ax.set(title=who, xlabel="tokens, by the bags that they are in")
+        axes[0].figure.colorbar(image, ax=axes, label="correlation", shrink=0.8)
 
 
 def implicit(s: Settings) -> None:
     runs = checkpoint.load_all(s.ckpt, models=s.model)
-    folders, _ = report.folders([run.folder for run in runs], s.out_dir)
+    for run in runs:  # refuse any before the first write
+        _groups(run)
+        _embeddings(run)
+    folders, top = report.folders([run.folder for run in runs], s.out_dir)
     results = [study(s, run, folder) for run, folder in zip(runs, folders, strict=True)]
-    groups = report.groups(runs)
-    rows = [["run", "", *MEASURES.values()]]
-    for group, who in product(groups, ("model", "untrained")):
-        spreads = [report.spread([results[k][who][key] for k in group.members]) for key in MEASURES]
-        rows.append([group.label, who, *(report.plus_minus(x, e, ".3f") for x, e in spreads)])
-    print(report.table(rows) + (report.SPREAD if len(groups) < len(runs) else ""))
+
+    groups = figures.groups(runs)
+    seeds = [[results[k] for k in group.members] for group in groups]
+    print(_table(dict(zip(figures.labels(groups), seeds, strict=True))), end="")
+    if len(runs) > 1:
+        figures.write_runs(top / "implicit_runs.csv", runs, [_tidy(r) for r in results])
+        means = [{"within groups": r["model"]["within"], "between groups": r["model"]["between"]} for r in results]
+        figures.sweep(top / f"implicit_sweep.{s.figures}", "Token embeddings", runs, {"mean correlation": means})
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -7,7 +7,7 @@ A completion is right if the clean prefix followed by it is in the language.
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -21,9 +21,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, data, figures, judge, report
+    import cfg, checkpoint, configurator, data, exact, figures, judge, measures, model, report
 else:
-    from . import cfg, checkpoint, configurator, data, figures, judge, report
+    from . import cfg, checkpoint, configurator, data, exact, figures, judge, measures, model, report
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Settings:
 
 Array = np.ndarray
 Results = dict[str, Any]
-_Complete = Callable[[Sequence[Array], int, float, np.random.Generator], judge.Samples]  # as judge.complete
 _PREFIXES = {"none": "no prefix", "clean": "clean prefix", "corrupted": "corrupted prefix"}
 _IDEAL = "ideal predictor"
+_zeros = partial(torch.zeros, dtype=torch.float64)
 
 # --------------------------------------------------------------------------------------- measuring
 
@@ -66,20 +66,18 @@ def _prefixes(s: Settings, g: cfg.Grammar) -> tuple[dict[str, list[Array]], np.r
     return {"none": [prefix[:0] for prefix in clean], "clean": clean, "corrupted": corrupted}, rng
 
 
-def _scores(
-    s: Settings, g: cfg.Grammar, prompts: dict[str, list[Array]], complete: _Complete, rng: np.random.Generator
-) -> Results:
-    limit = judge.length_limit(g)
+def _scores(s: Settings, run: checkpoint.Run, prompts: dict[str, list[Array]], rng: np.random.Generator) -> Results:
+    limit = judge.length_limit(run.g)
     accuracy: Results = {kind: {} for kind in prompts}
     interval: Results = {kind: {} for kind in prompts}
     for kind, temperature in tqdm(list(product(prompts, s.temperatures)), leave=False, disable=None):
-        samples = complete(prompts[kind], limit, temperature, rng)
+        samples = judge.complete(run, prompts[kind], limit, temperature, rng)
         restored = []  # each completion after the clean prefix
         for prefix, prompt, string in zip(prompts["clean"], prompts[kind], samples.strings, strict=True):
             restored.append(np.concatenate([prefix[: len(prompt)], string[len(prompt) :]]))
-        hits = int(samples._replace(strings=restored).correct(g).sum())
+        hits = int(samples._replace(strings=restored).correct(run.g).sum())
         accuracy[kind][temperature] = hits / s.num_samples
-        interval[kind][temperature] = judge.interval(hits, s.num_samples)
+        interval[kind][temperature] = measures.interval(hits, s.num_samples)
     return {"accuracy": accuracy, "accuracy_interval": interval}
 
 
@@ -92,7 +90,7 @@ def measure(s: Settings, run: checkpoint.Run) -> Results:
     r["perturb"] = run.settings["perturb"] if gamma else "clean"
 
     prompts, rng = _prefixes(s, g)
-    r |= _scores(s, g, prompts, partial(judge.complete, run), rng)
+    r |= _scores(s, run, prompts, rng)
     r["unchanged_prefixes"] = np.mean(list(map(np.array_equal, prompts["clean"], prompts["corrupted"])))
     if gamma:  # an error can leave a string valid, so fewer than gamma of the training strings are invalid
         still_valid = cfg.valid(g, data.perturbed(g, r["perturb"], 2000, rng)).mean()
@@ -102,10 +100,14 @@ def measure(s: Settings, run: checkpoint.Run) -> Results:
 
 def _measure_ideal(s: Settings, g: cfg.Grammar, perturb: str, gamma: float) -> Results:
     """The same scores for the ideal predictor. It has none for corrupted prefixes if its data rules some out."""
-    ideal = _Ideal(g, perturb, gamma, s.batch_mb)
+    source = _training_grammar(g, perturb, gamma)
+    ideal = checkpoint.Run(g, data.Vocabulary.compact(g), _Ideal(source), {}, 0, [], batch_mb=s.batch_mb)
     prompts, rng = _prefixes(s, g)
-    r = _scores(s, g, prompts, ideal.complete, rng)
-    r["impossible_prefixes"] = 1 - np.mean(ideal.possible(prompts["corrupted"]))
+    r = _scores(s, ideal, prompts, rng)
+
+    corrupted = prompts["corrupted"]
+    rows = exact.next_rows(source, corrupted)  # they stop where a prefix becomes impossible
+    r["impossible_prefixes"] = np.mean([len(found) <= len(x) for found, x in zip(rows, corrupted, strict=True)])
     if r["impossible_prefixes"]:
         r["accuracy"]["corrupted"] = dict.fromkeys(s.temperatures, math.nan)
         r["accuracy_interval"]["corrupted"] = dict.fromkeys(s.temperatures, (math.nan, math.nan))
@@ -113,20 +115,43 @@ def _measure_ideal(s: Settings, g: cfg.Grammar, perturb: str, gamma: float) -> R
 
 
 # ----------------------------------------------------------------------------- the ideal predictor
-# Perturbed strings come from a PCFG too. So the training data is a mixture of two grammars, and its exact next-token
-# row is the mean of theirs, weighted by how likely each makes the prefix.
+# Data with errors in it comes from a PCFG too, and the best model of that data gives that grammar's next-token rows.
+# exact.next_rows would parse the whole prefix again for each token drawn. So this chart grows by a column instead.
+# With α the start of a right side, and j tokens read:
 #
-# exact.next_rows needs the whole string, and we draw it a token at a time. So this chart grows by one column for each
-# token. With the chart's terms from cfg.py, and j tokens read:
+#     inside[i, j, α B] = sum over k of inside[i, k, α] * inside[k, j, B]                                  _Level.read
+#     ahead[j, B]       = sum over i, A, α of ahead[i, A] * inside[i, j, α] * p(A -> α B ...)              _Level.predict
 #
-#     inside[i, j, α B]  = sum over k of inside[i, k, α] * inside[k, j, B]                                 _Level.read
-#     ahead[j, B]        = sum over i, A, α of ahead[i, A] * inside[i, j, α] * p(A -> α B ...)             _Level.predict
-#
-# ahead[j, B] is the probability of the j tokens followed by the start of a B. For the terminals that is the next row.
+# ahead[j, B] is the probability of the j tokens and then the start of a B. For the terminals that is the next row.
+
+
+def _training_grammar(g: cfg.Grammar, perturb: str, gamma: float) -> cfg.Grammar:
+    """The grammar of a run's data. Its root chooses between a clean copy of g and a perturbed one."""
+    if not gamma:
+        return g
+    bags = g.bags or {t: {t: 1.0} for t in g.terminals}
+    if perturb == "terminal":  # to redraw tokens is to put every token in every bag
+        rate = data.NOISE[perturb]
+        stray = rate / len(g.tokens)
+        noisy = g.rules, {t: {x: stray + (1 - rate) * bag.get(x, 0) for x in g.tokens} for t, bag in bags.items()}
+    else:
+        noisy = data._with_swaps(g, perturb).rules, bags
+
+    # A digit after each symbol keeps the copies apart.
+    both_rules: cfg.Rules = {"root": {}}
+    both_bags = {}
+    for digit, share, (its_rules, its_bags) in (("0", 1 - gamma, (g.rules, bags)), ("1", gamma, noisy)):
+        if not share:
+            continue
+        for a, sides in its_rules.items():
+            both_rules[a + digit] = {tuple(b + digit for b in rhs): p for rhs, p in sides.items()}
+        both_rules["root"] |= {rhs: share * p for rhs, p in both_rules[g.start + digit].items()}
+        both_bags |= {t + digit: bag for t, bag in its_bags.items()}
+    return cfg.Grammar(both_rules, "root", both_bags, g.name)
 
 
 class _Level:
-    """The rules of one level, and their part of the chart for a batch of B strings.
+    """The rules of one level. Its part of the chart is in a cache's `store`, under (self, name).
 
     No subtree of this level is longer than `width`, so position i is kept in slot i % width. What a slot held before
     does no harm: it could only be part of a longer subtree.
@@ -134,14 +159,12 @@ class _Level:
 
     def __init__(self, g: cfg.Grammar, level: int, longest: Array) -> None:
         heads = np.flatnonzero(g.level == level).tolist()
-        below = {b: k for k, b in enumerate(np.flatnonzero(g.level == level + 1).tolist())}
-        rules = [
-            (heads.index(a), tuple(below[b] for b in rhs), p)
-            for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True)
-            if g.level[a] == level
-        ]
+        below = np.flatnonzero(g.level == level + 1).tolist()
         self.width = 1 if level == 1 else int(longest[heads].max())  # the root starts at 0 alone
-        self.width_below = int(longest[list(below)].max())
+        self.width_below = int(longest[below].max())
+        rules = []
+        for k in np.flatnonzero(g.level[g.lhs] == level):
+            rules.append((heads.index(g.lhs[k]), tuple(map(below.index, g.rhs[k])), g.prob[k]))
 
         # A node is the start of a right side. Those that can go on come first, from the empty one.
         unfinished = sorted({rhs[:n] for _, rhs, _ in rules for n in range(len(rhs))})
@@ -151,173 +174,94 @@ class _Level:
         self.parent = torch.tensor([number[node[:-1]] for node in nodes])  # (nodes,) α, for the node α B
         self.last = torch.tensor([node[-1] if node else len(below) for node in nodes])  # (nodes,) B; none if empty
 
-        self.ends = torch.zeros(len(heads), len(nodes), dtype=torch.float64)  # p(A -> α)
-        self.goes_on = torch.zeros(len(heads), len(unfinished), len(below), dtype=torch.float64)  # p(A -> α B ...)
+        self.ends = _zeros(len(heads), len(nodes))  # p(A -> α)
+        self.goes_on = _zeros(len(heads), len(unfinished), len(below))  # p(A -> α B ...)
         for a, rhs, p in rules:
             self.ends[a, number[rhs]] = p
             for n, b in enumerate(rhs):
                 self.goes_on[a, number[rhs[:n]], b] += p
 
-    @property
-    def size(self) -> int:
-        """Bytes for one string."""
-        return 8 * self.width * (self.width_below * self.unfinished + 2 * len(self.parent))
+    def begin(self, store: dict[Any, Tensor], B: int) -> None:
+        store[self, "inside"] = _zeros(B, self.width_below, self.unfinished, self.width)  # (B, end, node, start)
+        store[self, "ahead"] = _zeros(B, len(self.ends), self.width)  # (B, symbol, start)
 
-    def reset(self, B: int) -> None:
-        zeros = partial(torch.zeros, dtype=torch.float64)
-        self.inside = zeros(B, self.width_below, self.unfinished, self.width)  # (B, end, node, start)
-        self.column = zeros(B, self.unfinished, self.width)  # (B, node, start) what ends at the newest position
-        self.ahead = zeros(B, len(self.ends), self.width)  # (B, symbol, start)
-
-    def read(self, below: Tensor) -> Tensor:
-        """From the subtrees one level down that end at the newest position, ours: each (B, symbols, start)."""
-        B = len(below)
-        nodes = len(self.parent)
+    def read(self, store: dict[Any, Tensor], j: int, below: Tensor) -> Tensor:
+        """From the subtrees one level down that end at j, ours: each (B, symbols, start)."""
+        inside = store[self, "inside"]
+        B, nodes = len(below), len(self.parent)
 
         # Most of them have probability 0, so sum over the others alone.
         weights = F.pad(below, (0, 0, 0, 1))[:, self.last]  # (B, nodes, k)
         string, node, k = weights.nonzero(as_tuple=True)
-        rows = (string * self.width_below + k) * self.unfinished + self.parent[node]
-        firsts = torch.searchsorted(string * nodes + node, torch.arange(B * nodes))
-        table = self.inside.view(-1, self.width)
-        sums = F.embedding_bag(rows, table, firsts, mode="sum", per_sample_weights=weights[string, node, k])
+        terms = (string * self.width_below + k) * self.unfinished + self.parent[node]
+        firsts = torch.searchsorted(string * nodes + node, torch.arange(B * nodes))  # where each sum's terms begin
+        table = inside.view(-1, self.width)
+        sums = F.embedding_bag(terms, table, firsts, mode="sum", per_sample_weights=weights[string, node, k])
 
-        found = sums.view(B, nodes, self.width)
-        self.column = found[:, : self.unfinished]
-        return self.ends @ found
+        column = sums.view(B, nodes, self.width)
+        inside[:, j % self.width_below] = column[:, : self.unfinished]
+        return self.ends @ column
 
-    def predict(self, j: int, ahead: Tensor | None) -> Tensor:
-        """From `ahead` at position j for our symbols, the same one level down: each (B, symbols)."""
-        if ahead is not None:
-            self.ahead[:, :, j % self.width] = ahead
-            self.column[:, 0, j % self.width] = ahead.any(1)  # the empty node, where a subtree can start
-        self.inside[:, j % self.width_below] = self.column
-        reached = self.ahead @ self.column.mT  # (B, symbols, nodes)
+    def predict(self, store: dict[Any, Tensor], j: int, above: Tensor | None) -> Tensor:
+        """From `ahead` at j for our symbols, the same one level down: each (B, symbols)."""
+        ahead = store[self, "ahead"]
+        column = store[self, "inside"][:, j % self.width_below]  # (B, nodes, start)
+        if above is not None:
+            ahead[:, :, j % self.width] = above
+            column[:, 0, j % self.width] = above.any(1)  # the empty node, where a subtree can start
+        reached = ahead @ column.mT  # (B, symbols, nodes)
         return reached.flatten(1) @ self.goes_on.flatten(0, 1)
 
 
-class _Reader:
-    """A layered grammar's next-token rows for a batch of strings, a token at a time."""
+class _Ideal(model.LanguageModel):
+    """A layered grammar as a model that generates, with the compact vocabulary. Its cache is the chart."""
+
+    device = torch.device("cpu")
 
     def __init__(self, g: cfg.Grammar) -> None:
+        super().__init__()
         longest = np.where(np.arange(len(g.symbols)) < g.root, 1, 0)  # (symbols,) the most tokens under each
         for a, rhs in zip(g.lhs[::-1], g.rhs[::-1], strict=True):
             longest[a] = max(longest[a], longest[rhs].sum())
         self.levels = [_Level(g, level, longest) for level in range(1, g.levels)]
-        self.emission = torch.from_numpy(_emission(g))  # (terminals, columns)
+        self.emission = torch.from_numpy(g.emission if g.bags else np.eye(g.root))[1:]  # (terminals, columns)
 
-    def reset(self, B: int) -> None:
+        # Batches are sized by a GPT's keys and values. So this is the shape of a GPT that needs as much memory.
+        block_size = int(longest[g.root]) + 2
+        entries = sum(level.width_below * level.unfinished * level.width for level in self.levels)
+        self.config = model.GPTConfig(len(g.columns) + 1, block_size, 1, 1, math.ceil(entries / block_size))
+
+    def _next_logits(self, idx: Tensor, cache: model.Cache) -> Tensor:
+        for tokens in idx.T:
+            self._read(tokens, cache.length, cache.store)
+            cache.length += 1
+        return F.pad(cache.store["row"], (0, 1)).log()  # BOS never comes next
+
+    def _read(self, tokens: Tensor, j: int, store: dict[Any, Tensor]) -> None:
+        """Take each string's token j, and store the row that follows it. Token 0 is BOS."""
+        B = len(tokens)
+        ahead: Any = None
+
+        # Go up, to the subtrees that end here.
+        if j == 0:
+            for level in self.levels:
+                level.begin(store, B)
+            subtrees = _zeros(B, 1, 1)
+            ahead = _zeros(B, 1) + 1  # the root
+        else:
+            chance = store["row"].gather(1, tokens[:, None])  # (B, 1)
+            scale = torch.where(chance > 0, 1 / chance, 0)  # the prefix keeps probability 1, and never underflows
+            subtrees = (self.emission.T[tokens] * scale)[..., None]  # (B, terminals, 1)
+            for level in reversed(self.levels):
+                subtrees = level.read(store, j, subtrees)
+
+        # Go down, to the terminals that can come next.
         for level in self.levels:
-            level.reset(B)
-        self.position = 0
-        self._predict(torch.ones(B, 1, dtype=torch.float64), torch.zeros(B))
-
-    def read(self, tokens: Tensor) -> Tensor:
-        """Take one more token of each string, and return its probability. After EOS a string's rows are all 0."""
-        chance = self.rows.gather(1, tokens[:, None])  # (B, 1)
-        scale = torch.where(chance > 0, 1 / chance, 0)  # so that the prefix keeps probability 1, and never underflows
-        subtrees = (self.emission.T[tokens] * scale)[..., None]  # (B, terminals, 1)
-        for level in reversed(self.levels):
-            subtrees = level.read(subtrees)
-        self.position += 1
-        self._predict(None, subtrees[:, 0, 0])
-        return chance[:, 0]
-
-    def _predict(self, root_ahead: Tensor | None, whole: Tensor) -> None:
-        ahead = self.levels[0].predict(self.position, root_ahead)
-        for level in self.levels[1:]:
-            ahead = level.predict(self.position, ahead)
-        self.rows = ahead @ self.emission  # (B, columns)
-        self.rows[:, 0] = whole
-
-
-def _emission(g: cfg.Grammar) -> Array:
-    """P(token | terminal): (terminals, columns)."""
-    return (g.emission if g.bags else np.eye(g.root))[1:]
-
-
-def _perturbed_grammar(g: cfg.Grammar, kind: str) -> cfg.Grammar:
-    """The grammar of data.perturbed. Redrawing tokens is the same as putting every token in every bag."""
-    if kind != "terminal":
-        return data._with_swaps(g, kind)
-    rate = data.NOISE[kind]
-    shown = (1 - rate) * _emission(g)[:, 1:] + rate / len(g.tokens)  # (terminals, tokens)
-    bags = {t: dict(zip(g.tokens, row, strict=True)) for t, row in zip(g.terminals, shown.tolist(), strict=True)}
-    return cfg.Grammar(g.rules, g.start, bags, g.name)
-
-
-class _Ideal:
-    """The exact next-token rows of data in which a share `gamma` of the strings is perturbed."""
-
-    def __init__(self, g: cfg.Grammar, perturb: str, gamma: float, batch_mb: float | None = None) -> None:
-        self.grammars = [g] if gamma < 1 else []
-        self.prior = [1 - gamma] if gamma < 1 else []
-        if gamma:
-            self.grammars.append(_perturbed_grammar(g, perturb))
-            self.prior.append(gamma)
-        self.readers = [_Reader(grammar) for grammar in self.grammars]
-        size = sum(level.size for reader in self.readers for level in reader.levels)
-        self.batch_size = judge.at_once(size, torch.device("cpu"), batch_mb)
-
-    def reset(self, B: int) -> None:
-        for reader in self.readers:
-            reader.reset(B)
-        self.log_weights = torch.tensor(self.prior, dtype=torch.float64).log().repeat(B, 1)  # (B, grammars)
-
-    def read(self, tokens: Tensor) -> None:
-        self.log_weights += torch.stack([reader.read(tokens) for reader in self.readers], 1).log()
-
-    def rows(self) -> Tensor:
-        """(B, columns); all 0 where neither grammar has the prefix."""
-        posterior = self.log_weights.softmax(1).nan_to_num()
-        return torch.einsum("bg,gbc->bc", posterior, torch.stack([reader.rows for reader in self.readers]))
-
-    def possible(self, prefixes: Sequence[Array]) -> list[bool]:
-        """Whether some training string begins with each prefix."""
-        _, _, bits = self.complete(prefixes, 0, 1.0, np.random.default_rng(0))
-        return np.isfinite(bits).tolist()
-
-    def complete(
-        self, prefixes: Sequence[Array], limit: int, temperature: float, rng: np.random.Generator
-    ) -> judge.Samples:
-        """As judge.complete. A prefix that is impossible gets nothing added, and infinite bits."""
-        strings: list[Array] = []
-        ended, bits = [], []
-        for first in range(0, len(prefixes), self.batch_size):
-            samples = self._complete(prefixes[first : first + self.batch_size], limit, temperature, rng)
-            strings += samples.strings
-            ended.append(samples.ended)
-            bits.append(samples.bits)
-        return judge.Samples(strings, np.concatenate(ended), np.concatenate(bits))
-
-    def _complete(
-        self, prefixes: Sequence[Array], limit: int, temperature: float, rng: np.random.Generator
-    ) -> judge.Samples:
-        B = len(prefixes)
-        given = torch.tensor([len(prefix) for prefix in prefixes])
-        tokens = torch.zeros(B, max(limit, int(given.max())) + 1, dtype=torch.int64)
-        for row, prefix in zip(tokens, prefixes, strict=True):
-            row[: len(prefix)] = torch.from_numpy(prefix)
-        ended = torch.zeros(B, dtype=torch.bool)
-        logp = torch.zeros(B, dtype=torch.float64)
-
-        self.reset(B)
-        for t in range(tokens.size(1)):
-            rows = self.rows()
-            alive = rows.any(1)
-            logp[~alive & ~ended] = -math.inf
-            if not alive.any():
-                break
-
-            # Draw a token for the strings that are past their prefix. The largest of log p + Gumbel noise is a sample.
-            logprobs = (rows.log() / max(temperature, 1e-10)).log_softmax(1)
-            drawn = (logprobs + torch.from_numpy(rng.gumbel(size=rows.shape))).argmax(1)
-            free = alive & (given <= t)
-            tokens[free, t] = drawn[free]
-            logp[free] += logprobs[free, drawn[free]]
-            ended |= free & (drawn == 0)
-            self.read(tokens[:, t])
-        return judge.Samples([row[row > 0] for row in tokens.numpy()], ended.numpy(), -logp.numpy() / math.log(2))
+            ahead = level.predict(store, j, ahead)
+        row = ahead @ self.emission  # (B, columns)
+        row[:, 0] = subtrees[:, 0, 0]  # EOS follows a whole tree
+        row[~row.any(1), 0] = 1  # and a prefix that is impossible
+        store["row"] = row
 
 
 # ------------------------------------------------------------------------------ tables and figures
@@ -385,7 +329,9 @@ def _notes(s: Settings, runs: list[Results]) -> str:
         if share := r.get("impossible_prefixes"):
             cause = f"{share:.1%} of the corrupted prefixes are impossible in its data"
             lines.append(f"the {r['model']} ({_data(r)}) has no score at -: {cause}")
-    models = {heading: r["model"] for heading, r in zip(s.ckpt, runs, strict=True) if r.get("model", heading) != heading}
+    models = {
+        heading: r["model"] for heading, r in zip(s.ckpt, runs, strict=True) if r.get("model", heading) != heading
+    }
     if len(set(models.values())) > 1:
         lines += [f"{heading}: {name}" for heading, name in models.items()]
     return "".join(line + "\n" for line in lines)

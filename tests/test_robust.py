@@ -1,0 +1,143 @@
+import csv
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import cfg
+import data
+import exact
+import families
+import model
+import robust
+
+import helpers
+
+KINDS = ["terminal", "random_nt", "fixed_nt"]
+
+
+@pytest.mark.parametrize("repairs", [True, False])
+def test_a_model_that_repairs_its_prefix_scores_100(repairs):
+    g = cfg.parse(f"S -> {'a ' * 25} | {'b ' * 25}")
+    run = helpers.run_of(g, helpers.random_gpt("rot"))
+
+    def generate(prompts, *_):  # go on with the commonest token, or with the last
+        tokens = [np.bincount(prompt[1:] or [1]).argmax() if repairs else (prompt[1:] or [1])[-1] for prompt in prompts]
+        return [[*prompt, *[t] * (26 - len(prompt)), 0] for prompt, t in zip(prompts, tokens, strict=True)], [
+            0.0
+        ] * len(prompts)
+
+    run.gpt.generate = generate
+    accuracy = robust.measure(robust.Settings(num_samples=1000, cut=19, temperatures=(1.0,)), run)["accuracy"]
+    assert accuracy["none"][1] == accuracy["clean"][1] == 1
+    assert accuracy["corrupted"][1] == (1 if repairs else pytest.approx(1 - 0.15 / 2, abs=0.025))
+
+
+# ----------------------------------------------------------------------------- the ideal predictor
+
+
+def ideal_rows(g, string):
+    """The row after each prefix, from the chart that grows."""
+    ideal, cache = robust._Ideal(g), model.Cache(0)
+    logits = [ideal._next_logits(torch.tensor([[token]]), cache) for token in [len(g.columns), *string]]
+    return torch.cat(logits).exp().numpy()[:, :-1]
+
+
+def with_noisy_bags(g):
+    """Each token is redrawn with chance 0.15."""
+    bags = {}
+    for t in g.terminals:
+        shown = g.bags[t] if g.bags else {t: 1}
+        bags[t] = {token: 0.85 * shown.get(token, 0) + 0.15 / len(g.tokens) for token in g.tokens}
+    return cfg.Grammar(g.rules, g.start, bags)
+
+
+def joint_rows(g, string):
+    """P(each prefix, then each token), and 0 once the prefix is impossible."""
+    joint = np.zeros((len(string) + 1, len(g.columns)))
+    prefix = 1.0
+    for i, row in enumerate(exact.next_rows(g, [string])[0]):
+        joint[i] = prefix * row
+        prefix = joint[i, string[i]] if i < len(string) else 0
+    return joint
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("seed", "gamma", "bags"), [(0, 0.1, False), (1, 0.5, True), (2, 1.0, False), (3, 0.0, True)])
+def test_ideal_rows_are_the_mixture_of_two_exact_ones(kind, seed, gamma, bags):
+    g = helpers.random_layered(seed)
+    if bags:
+        g = cfg.Grammar(g.rules, g.start, families.bags(g.terminals, "overlap", 6, "rank", 0, cfg.read_lines))
+    noisy = with_noisy_bags(g) if kind == "terminal" else data._with_swaps(g, kind)
+    rng = np.random.default_rng(seed)
+    for string in cfg.sample(g, 2, rng) + (data.perturbed(g, kind, 3, rng) if gamma else []):
+        joint = (1 - gamma) * joint_rows(g, string) + gamma * joint_rows(noisy, string)
+        found = ideal_rows(robust._training_grammar(g, kind, gamma), string)
+        assert found == pytest.approx(joint / joint.sum(1, keepdims=True), abs=1e-12)
+
+
+@pytest.mark.slow
+def test_ideal_rows_on_cfg3b():
+    g = cfg.load("cfg3b")
+    (string,) = data.perturbed(g, "terminal", 1, np.random.default_rng(0))
+    found = ideal_rows(robust._training_grammar(g, "terminal", 1.0), string)
+    assert found == pytest.approx(exact.next_rows(with_noisy_bags(g), [string])[0], abs=1e-12)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_training_grammar_is_that_of_the_batches(kind):
+    g = cfg.parse("S -> A B | B B\nA -> a a\nB -> b | a b")
+    stream = data.Stream(g, data.Vocabulary.compact(g), 20_000, 8, False, False, kind, 0.5)
+    counts = Counter(tuple(row[row > 0].tolist()) for row in stream.get_batch(0).y.numpy())
+    source = robust._training_grammar(g, kind, 0.5)
+    for string, count in counts.items():
+        p = joint_rows(source, np.array(string))[-1, 0]
+        assert count / 20_000 == pytest.approx(p, abs=4 * (p / 20_000) ** 0.5)
+
+
+def test_ideal_scores_against_a_calculation_by_hand():
+    """After one token a, the string is a a a or, with a first token that is wrong, b b b."""
+    g = cfg.parse("S -> a a a | b b b")
+    s = robust.Settings(num_samples=4000, cut=1, noise=0.4, temperatures=(0.0, 1.0), batch_mb=1)
+    found = robust._measure_ideal(s, g, "terminal", 0.5)["accuracy"]
+    right, wrong = 0.925, 0.075
+    stays = 0.5 + 0.5 * (right**3 + wrong**3)  # the next two tokens repeat the first
+    turns = 0.5 * right * wrong  # both are the other token
+    assert [found[kind][0] for kind in found] == pytest.approx([1, 1, 0.8], abs=0.02)
+    assert [found[kind][1] for kind in found] == pytest.approx([stays, stays, 0.8 * stays + 0.2 * turns], abs=0.02)
+
+
+def test_clean_data_gives_no_score_for_prefixes_that_it_rules_out():
+    s = robust.Settings(num_samples=2000, cut=2, noise=0.4, temperatures=(1.0,))
+    r = robust._measure_ideal(s, cfg.parse("S -> a a a | b b b"), "clean", 0)
+    assert r["impossible_prefixes"] == pytest.approx(2 * 0.2 * 0.8, abs=0.03)
+    assert r["accuracy"]["none"][1] == r["accuracy"]["clean"][1] == 1 and np.isnan(r["accuracy"]["corrupted"][1])
+
+
+# --------------------------------------------------------------------------------------- the stage
+
+
+@pytest.mark.slow
+def test_the_stage(trained, tmp_path, capsys):
+    helpers.fit(tmp_path / "noisy", "config/robust_cpu.py", "--grammar", trained / "small.cfg")
+    flags = f"--num_samples 50 --ideal true --figures svg --out_dir {tmp_path}".split()
+    robust.main(["--ckpt", str(trained), str(tmp_path / "noisy"), *flags])
+    clean, noisy = (json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/robust.json")))
+    assert clean["accuracy"]["clean"]["0.1"] == clean["ideal"]["accuracy"]["clean"]["1.0"] == 1
+    assert noisy["invalid_in_training"] == pytest.approx(0.08, abs=0.01)
+
+    # The table and the CSV say what the JSON does.
+    cells = [clean, noisy, clean["ideal"], noisy["ideal"]]
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("clean prefix, τ = 1 ")]
+    assert line.split()[-4:] == [f"{100 * r['accuracy']['clean']['1.0']:.1f}" for r in cells]
+    rows = list(csv.DictReader((tmp_path / "robust_runs.csv").read_text("utf-8").splitlines()))
+    values = [row["value"] for row in rows if (row["prefix"], row["temperature"]) == ("none", "1.0")]
+    assert list(map(float, values)) == [cells[k]["accuracy"]["none"]["1.0"] for k in (0, 2, 1, 3)]
+    assert "γ, the share" in (tmp_path / "robust_gamma.svg").read_text("utf-8") and (tmp_path / "robust.svg").exists()
+
+
+def test_the_ideal_predictor_needs_levels(tmp_path):
+    helpers.fit(tmp_path, "--grammar", helpers.DATA / "dyck.pcfg", "--max_iters", 0)
+    assert "needs a layered grammar" in helpers.refusal(robust.main, "--ckpt", tmp_path, "--ideal", "true")
