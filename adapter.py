@@ -72,15 +72,17 @@ class Adapter(model.LanguageModel):
     def fresh(self) -> "Adapter":
         """The same class with random weights, even if it loads trained ones as it is made."""
         twin = self.rebuilt(self.config)
-        loaded = _learned_in_both(twin, self.rebuilt(self.config))
-        if not loaded:
+
+        # A matrix that is the same twice was loaded, unless it is a plain pattern, such as a ramp along one axis.
+        repeated = _same_in_both(twin, self.rebuilt(self.config))
+        if not any(len(p.unique()) > min(max(p.shape), 1000) for p in repeated.values()):
             return twin
 
         before = copy.deepcopy(twin)
         for module in twin.modules():
-            if callable(reset := getattr(module, "reset_parameters", None)):
+            if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
                 reset()
-        if kept := _learned_in_both(twin, before) & loaded:
+        if kept := _same_in_both(twin, before).keys() & repeated.keys():
             raise configurator.Mistake(
                 f"{self.name} gives {min(kept)} the same values whatever the seed, so it has no untrained twin, and "
                 "those rows are left out: give that module a method reset_parameters"
@@ -152,11 +154,14 @@ class Adapter(model.LanguageModel):
         self.train(training)
         return logp[..., :16].float().cpu().clone()
 
+    def _computes(self, fingerprint: Tensor) -> bool:
+        return torch.allclose(self.fingerprint(), fingerprint, rtol=0.02, atol=0.02)
 
-def _learned_in_both(a: nn.Module, b: nn.Module) -> set[str]:
-    """The weights that are the same in two models, but for plain patterns such as ones or a ramp, which have few values."""
-    pairs = zip(a.named_parameters(), b.parameters(), strict=True)
-    return {name for (name, p), q in pairs if torch.equal(p, q) and len(p.unique()) > 64}
+
+def _same_in_both(a: Adapter, b: Adapter) -> dict[str, Tensor]:
+    """The weights that are equal in two models, but for constants such as the ones of a norm."""
+    pairs = zip(a.net.named_parameters(), b.net.parameters(), strict=True)
+    return {name: p for (name, p), q in pairs if torch.equal(p, q) and len(p.unique()) > 1}
 
 
 def _some_tokens(config: Config, length: int) -> Tensor:
@@ -236,7 +241,7 @@ def restore(saved: dict[str, Any], given: Sequence[str], path: Path) -> Adapter:
     if not misses:
         raise configurator.Mistake(f"the weights in {path} do not fit {detail}")
     gpt = min(misses, key=misses.__getitem__)
-    if not torch.allclose(gpt.fingerprint(), saved["fingerprint"], rtol=0.02, atol=0.02):
+    if not gpt._computes(saved["fingerprint"]):
         warnings.warn(
             f"{gpt.name} does not compute what {name} did when {path} was saved: was it edited?", stacklevel=2
         )

@@ -9,6 +9,8 @@ An `abs` run becomes a GPT-2 folder and a `rot` run a GPT-NeoX folder. This need
 import importlib
 import inspect
 import json
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -125,6 +127,7 @@ def configured(config: Any, dropout: float) -> Any:
     config.update(dict.fromkeys(keys, dropout))
     if hasattr(config, "rescale_every"):  # RWKV would change its weights each time that it is evaluated
         config.rescale_every = 0
+    config._attn_implementation = None  # a config could name code on the hub for it
     return config
 
 
@@ -139,13 +142,16 @@ class _Imported(adapter.Adapter):
         return self.net.inner.config.model_type
 
     def rebuilt(self, config: adapter.Config) -> "_Imported":
-        return _from_config(self.net.inner.config.to_json_string(use_diff=False), config)
+        return _from_config(self._description(), config)
 
     def fresh(self) -> adapter.Adapter:
         return self.rebuilt(self.config)
 
     def record(self) -> dict[str, Any]:
-        return {"format": 4, "transformers": self.net.inner.config.to_json_string(use_diff=False)}
+        return {"format": 4, "transformers": self._description(), "fingerprint": self.fingerprint()}
+
+    def _description(self) -> str:
+        return json.dumps(self.net.inner.config.to_dict())
 
 
 def _from_config(text: str, config: adapter.Config) -> _Imported:
@@ -159,8 +165,15 @@ def _from_config(text: str, config: adapter.Config) -> _Imported:
 
 
 def _restore(saved: dict[str, Any]) -> _Imported:
-    gpt = _from_config(saved["transformers"], adapter.Config(**saved["config"]))
-    gpt.net.load_state_dict(saved["model"])
+    """A checkpoint's model. Another version of `transformers` may lack it, or build it in another way."""
+    made_by = f"transformers {json.loads(saved['transformers']).get('transformers_version')}"
+    try:
+        gpt = _from_config(saved["transformers"], adapter.Config(**saved["config"]))
+        gpt.net.load_state_dict(saved["model"])
+    except (KeyError, RuntimeError):
+        raise configurator.Mistake(f"this run's model cannot be built here: install {made_by}, which made it") from None
+    if not gpt._computes(saved["fingerprint"]):
+        warnings.warn(f"{gpt.name} does not compute what it did when it was saved, by {made_by}", stacklevel=2)
     return gpt
 
 
@@ -188,10 +201,10 @@ def _download(name: str, dropout: float = 0.0) -> Any:
         )
     except configurator.Mistake:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
         cause = "it needs code of its own, which we never run" if "custom code" in str(error) else str(error)
         raise configurator.Mistake(
-            f"{name} is no run, and no causal model of Transformers: {cause.splitlines()[0]}"
+            f"{name} is no run, and no causal model of Transformers: {cause.strip().splitlines()[0]}"
         ) from None
     if found["missing_keys"]:  # they would be random
         raise configurator.Mistake(f"{name} has no weights for {min(found['missing_keys'])}: it is no causal model")
@@ -201,13 +214,11 @@ def _download(name: str, dropout: float = 0.0) -> Any:
 def _as_ours(theirs: Any) -> model.GPT | None:
     """Our GPT with the same logits, if this is GPT-2's kind."""
     c = theirs.config
-    if (
-        c.model_type != "gpt2"
-        or c.activation_function not in model.ACTIVATIONS
-        or c.n_inner not in (None, 4 * c.n_embd)
-    ):
+    if c.model_type != "gpt2" or c.activation_function not in model.ACTIVATIONS:
         return None
-    if c.layer_norm_epsilon != 1e-5 or c.scale_attn_by_inverse_layer_idx or not c.scale_attn_weights:
+    has_our_layers = c.n_inner in (None, 4 * c.n_embd) and c.layer_norm_epsilon == 1e-5
+    has_our_scale = c.scale_attn_weights and not c.scale_attn_by_inverse_layer_idx
+    if not (has_our_layers and has_our_scale):
         return None
     shape = (c.vocab_size, c.n_positions, c.n_layer, c.n_head, c.n_embd)
     tied = torch.equal(theirs.lm_head.weight, theirs.transformer.wte.weight) and c.tie_word_embeddings
@@ -228,26 +239,36 @@ def pretrained(name: str) -> model.GPT:
     return gpt
 
 
-def _own_vocabulary(name: str, g: cfg.Grammar, size: int) -> data.Vocabulary:
-    """Each token of the grammar in the model's own tokenizer, with no space in front; or as `export` listed it."""
+def _spelling(name: str, tokens: Sequence[str]) -> tuple[list[list[int]], Any, Any]:
+    """The ids of each token with no space in front, and those of EOS and BOS: by a model's tokenizer, or `export`'s list."""
     listed = Path(name, "grammar_ids.json")
     if listed.is_file():
         saved = json.loads(listed.read_text(encoding="utf-8"))
-        spelt = [[saved["columns"][token]] if token in saved["columns"] else [] for token in g.tokens]
-        eos, bos = saved["columns"][cfg.EOS], saved["bos"]
-    else:
-        try:
-            tokenizer = extra("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError):
-            raise configurator.Mistake(f"{name} has no tokenizer that we can read: save one beside it") from None
-        known = tokenizer.get_vocab()
-        spelt = [[known[x]] if x in known else tokenizer.encode(x, add_special_tokens=False) for x in g.tokens]
-        spelt = [[] if tokenizer.unk_token_id in ids else ids for ids in spelt]
-        eos = tokenizer.eos_token_id
-        bos = eos if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        columns = saved["columns"]
+        return [[columns[x]] if x in columns else [] for x in tokens], columns[cfg.EOS], saved["bos"]
 
+    try:
+        tokenizer = extra("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        known = tokenizer.get_vocab()
+    except (OSError, ValueError, ImportError, TypeError):
+        known = {}
+    if not known or known.keys() <= set(tokenizer.all_special_tokens):  # without files, some kinds make an empty one
+        raise configurator.Mistake(f"{name} has no tokenizer that we can read: save one beside it")
+
+    spelt = []
+    for x in tokens:
+        is_listed = x in known and tokenizer.decode([known[x]]) == x  # some tokenizers would encode a space before it
+        ids = [known[x]] if is_listed else tokenizer.encode(x, add_special_tokens=False)
+        spelt.append([] if set(ids) & set(tokenizer.all_special_ids) else ids)
+    eos, bos = tokenizer.eos_token_id, tokenizer.bos_token_id
+    return spelt, eos, eos if bos is None else bos
+
+
+def _own_vocabulary(name: str, g: cfg.Grammar, size: int) -> data.Vocabulary:
+    spelt, eos, bos = _spelling(name, g.tokens)
+    uses = Counter(map(tuple, spelt))
     for token, ids in zip(g.tokens, spelt, strict=True):
-        if len(ids) != 1 or spelt.count(ids) > 1 or ids[0] >= size:
+        if len(ids) != 1 or uses[tuple(ids)] > 1 or ids[0] >= size:
             found = f"{len(ids)} tokens" if len(ids) > 1 else "no token of its own"
             raise configurator.Mistake(f"the terminal {token!r} is {found} in the tokenizer of {name}: rename it")
     if eos is None or max(eos, bos) >= size:
@@ -264,12 +285,12 @@ def _from_transformers(s: Any, g: cfg.Grammar, block_size: int) -> tuple[model.L
     v = _own_vocabulary(s.init_from, g, c.vocab_size)
     if ours := _as_ours(theirs):
         return ours, v
+
     size = s.block_size or min(block_size, _room(c))
     _require_room(c, size)
     heads = getattr(c, "num_attention_heads", 1)
-    return _Imported(
-        theirs, adapter.Config(c.vocab_size, size, c.num_hidden_layers, heads, c.hidden_size, s.dropout)
-    ), v
+    config = adapter.Config(c.vocab_size, size, c.num_hidden_layers, heads, c.hidden_size, s.dropout)
+    return _Imported(theirs, config), v
 
 
 # --------------------------------------------------------------------------------------- going out

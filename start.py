@@ -1,5 +1,6 @@
 """Starting from what exists: the weights of another run, of nanoGPT or of Transformers; and a file of strings."""
 
+import io
 import pickle
 import zlib
 from dataclasses import replace
@@ -53,10 +54,11 @@ def _inherit(s: Settings, g: cfg.Grammar, asked: Any) -> tuple[data.Vocabulary, 
     """What init_from gives a new run: its vocabulary, its model, and a checksum of the weights that it came from."""
     path = Path(s.init_from)
     file = path / "ckpt.pt" if path.is_dir() else path
-    is_ours = file.is_file() or path.parts[:1] in (("pretrained",), ("out",))
+    is_elsewhere = not (path.exists() or path.is_absolute() or path.parts[0] in ("pretrained", "out"))
+    is_on_the_hub = is_elsewhere and len(path.parts) <= 2 and path.suffix != ".pt"
     if file.is_file() and "model_args" in (saved := checkpoint._read(file)):
         source, vocabulary = _from_nanogpt(s, g, saved, file)
-    elif (path / "config.json").is_file() or not (is_ours or path.exists() or path.is_absolute()):
+    elif is_on_the_hub or ((path / "config.json").is_file() and not file.is_file()):
         source, vocabulary = cfg._beside("gpt2")._from_transformers(s, g, asked.block_size)
     else:
         return _from_run(s, g, asked)
@@ -152,31 +154,40 @@ def _find_meta(saved: dict[str, Any], file: Path) -> Path | None:
 
 
 def _listed_vocabulary(g: cfg.Grammar, meta: Path, size: int) -> data.Vocabulary:
-    """From the names in a meta.pkl: that of `cfg.py prepare`, or of characters with a string on each line."""
-    with open(meta, "rb") as file:
-        names = _PlainUnpickler(file).load().get("itos", {})
-    ids = {name.strip(" ") or " ": i for i, name in names.items()}
-    if len(names) > size:
-        raise configurator.Mistake(f"{meta} lists {len(names)} tokens, and the model has {size}: it is another run's")
-    if " " in ids:
+    """From a meta.pkl: that of `cfg.py prepare`, or of characters with a string on each line."""
+    try:
+        listed = _PlainUnpickler(io.BytesIO(meta.read_bytes())).load()
+        ids = dict(listed["stoi"])
+    except (pickle.UnpicklingError, EOFError, KeyError, TypeError):
+        raise configurator.Mistake(f"{meta} is damaged, or has no stoi with the id of each token") from None
+
+    if max(ids.values(), default=0) >= size:
+        raise configurator.Mistake(f"{meta} lists more tokens than the model's {size}: it is another run's")
+    if " " in ids and " " not in g.tokens:
         raise configurator.Mistake(f"{meta} has the space as a token, and our strings have none: use cfg.py prepare")
     for token in (*g.tokens, "\n"):
         if token not in ids:
             raise configurator.Mistake(f"{meta} has no token {token!r}, which the strings of {g.name} need")
-    eos = ids["\n"]
-    return data.Vocabulary(size, (eos, *(ids[token] for token in g.tokens)), ids.get("<bos>", eos))
+    if "grammar" in listed and listed["grammar"] != cfg.to_text(g):
+        report.say(f"note: {meta} was prepared from another grammar than {g.name}")
+
+    bos = ids["\n"]  # as in nanoGPT's prompts
+    return data.Vocabulary(size, (ids.get(cfg.EOS, bos), *(ids[token] for token in g.tokens)), bos)
 
 
 def _from_nanogpt(s: Settings, g: cfg.Grammar, saved: dict[str, Any], file: Path) -> tuple[model.GPT, data.Vocabulary]:
     """nanoGPT's model is our `abs`, with the same names for its weights."""
-    shape = {key: saved["model_args"][key] for key in "vocab_size block_size n_layer n_head n_embd bias".split()}
+    keys = "vocab_size block_size n_layer n_head n_embd bias".split()
+    if odd := sorted(saved["model_args"].keys() ^ {*keys, "dropout"}):  # a fork's option may change no weight's shape
+        raise configurator.Mistake(f"{file} is from a fork whose model_args differ in {odd[0]}, which needs --model")
+    shape = {key: saved["model_args"][key] for key in keys}
     weights = {name.removeprefix("_orig_mod."): w for name, w in saved["model"].items()}  # as torch.compile saves them
     weights = {name: w for name, w in weights.items() if not name.endswith(".attn.bias")}  # its causal mask
-    tied = torch.equal(weights["lm_head.weight"], weights["transformer.wte.weight"])
-    gpt = model.GPT(model.GPTConfig(**shape, tied=tied)).eval()
     try:
+        tied = torch.equal(weights["lm_head.weight"], weights["transformer.wte.weight"])
+        gpt = model.GPT(model.GPTConfig(**shape, tied=tied)).eval()
         gpt.load_state_dict(weights)
-    except RuntimeError as error:
+    except (KeyError, RuntimeError) as error:
         detail = " ".join(str(error).split())[:300]
         raise configurator.Mistake(f"{file} is from a fork with other layers, which needs --model: {detail}") from None
 
@@ -188,12 +199,13 @@ def _from_nanogpt(s: Settings, g: cfg.Grammar, saved: dict[str, Any], file: Path
     v = _gpt2_vocabulary(s, g) if s.tokenizer == "gpt2" else data.Vocabulary.compact(g)
     if v.size > size:
         raise configurator.Mistake(f"{file} has {size} tokens, and {g.name} needs {v.size}: put its meta.pkl beside it")
+    x = v.pad(cfg.sample(g, 1, data.random_stream(s.seed, "check")))[:, :-1]
     with torch.no_grad():
-        rows = gpt(v.pad(cfg.sample(g, 1))[:, :-1][:, : shape["block_size"]]).softmax(-1)
+        share = gpt.logits(x).softmax(-1)[..., list(v.ids)].sum(-1).mean()
     ids = "GPT-2's" if s.tokenizer == "gpt2" else "those of cfg.py prepare"
     report.say(
-        f"note: {file} has no meta.pkl, so its ids are taken to be {ids}. It gives them "
-        f"{rows[..., list(v.ids)].sum(-1).mean():.1%} of its probability: if that is low, put its meta.pkl beside it, or change --tokenizer"
+        f"note: {file} has no meta.pkl, so its ids are taken to be {ids}. It gives them {share:.1%} of its "
+        "probability: if that is low, put its meta.pkl beside it, or change --tokenizer"
     )
     return gpt, replace(v, size=size)
 

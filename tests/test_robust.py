@@ -89,8 +89,8 @@ def test_ideal_rows_on_cfg3b():
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_training_grammar_is_that_of_the_batches(kind):
     g = cfg.parse("S -> A B | B B\nA -> a a\nB -> b | a b")
-    stream = data.Stream(g, data.Vocabulary.compact(g), 20_000, 8, False, False, kind, 0.5)
-    counts = Counter(tuple(row[row > 0].tolist()) for row in stream.get_batch(0).y.numpy())
+    stream = data.Stream(g, data.Vocabulary.compact(g), 1, 8, perturb=kind, gamma=0.5)
+    counts = Counter(tuple(string.tolist()) for string in stream.draw(20_000, np.random.default_rng(0)))
     source = robust._training_grammar(g, kind, 0.5)
     for string, count in counts.items():
         p = joint_rows(source, np.array(string))[-1, 0]
@@ -102,11 +102,14 @@ def test_ideal_scores_against_a_calculation_by_hand():
     g = cfg.parse("S -> a a a | b b b")
     s = robust.Settings(num_samples=4000, cut=1, noise=0.4, temperatures=(0.0, 1.0), batch_mb=1)
     found = robust._measure_ideal(s, g, "terminal", 0.5)["accuracy"]
+    prompts, _ = robust._prefixes(s, g)
+    kept = np.mean(np.array(prompts["clean"]) == prompts["corrupted"])
     right, wrong = 0.925, 0.075
     stays = 0.5 + 0.5 * (right**3 + wrong**3)  # the next two tokens repeat the first
     turns = 0.5 * right * wrong  # both are the other token
-    assert [found[kind][0] for kind in found] == pytest.approx([1, 1, 0.8], abs=0.02)
-    assert [found[kind][1] for kind in found] == pytest.approx([stays, stays, 0.8 * stays + 0.2 * turns], abs=0.02)
+    assert [found[kind][0] for kind in found] == [1, 1, kept]
+    true = [stays, stays, kept * stays + (1 - kept) * turns]
+    assert [found[kind][1] for kind in found] == pytest.approx(true, abs=0.015)
 
 
 def test_clean_data_gives_no_score_for_prefixes_that_it_rules_out():
