@@ -82,7 +82,8 @@ class Causal(nn.Module):
         super().__init__()
         self.inner = inner
         arguments = inspect.signature(inner.forward).parameters
-        self.cache_name = next((x for x in ("cache", "past_key_values", "cache_params", "state") if x in arguments), "")
+        names = ("cache", "past_key_values", "cache_params")  # not RWKV's `state`, which mixes up the rows of a batch
+        self.cache_name = next((name for name in names if name in arguments), "")
 
     def forward(self, idx: Tensor) -> Tensor:
         return self.inner(idx, use_cache=False).logits

@@ -1,0 +1,118 @@
+"""Runs made from nanoGPT's checkpoints."""
+
+import fractions
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cfg
+import checkpoint
+import sample
+import train
+
+import helpers
+
+CHARACTERS = {"\n": 0, "3": 1, "x": 2, "1": 3, "2": 4}
+
+
+def nanogpt(folder, size=5, bias=False, prefix="", stoi=None, **more):
+    """Write folder/out/ckpt.pt as nanoGPT's train.py does, and return its weights."""
+    torch.manual_seed(0)
+    matrices = {"attn.c_attn": (24, 8), "attn.c_proj": (8, 8), "mlp.c_fc": (32, 8), "mlp.c_proj": (8, 32)}
+    shapes = {f"h.0.{name}": shape for name, shape in (matrices | {"ln_1": (8,), "ln_2": (8,)}).items()}
+    w = {"transformer.wte.weight": torch.randn(size, 8), "transformer.wpe.weight": torch.randn(16, 8)}
+    for name, shape in (shapes | {"ln_f": (8,)}).items():
+        w[f"transformer.{name}.weight"] = 0.5 * torch.randn(shape)
+        if bias:
+            w[f"transformer.{name}.bias"] = 0.5 * torch.randn(shape[0])
+    w["lm_head.weight"] = w["transformer.wte.weight"]
+
+    args = {"n_layer": 1, "n_head": 2, "n_embd": 8, "block_size": 16, "bias": bias, "vocab_size": size, "dropout": 0.2}
+    weights = {prefix + name: x for name, x in w.items()}
+    (folder / "out").mkdir()
+    torch.save({"model": weights, "model_args": args | more, "config": {"dataset": "mine"}}, folder / "out/ckpt.pt")
+    if stoi:
+        (folder / "data/mine").mkdir(parents=True)
+        (folder / "data/mine/meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(stoi), "stoi": stoi}))
+    return w
+
+
+def logits(w, idx):
+    """What nanoGPT computes from those weights."""
+
+    def weights(name):
+        return w[f"transformer.{name}.weight"], w.get(f"transformer.{name}.bias")
+
+    x = w["transformer.wte.weight"][idx] + w["transformer.wpe.weight"][: idx.size(1)]
+    mixed = F.linear(F.layer_norm(x, (8,), *weights("h.0.ln_1")), *weights("h.0.attn.c_attn"))
+    q, k, v = mixed.unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+    heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    x = x + F.linear(heads.transpose(1, 2).flatten(2), *weights("h.0.attn.c_proj"))
+    wide = F.linear(F.layer_norm(x, (8,), *weights("h.0.ln_2")), *weights("h.0.mlp.c_fc"))
+    x = x + F.linear(F.gelu(wide), *weights("h.0.mlp.c_proj"))
+    return F.linear(F.layer_norm(x, (8,), *weights("ln_f")), w["lm_head.weight"])
+
+
+def imported(folder, *flags):
+    words = ["--init_from", folder / "out", "--out_dir", folder / "run", "--max_iters", 0, *flags]
+    train.main(list(map(str, words)))
+    return checkpoint.load(folder / "run")
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("prefix", ["", "_orig_mod."])
+def test_the_logits_are_nanogpts(bias, prefix, tmp_path):
+    w, idx = nanogpt(tmp_path, bias=bias, prefix=prefix), torch.randint(5, (2, 16))
+    run = imported(tmp_path)
+    assert run.variant == "abs"
+    torch.testing.assert_close(run.gpt(idx), logits(w, idx))
+
+
+def test_the_vocabulary_of_prepare(tmp_path, capsys):
+    nanogpt(tmp_path)
+    cfg.main(["prepare", "--grammar", "demo", "--num_samples", "5", "--out_dir", str(tmp_path / "data/mine")])
+    v = imported(tmp_path).vocabulary
+    assert (v.size, v.ids, v.bos) == (5, (0, 1, 2, 3), 4) and "note" not in capsys.readouterr().err
+
+    (tmp_path / "g").write_text("S -> 3 2")
+    assert imported(tmp_path, "--grammar", tmp_path / "g", "--overwrite", "true").vocabulary.ids == (0, 2, 3)
+    assert "prepared from another grammar" in capsys.readouterr().err
+
+
+def test_characters_in_a_padded_vocabulary_last_through_fine_tuning(tmp_path):
+    nanogpt(tmp_path, size=8, stoi=CHARACTERS)
+    first = imported(tmp_path)
+    v = first.vocabulary
+    assert (v.size, v.ids, v.bos) == (8, (0, 3, 4, 1), 0)
+    settings = train.Settings(str(tmp_path / "tuned"), init_from=str(first.folder), max_iters=1, eval_samples=0)
+    assert train.train(settings).vocabulary == v
+
+
+def test_without_meta_the_ids_are_ours_and_the_user_is_told(tmp_path, capsys):
+    nanogpt(tmp_path, size=64)
+    v = imported(tmp_path).vocabulary
+    assert (v.size, v.ids, v.bos) == (64, (0, 1, 2, 3), 4) and "has no meta.pkl" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"size": 8, "stoi": CHARACTERS | {" ": 5}}, "has the space as a token"),
+        ({"stoi": {"\n": 0, "1": 1, "2": 2}}, "has no token '3'"),
+        ({"size": 4, "stoi": CHARACTERS}, "another run's"),
+        ({"stoi": {"1": fractions.Fraction(1)}}, "only plain values"),
+        ({"size": 4}, "demo needs 5"),
+        ({"prefix": "net."}, "from a fork with other layers"),
+        ({"window": 4}, "model_args differ in window"),
+    ],
+)
+def test_what_cannot_be_mapped_is_refused(options, cause, tmp_path):
+    nanogpt(tmp_path, **options)
+    assert cause in helpers.refusal(lambda _: imported(tmp_path)) and not (tmp_path / "run").exists()
+
+
+def test_a_stage_says_how_to_import(tmp_path):
+    nanogpt(tmp_path)
+    assert f"train.py --init_from {tmp_path / 'out'}" in helpers.refusal(sample.main, "--ckpt", tmp_path / "out")
