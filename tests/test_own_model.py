@@ -35,6 +35,17 @@ def test_alibi_as_the_manual_adds_it(tmp_path):
     source = (tmp_path / "model.py").read_text("utf-8").replace("VARIANTS = {\n", "VARIANTS = {\n" + entry)
     (tmp_path / "model.py").write_text(source.replace("    def _pos_scores", method + "\n    def _pos_scores"), "utf-8")
     code = f"""
+import attention, probe, robust, sample, train
+for variant in ("alibi", "rot"):
+    train.main([*{helpers.TINY}, "--max_iters", "3", "--attention", variant, "--out_dir", variant])
+sample.main("--ckpt alibi rot --num_samples 5".split())
+probe.main(["--ckpt", "alibi", *{QUICK_PROBE}])
+attention.main("--ckpt alibi --num_samples 5".split())
+robust.main("--ckpt alibi --num_samples 3 --temperatures 1".split())
+"""
+    done = helpers.script("-E", "-c", code, cwd=tmp_path)
+    assert done.returncode == 0 and "demo     alibi" in done.stdout, done.stderr
+    assert len((entry + method).splitlines()) < 15
 
 
 @pytest.mark.slow
@@ -70,5 +81,3 @@ def test_two_grammars_of_one_name_do_not_share_a_row(tmp_path):
         (tmp_path / "g").write_text(text)
         runs.append(fit(tmp_path / str(seed), "--grammar", tmp_path / "g", "--seed", seed))
     assert len({group.label for group in figures.groups(runs)}) == 2
-
-

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import cfg
+import checkpoint
 import data
 import exact
 import families
+import judge
 import model
 import robust
 
@@ -95,6 +97,15 @@ def test_the_training_grammar_is_that_of_the_batches(kind):
     for string, count in counts.items():
         p = joint_rows(source, np.array(string))[-1, 0]
         assert count / 20_000 == pytest.approx(p, abs=4 * (p / 20_000) ** 0.5)
+
+
+def test_ideal_samples_are_drawn_with_their_true_probability():
+    g = helpers.random_layered(1)
+    source = robust._training_grammar(g, "terminal", 0.3)
+    run = checkpoint.Run(g, data.Vocabulary.compact(g), robust._Ideal(source), {}, 0, [])
+    samples = judge.complete(run, [np.zeros(0, int)] * 30, judge.length_limit(g), 1.0, np.random.default_rng(0))
+    assert samples.ended.all() and len(set(map(len, samples.strings))) > 3  # so rows were dropped on the way
+    assert samples.bits == pytest.approx([-np.log2(joint_rows(source, x)[-1, 0]) for x in samples.strings], abs=1e-4)
 
 
 def test_ideal_scores_against_a_calculation_by_hand():
