@@ -9,11 +9,11 @@ n_head = 3
 n_embd = 96
 root_loss = True
 
-batch_size = 16
-max_iters = 5000
+batch_size = 4
+max_iters = 8000
 weight_decay = 0.02
 decay_fraction = 0.9
 
-eval_interval = 500
-eval_samples = 100
-snapshot_interval = 250
+eval_interval = 1000
+eval_samples = 50
+snapshot_interval = 200
