@@ -35,7 +35,7 @@ G -> '3' '2' '1' | '2' '1'
 N_LAYER, N_HEAD, N_EMBD = 3, 4, 48  # GPT-2 small, which the paper takes, has 12, 12 and 768
 MAX_ITERS = 1500
 BATCH_SIZE = 16  # strings in a step
-LEARNING_RATE = 3e-3
+LEARNING_RATE, MUON_RATE = 3e-3, 1e-2
 NUM_SAMPLES = 1000  # strings for each measurement
 
 EOS = 0  # cfg.py numbers the tokens from 1. BOS comes after the last of them
@@ -73,7 +73,12 @@ def new_gpt(g: cfg.Grammar) -> model.GPT:
 
 
 def train(g: cfg.Grammar, gpt: model.GPT, rng: np.random.Generator) -> None:
-    optimizer = torch.optim.AdamW(gpt.parameters(), LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.1, fused=True)
+    # Muon takes the matrices inside the blocks, and learns far sooner than AdamW, which keeps the rest.
+    matrices = [p for p in gpt.transformer.h.parameters() if p.dim() == 2]
+    others = [p for p in gpt.parameters() if not any(p is matrix for matrix in matrices)]
+    muon = torch.optim.Muon(matrices, MUON_RATE, weight_decay=0, momentum=0.9)
+    adamw = torch.optim.AdamW(others, LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0)
+
     for step in range(1, MAX_ITERS + 1):
         # Every batch is fresh from the grammar, so there is no data set to overfit.
         strings = cfg.sample(g, BATCH_SIZE, rng)
@@ -83,13 +88,14 @@ def train(g: cfg.Grammar, gpt: model.GPT, rng: np.random.Generator) -> None:
         # Forward and backward.
         logits = gpt(x)  # (B, 1 + T, vocab_size)
         loss = F.cross_entropy(logits.flatten(0, 1), y.flatten(), ignore_index=IGNORE)
-        optimizer.zero_grad()
+        gpt.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(gpt.parameters(), 1.0)
 
-        # Step. The rate rises for 50 steps, and falls to 0 over the last half.
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(step / 50, 1, 2 * (1 - step / MAX_ITERS))
-        optimizer.step()
+        # Step. The rates fall to 0 over the last half of the run.
+        for optimizer, rate in ((muon, MUON_RATE), (adamw, LEARNING_RATE)):
+            optimizer.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / MAX_ITERS))
+            optimizer.step()
 
         # The grammar knows each string's probability. On average, no model can have a lower loss than that gives.
         if step % 250 == 0:
