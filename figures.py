@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING or not __package__:
-    import cfg, plot, report
+    import cfg, report
 else:
-    from . import cfg, plot, report
+    from . import cfg, report
 
 Array = np.ndarray
 Results = dict[str, Any]
@@ -39,6 +39,13 @@ __getattr__ = report._moved(
     train="curves=_draw_log",
     sample="scorecard=_draw_scorecard marginals=_draw_marginals string_with_rows=_draw_string",
     generalise="by_size=_draw_by_size",
+    probe="percentages=_percentages",
+    beliefs="simplices=_simplices",
+    attention="""distances=_draw_distances nt_ends=_draw_nt_ends head_map=_draw_head_map heads=_draw_heads
+    interventions=_draw_interventions links=_draw_links""",
+    patch="patches=_draw_patches",
+    robust="robustness=_draw_robustness",
+    implicit="correlations=_draw_correlations",
 )
 
 # ------------------------------------------------------------------------------------ groups of runs
@@ -384,224 +391,3 @@ def _compare_samples(
             path = folder / f"sample_compare_{kind}.{s.figures}"
             cfg._beside("generalise")._draw_by_size(path, "Runs compared", kind, curves)
     report.say(f"the comparison is in {folder / 'sample_compare'}* and sample_runs.csv")
-
-
-# ---------------------------------------------------------------------------------------- probe.py
-
-
-def percentages(
-    path: Path, title: str, panels: dict[str, tuple[Array, list[str], list[str]]], notes: Results | None = None
-) -> None:
-    """A heat map for each (fractions, row names, column names), perhaps with `notes` to put after its figures."""
-    columns = min(3, len(panels))
-    row_names = {tuple(rows) for _, rows, _ in panels.values()}
-    shared = len(row_names) == 1  # then they are named once, on the left
-    margin = 0.07 * max(len(row) for rows in row_names for row in rows)
-    width = 3.2 + (margin / columns if shared else margin)
-    height = 1 + (0.36 if notes else 0.24) * max(map(len, row_names))
-    title += "\nIn %. NT2 is the highest level below the root."
-    with plot.page(path, title, (math.ceil(len(panels) / columns), columns), (width, height), sharey=shared) as axes:
-        for ax in axes.flat[len(panels) :]:
-            ax.axis("off")
-        for ax, (name, (grid, rows, levels)) in zip(axes.flat, panels.items(), strict=False):
-            options = {"notes": notes[name]} if notes else {}
-            plot.heat_map(ax, 100 * grid, rows, levels, ".1f", vmin=0, vmax=100, **options)
-            ax.set_title(name)
-
-
-def simplices(path: Path, title: str, g: Any, points: dict[int, tuple[int, Array, Array]]) -> None:
-    """True and recovered distributions, at each level where they are over three symbols. From (layer, true, recovered)."""
-    levels = [
-        k for k in sorted(points, reverse=True) if points[k][1].shape[1] == 3 and np.allclose(points[k][1].sum(1), 1)
-    ]
-    if not levels:
-        return
-    label = {"ha": "center", "va": "center", "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 1}}
-    corners = np.array([[0, 0], [1, 0], [0.5, math.sqrt(0.75)]])
-    title += "\nA point is a token, coloured by its true belief. Each level is read from its best layer"
-    with plot.page(path, title, (2, len(levels)), (2.7, 2.6)) as axes:
-        for pair, level in zip(axes.T, levels, strict=True):
-            layer, true, recovered = points[level]
-            some = np.random.default_rng(0).permutation(len(true))[:6000]
-            for ax, name, p in zip(pair, ("true", f"recovered from layer {layer}"), (true, recovered), strict=True):
-                ax.fill(*corners.T, fill=False, color="0.3", linewidth=0.6, zorder=2)
-                ax.scatter(*(p[some] @ corners).T, s=14 if p is true else 2, c=true[some].clip(0, 1), linewidths=0)
-                for corner, a in zip(corners, np.flatnonzero(g.level == level), strict=False):
-                    ax.text(*(corner + 0.3 * (corner - corners.mean(0))), g.symbols[a], **label)
-                ax.set(title=f"NT{level}: {name}", xlim=(-0.3, 1.3), ylim=(-0.3, 1.15), aspect="equal")
-                ax.axis("off")
-
-
-# ---------------------------------------------------------------------------------------- patch.py
-
-
-def patches(path: Path, title: str, r: Results) -> None:
-    """A column of heat maps for each set of positions."""
-    rows = [
-        ("another", "moved", "model", "Another symbol:\nshare of the way", ".2f"),
-        ("another", "moved", "untrained", "Another symbol,\nuntrained", ".2f"),
-        ("same", "added_kl", "model", "The same symbol:\nKL added", ".3f"),
-    ]
-    first = next(iter(r["another"].values()))["model"]["moved"]["mean"]
-    places = list(first)
-    layers = len(first["all of it"])
-    title += ": the donor's states at one layer and some tokens of a subtree"
-    title += (
-        "\nThe share is of the way from the grammar's rows for the receiver to those for the donor. × marks no pairs"
-    )
-    size = (0.7 + 0.42 * len(r["another"]), 0.9 + 0.2 * layers)
-    with plot.page(path, title, (len(rows), len(places)), size, sharey=True) as axes:
-        for row, (kind, score, who, label, form) in zip(axes, rows, strict=True):
-            grids = np.array([[found[who][score]["mean"][place] for found in r[kind].values()] for place in places])
-            scale = plot.centred(grids if kind == "same" else np.ones(1))
-            for ax, place, grid in zip(row, places, grids, strict=True):
-                plot.heat_map(ax, grid.T, range(layers), [f"NT{level}" for level in r[kind]], form, **scale)
-                ax.set_title(place)
-            row[0].set_ylabel(f"{label}, by layer")
-
-
-# ------------------------------------------------------------------------------------ attention.py
-
-
-def distances(path: Path, title: str, by_distance: Array) -> None:
-    layers = len(by_distance)
-    columns = min(4, len(by_distance))
-    title += ": mean attention by distance"
-    with plot.page(path, title, (math.ceil(layers / columns), columns), (3.2, 2.6), sharey=True) as axes:
-        for ax in axes.flat[layers:]:
-            ax.axis("off")
-        for layer, (ax, means) in enumerate(zip(axes.flat, by_distance, strict=False), 1):
-            for head, mean in enumerate(means, 1):
-                ax.plot(range(1, len(mean) + 1), mean.clip(1e-6), "-" if head <= 10 else "--", label=f"head {head}")
-            ax.set(title=f"layer {layer}", xlabel="1 + tokens from query back to key", ylabel="weight")
-            plot.log_scale(ax, "x")
-            plot.log_scale(ax, "y")
-        axes[0, 0].set_ylim(1e-4, 1.2)
-        axes[0, 0].legend(fontsize=6, ncols=2)
-
-
-def nt_ends(path: Path, title: str, r: Results, r_level: str) -> None:
-    """Figure 6, for the model and for the untrained one."""
-    levels = range(2, 2 + len(r["model"]["a"]["mean"]))
-    rows = {
-        "a": list(map(str, levels)),
-        "b": [f"{level}, {offset:+d}" for level in levels for offset in (-1, 0, 1)],
-        "c": [f"{query} → {key}" for query in levels for key in levels],
-    }
-    columns = {"a": range(-2, 3), "b": range(-1, 2), "c": range(r["model"]["c"]["mean"].shape[-1])}
-    labels = {
-        "a": ("toward NT-ends", "the NT-end's offset from the key", "its level"),
-        "b": ("between NT-ends", "an NT-end's offset from the query", "level, offset from the key"),
-        "c": ("from NT-end to NT-end", f"distance r, in subtrees of the {r_level}'s level", "query's → key's level"),
-    }
-    title += ": attention above (red) or below (blue) its mean at that distance, in %, averaged over heads"
-    title += "\nAn NT-end is the last token of a subtree; level 2 is the highest; × marks no such pairs"
-    with plot.page(path, title, (2, 3), (3.6 + 0.25 * len(levels), 1.6 + 0.15 * len(levels) ** 2)) as axes:
-        for pair, (name, (label, x, y)) in zip(axes.T, labels.items(), strict=True):
-            both = 100 * np.array([r[who][name]["mean"].reshape(len(rows[name]), -1) for who in ("model", "untrained")])
-            for ax, who, values in zip(pair, ("model", "untrained"), both, strict=True):
-                ax.figure.colorbar(plot.heat_map(ax, values, rows[name], columns[name], ".2f", **plot.centred(both)))
-                ax.set(title=f"({name}) {label}: {who}", xlabel=x, ylabel=y)
-
-
-def head_map(ax: Any, values: Array, names: Sequence[str], columns: Sequence[Any], form: str, unit: str) -> None:
-    image = plot.heat_map(ax, values, names, columns, form if len(names) < 33 else "", **plot.centred(values))
-    ax.figure.colorbar(image, label=unit)
-    ax.set_ylabel("layer.head")
-
-
-def heads(path: Path, title: str, r: Results) -> None:
-    values = 100 * r["model"]["a"]["by_head"][..., 2].reshape(len(r["heads"]), -1)
-    title += "\nEach head's attention to NT-ends, above its mean at that distance"
-    with plot.page(path, title, (1, 1), (6, 1.2 + 0.2 * min(33, len(values)))) as ((ax,),):
-        head_map(ax, values, r["heads"], range(2, 2 + values.shape[1]), ".1f", "%")
-        ax.set_xlabel(f"the NT-end's {LEVEL}")
-
-
-def interventions(path: Path, title: str, r: Results) -> None:
-    knocked = r["knock_out"]
-    levels = np.array(list(r["blocking"]))
-    title += f": the rise in KL, from {r['kl']:.2g} nats a token"
-    height = 2 + 0.18 * min(33, len(knocked["heads"]))
-    with plot.page(path, title, (1, 3), (4.6, height)) as ((left, middle, right),):
-        for shift, name, label in ((-0.2, "ends", "its NT-ends"), (0.2, "control", "others at the same distances")):
-            mean, error = np.array([found[name] for found in r["blocking"].values()]).T
-            left.bar(levels + shift, mean, 0.4, yerr=error, label=label)
-        left.set(
-            title="Attention to some tokens is blocked in all layers",
-            xlabel=LEVEL,
-            ylabel="nats a token",
-            xticks=levels,
-        )
-        left.margins(y=0.2)  # room for the legend
-        left.legend()
-
-        by_layer = [found.get("by_layer", {}) for found in r["blocking"].values()]
-        gaps = np.array([[x["difference"][0] for x in layers.values()] for layers in by_layer]).T  # (layers, levels)
-        if gaps.size:
-            colours = plot.centred(gaps)
-            form = ".3f" if colours["vmax"] > 0.01 else ".0e"
-            image = plot.heat_map(middle, gaps, list(by_layer[0]), list(levels), form, **colours)
-            middle.figure.colorbar(image, label="nats a token")
-        middle.set(title="In one layer: NT-ends minus the others", xlabel=LEVEL, ylabel="layer")
-
-        head_map(right, knocked["mean"], knocked["heads"], knocked["after"], ".3f", "nats a token")
-        right.set(title="One head is silenced", xlabel="the level of the boundary just passed")
-
-
-def links(path: Path, title: str, tree: list[Any], tokens: list[str], found: list[tuple[int, int, float]]) -> None:
-    title += ": a string under its most probable tree"
-    title += "\nArrows run from query to key: the strongest links of any head, above its mean at that distance"
-    with plot.page(path, title, (1, 1), (max(9, min(30, 2 + 0.16 * len(tokens))), 3)) as ((ax,),):
-        plot.tree(ax, tree, tokens)
-        for j, i, strength in found:
-            arc = {"arrowstyle": "->", "connectionstyle": f"arc3,rad={-min(0.9, 2 / math.sqrt(j - i))}"}
-            line = {"color": "C3", "alpha": 0.7, "linewidth": 2 * strength / found[0][2]}
-            ax.annotate("", (i, -0.4), (j, -0.4), arrowprops={**arc, **line})
-        inches = ax.figure.get_figheight()  # the tree keeps these, and the arrows get 2 more below it
-        ax.figure.set_figheight(inches + 2)
-        ax.set_ylim(bottom=-0.5 - 2.4 / inches * (ax.get_ylim()[1] + 0.5))
-
-
-# ------------------------------------------------------------------------- implicit.py and robust.py
-
-
-def correlations(path: Path, title: str, matrices: dict[str, Array], groups: dict[str, int]) -> None:
-    """Figure 7, from matrices whose tokens are ordered by group, and each group's size."""
-    sizes = np.array(list(groups.values()))
-    with plot.page(path, f"{title}: the correlation between token embeddings", (1, 2), (5, 4.2)) as axes:
-        for ax, (who, matrix) in zip(axes[0], matrices.items(), strict=True):
-            ax.figure.colorbar(ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1))
-            ax.set_xticks(sizes.cumsum() - sizes / 2 - 0.5, list(groups), rotation=90)
-            ax.set_yticks(sizes.cumsum() - sizes / 2 - 0.5, list(groups))
-            ax.set(title=who, xlabel="tokens, by the bags that they are in")
-
-
-def robustness(path: Path, runs: Sequence[Results], rows: Sequence[str], grid: Array, intervals: Array) -> None:
-    """Figure 8, from accuracies in % and their errors as text, (rows, runs); and the mode switch."""
-    grammars = ", ".join(dict.fromkeys(r["grammar"] for r in runs))
-    title = f"Figure 8: accuracy on {grammars} after training on clean or perturbed strings"
-
-    # Where the runs differ in more than their data, the models get letters.
-    models = list(dict.fromkeys(r.get("model", "") for r in runs))
-    letters = {name: f"{chr(ord('A') + k)}: " if len(models) > 1 else "" for k, name in enumerate(models)}
-    title += "".join(f"\n{letter}{name}" for name, letter in letters.items() if letter)
-    kinds = [letters[r.get("model", "")] + r["perturb"] for r in runs]
-
-    width = 1.05 * len(runs)
-    with plot.page(path, title, (1, 2), (3 + width / 2, 4.5), width_ratios=[width, 3.4]) as ((left, right),):
-        names = [kind + (f"\nγ = {r['gamma']:g}" if r["gamma"] else "") for kind, r in zip(kinds, runs, strict=True)]
-        plot.heat_map(left, grid, rows, names, ".1f", notes="\n" + intervals, vmin=0, vmax=100)
-        left.set_xticks(range(len(names)), names)
-        left.set(title="Accuracy in %, over its 95% interval or ± between seeds", xlabel="training data")
-
-        right.set(title="The mode switch: no prefix, τ = 1", ylabel="share of invalid strings")
-        right.set(xlabel="γ, the share of perturbed training strings", visible=1.0 in runs[0]["accuracy"]["none"])
-        for k, kind in enumerate(dict.fromkeys(kinds) if right.get_visible() else ()):
-            alike = sorted((r for r, other in zip(runs, kinds, strict=True) if other == kind), key=lambda r: r["gamma"])
-            gammas = [r["gamma"] for r in alike]
-            accuracy = np.array([r["accuracy"]["none"][1.0] for r in alike])
-            low, high = np.array([r["accuracy_interval"]["none"][1.0] for r in alike]).T
-            right.errorbar(gammas, 1 - accuracy, np.abs([high - accuracy, accuracy - low]), marker="o", label=kind)
-            right.plot(gammas, [r.get("invalid_in_training", 0) for r in alike], "x:", color=f"C{k}")
-            right.legend(title="× marks the training data", loc="upper left")
