@@ -188,7 +188,8 @@ def test_a_format_4_checkpoint_opens_whole_and_resumes(tmp_path, recwarn):
     old = checkpoint.load(tmp_path)
     rows = judge.log_rows(old, [old.g.encode("3 1 2")])[0]
     assert rows.ravel() == pytest.approx(json.loads((helpers.DATA / "format4.json").read_text()), abs=1e-5)
-    new = train.train(train.Settings(**old.settings | {"out_dir": str(tmp_path), "max_iters": 4}))
+    longer = {"out_dir": str(tmp_path), "max_iters": 4, "overwrite": False}
+    new = train.train(train.Settings(**old.settings | longer))
     assert (old.step, new.step, torch.load(tmp_path / "ckpt.pt")["format"]) == (2, 4, 4)
     assert not [warning for warning in recwarn if "does not compute" in str(warning.message)]
 

@@ -68,7 +68,7 @@ def test_only_seeds_share_a_row(tmp_path, capsys):
 
     capsys.readouterr()
     run(probe, "--ckpt", *folders, *QUICK_PROBE)
-    assert re.search(r"LSTM on demo n_layer=1, 2 seeds +[\d.]+ ± ", capsys.readouterr().out)
+    assert re.search(r"\nLSTM +[\d.]+ ± ", capsys.readouterr().out)
     run(robust, "--ckpt", *folders, "--num_samples", 2, "--temperatures", 1)
     assert re.findall(r": ((?:LSTM|rot).*)", capsys.readouterr().out) == ["LSTM", *labels[1:]]
     run(attention, "--ckpt", *folders[2:], "--num_samples", 4, "--intervene_samples", 0)

@@ -162,7 +162,7 @@ def test_a_model_with_no_twin_and_no_embeddings(tmp_path, capsys, monkeypatch):
     class Loaded(InPlace):
         def __init__(self, config):
             super().__init__(config)
-            self.fixed = torch.nn.Parameter(torch.arange(100.0).sin())  # as if read from a file
+            self.fixed = torch.nn.Parameter(torch.arange(100.0).sin().view(10, 10))  # as if read from a file
 
         def states(self, idx):
             *_, x = super().states(idx)
