@@ -103,15 +103,17 @@ def _measure_ideal(s: Settings, g: cfg.Grammar, perturb: str, gamma: float) -> R
     source = _training_grammar(g, perturb, gamma)
     ideal = checkpoint.Run(g, data.Vocabulary.compact(g), _Ideal(source), {}, 0, [], batch_mb=s.batch_mb)
     prompts, rng = _prefixes(s, g)
-    r = _scores(s, ideal, prompts, rng)
 
     corrupted = prompts["corrupted"]
     rows = exact.next_rows(source, corrupted)  # they stop where a prefix becomes impossible
-    r["impossible_prefixes"] = np.mean([len(found) <= len(x) for found, x in zip(rows, corrupted, strict=True)])
-    if r["impossible_prefixes"]:
-        r["accuracy"]["corrupted"] = dict.fromkeys(s.temperatures, math.nan)
-        r["accuracy_interval"]["corrupted"] = dict.fromkeys(s.temperatures, (math.nan, math.nan))
-    return r
+    impossible = np.mean([len(found) <= len(x) for found, x in zip(rows, corrupted, strict=True)])
+    if impossible:
+        del prompts["corrupted"]
+
+    r = _scores(s, ideal, prompts, rng)
+    r["accuracy"].setdefault("corrupted", dict.fromkeys(s.temperatures, math.nan))
+    r["accuracy_interval"].setdefault("corrupted", dict.fromkeys(s.temperatures, (math.nan, math.nan)))
+    return r | {"impossible_prefixes": impossible}
 
 
 # ----------------------------------------------------------------------------- the ideal predictor
@@ -327,8 +329,7 @@ def _notes(s: Settings, runs: list[Results]) -> str:
         lines.append(f"prefixes have {cut} tokens; {unchanged:.1%} of the corrupted ones came through unchanged")
     for r in runs:
         if share := r.get("impossible_prefixes"):
-            cause = f"{share:.1%} of the corrupted prefixes are impossible in its data"
-            lines.append(f"the {r['model']} ({_data(r)}) has no score at -: {cause}")
+            lines.append(f"no score for the {r['model']} ({_data(r)}): {share:.1%} of corrupted prefixes are impossible")
     models = {
         heading: r["model"] for heading, r in zip(s.ckpt, runs, strict=True) if r.get("model", heading) != heading
     }

@@ -1,0 +1,68 @@
+"""examples/minimal.py stands alone, and measures what the stages do."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+
+import attention
+import cfg
+import checkpoint
+import probe
+import sample
+from examples import minimal
+
+import helpers
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The example's model after a part of its training, so that no figure is near 0 or 100%."""
+    g = cfg.parse(minimal.GRAMMAR)
+    torch.manual_seed(0)
+    gpt = minimal.new_gpt(g)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(minimal, "MAX_ITERS", 200)
+        minimal.train(g, gpt, cfg.random_stream(0, "minimal"))
+    folder = tmp_path_factory.mktemp("minimal")
+    checkpoint.save(helpers.run_of(g, gpt.eval()), folder / "ckpt.pt")
+    return checkpoint.load(folder)
+
+
+def test_accuracy_is_that_of_sample(run):
+    sample.main(["--ckpt", str(run.folder), "--num_samples", "1000"])
+    theirs = json.loads((run.folder / "sample.json").read_text("utf-8"))["accuracy"]["0"]
+    torch.manual_seed(0)
+    error = (2 * theirs * (1 - theirs) / 1000) ** 0.5  # of the difference between two sets of samples
+    assert theirs > 6 * error and minimal.accuracy(run.g, run.gpt) == pytest.approx(theirs, abs=3 * error)
+
+
+def test_ancestors_are_those_of_probe(run):
+    flags = "--layers last --masks diagonal --fit_samples 500 --num_samples 500"
+    probe.main(["--ckpt", str(run.folder), *flags.split()])
+    r = json.loads((run.folder / "probe.json").read_text("utf-8"))
+    theirs = r["model"]["layers"][str(minimal.N_LAYER)]["diagonal"]["ancestor_at_boundary"]
+    strings, trees = cfg.sample_trees(run.g, 1000, 0)
+    ours = minimal.ancestors(run.g, run.gpt, strings, trees.labels(run.g))
+    assert ours == pytest.approx({int(level): x for level, x in theirs.items()}, abs=0.04)
+
+
+def test_attention_to_ends_is_panel_a_of_attention(run):
+    strings, trees = cfg.sample_trees(run.g, 30, 0)
+    labels = trees.labels(run.g)
+    panel = attention.statistics(attention.Settings(), run, strings, labels.split(trees.lengths))["a"]["mean"]
+    ours = minimal.attention_to_ends(run.g, run.gpt, strings, labels)
+    assert list(ours.values()) == pytest.approx(panel[:, 2], abs=1e-6)
+
+
+def test_it_needs_only_cfg_and_model(tmp_path):
+    for name in ("cfg.py", "model.py", "examples/minimal.py"):
+        shutil.copy(helpers.ROOT / name, tmp_path)
+    code = "import minimal; minimal.MAX_ITERS = 2; minimal.NUM_SAMPLES = 100; minimal.main()"
+    done = helpers.script("-E", "-c", code, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"trained .*\d%", done.stdout)) == 6
