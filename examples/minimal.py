@@ -19,23 +19,22 @@ import cfg, model
 
 # ---------------------------------------------------------------------------------- 1. the grammar
 
-# Level 1 is the root, and level 5 the tokens. Each symbol takes one of its rules at random.
+# Level 1 is the root, and level 4 the tokens. Each symbol takes one of its rules at random.
 # The model sees only the tokens: no brackets say where a subtree ends, or what symbol is at its top.
 GRAMMAR = """
-S -> A B | B A | B B A | A A B
-A -> C D | D C
-B -> C C | D D
-C -> E F | F G
-D -> G E | F E
-E -> '3' '1' | '1' '2' '3'
-F -> '3' '2' | '3' '1' '2'
-G -> '3' '2' '1' | '2' '1'
+S -> A B | B C A | C A B | A C B
+A -> D F E | F E D
+B -> E D F | D E F
+C -> E F D | F D E
+D -> '3' '1' | '1' '2' '3'
+E -> '3' '2' | '3' '1' '2'
+F -> '3' '2' '1' | '2' '1'
 """
 
 N_LAYER, N_HEAD, N_EMBD = 3, 4, 48  # GPT-2 small, which the paper takes, has 12, 12 and 768
-MAX_ITERS = 1500
+MAX_ITERS = 2500
 BATCH_SIZE = 16  # strings in a step
-LEARNING_RATE, MUON_RATE = 3e-3, 1e-2
+LEARNING_RATE = 3e-3
 NUM_SAMPLES = 1000  # strings for each measurement
 
 EOS = 0  # cfg.py numbers the tokens from 1. BOS comes after the last of them
@@ -73,12 +72,7 @@ def new_gpt(g: cfg.Grammar) -> model.GPT:
 
 
 def train(g: cfg.Grammar, gpt: model.GPT, rng: np.random.Generator) -> None:
-    # Muon takes the matrices inside the blocks, and learns far sooner than AdamW, which keeps the rest.
-    matrices = [p for p in gpt.transformer.h.parameters() if p.dim() == 2]
-    others = [p for p in gpt.parameters() if not any(p is matrix for matrix in matrices)]
-    muon = torch.optim.Muon(matrices, MUON_RATE, weight_decay=0, momentum=0.9)
-    adamw = torch.optim.AdamW(others, LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0)
-
+    optimizer = torch.optim.AdamW(gpt.parameters(), LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.1, fused=True)
     for step in range(1, MAX_ITERS + 1):
         # Every batch is fresh from the grammar, so there is no data set to overfit.
         strings = cfg.sample(g, BATCH_SIZE, rng)
@@ -88,17 +82,16 @@ def train(g: cfg.Grammar, gpt: model.GPT, rng: np.random.Generator) -> None:
         # Forward and backward.
         logits = gpt(x)  # (B, 1 + T, vocab_size)
         loss = F.cross_entropy(logits.flatten(0, 1), y.flatten(), ignore_index=IGNORE)
-        gpt.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(gpt.parameters(), 1.0)
 
-        # Step. The rates fall to 0 over the last half of the run.
-        for optimizer, rate in ((muon, MUON_RATE), (adamw, LEARNING_RATE)):
-            optimizer.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / MAX_ITERS))
-            optimizer.step()
+        # Step. The rate rises for 50 steps, and falls to 0 over the last half.
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(step / 50, 1, 2 * (1 - step / MAX_ITERS))
+        optimizer.step()
 
         # The grammar knows each string's probability. On average, no model can have a lower loss than that gives.
-        if step % 250 == 0:
+        if step % 500 == 0:
             floor = -cfg.log2p(g, strings).sum() * np.log(2) / int((y != IGNORE).sum())
             print(f"step {step:4}: loss {loss.item():.3f}, and the grammar's own {floor:.3f}")
 
