@@ -1,15 +1,17 @@
 """Speed and peak memory, at the usual size and at ten times it, beside the authors' code and nanoGPT if given.
 
     python bench.py [--authors path/to/PhysicsLM4] [--nanogpt path/to/nanoGPT] [--only check rows]
+    python bench.py --only learn [--nanogpt path/to/nanoGPT]    the time to learn the demo; nanoGPT takes an hour
 
 Every measurement has a process of its own, which our training steps share with nanoGPT's.
 Run it on a quiet machine, under Linux or macOS.
 """
 
 import importlib.util
+import json
 import multiprocessing
+import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -30,7 +32,7 @@ if TYPE_CHECKING or not __package__:
 else:
     from . import cfg, configurator, exact, report
 
-Work = Literal["sample", "labels", "check", "rows", "step", "generate", "data"]
+Work = Literal["sample", "labels", "check", "rows", "step", "generate", "data", "learn"]
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,11 @@ class Settings:
     batch_size: int = 8  # rows in a training step
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the training steps
     device: str = "auto"  # cpu, cuda or mps
+    our_steps: tuple[int, ...] = (200, 300, 400, 600, 800, 1200)  # the runs that `learn` tries, until one reaches 99%
+    their_steps: tuple[int, ...] = (6000, 12_000, 24_000, 48_000)  # and nanoGPT's
 
     def __post_init__(self) -> None:
-        configurator.require(self, "num_samples n_layer n_head n_embd block_size batch_size", 1)
+        configurator.require(self, "num_samples n_layer n_head n_embd block_size batch_size our_steps their_steps", 1)
 
 
 VARIANTS = ["abs", "rel", "rot", "pos", "uni"]
@@ -60,6 +64,17 @@ def timed(work: Callable[[], Any]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def _stage(name: str) -> list[str]:
+    """Python's arguments for one of our scripts, in a checkout or installed."""
+    return ["-m", f"{__package__}.{name}"] if __package__ else [str(Path(__file__).resolve().with_name(f"{name}.py"))]
+
+
+def _run(*words: object, **options: Any) -> None:
+    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, check=False, **options)
+    if done.returncode:
+        raise configurator.Mistake(f"{words[0]} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
 
 
 def peer(checkout: str, file: str) -> Any:
@@ -94,18 +109,7 @@ def grammar_work(s: Settings, work: str, n: int) -> Timing:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.writelines(g.decode(string) + "\n" for strings in chunks for string in strings)
         file.flush()
-        command = [
-            sys.executable,
-            *(["-m", f"{__package__}.cfg"] if __package__ else [cfg.__file__]),
-            "check",
-            "--grammar",
-            s.grammar,
-            "--input",
-            file.name,
-        ]
-        return timed(
-            lambda: subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
-        ), n
+        return timed(lambda: _run(*_stage("cfg"), "check", "--grammar", s.grammar, "--input", file.name)), n
 
 
 def authors_work(s: Settings, work: str) -> Timing:
@@ -209,6 +213,63 @@ def _steps_in_turn(s: Settings, variant: str, n: int) -> tuple[float, float]:
     return our_rate, their_rate
 
 
+# ----------------------------------------------------------------------------------- time to learn
+
+# nanoGPT has the demo's shape, and a context that holds its longest string. docs/performance.md says how it was tuned.
+_THEIR_FLAGS = """--n_layer=4 --n_head=4 --n_embd=64 --block_size=72 --batch_size=12 --gradient_accumulation_steps=1
+--learning_rate=3e-3 --min_lr=0.0 --warmup_iters=100 --beta2=0.98 --weight_decay=0.01 --eval_iters=1 --log_interval=1000
+--device=cpu --dtype=float32 --compile=False""".split()
+
+
+def _cpu_seconds(*words: object, cwd: str | None = None) -> float:
+    """What a whole Python command takes, on one thread."""
+    before = os.times()
+    _run(*words, cwd=cwd, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
+def _train_ours(s: Settings, steps: int, folder: Path) -> float:
+    config = Path(__file__).with_name("config") / "demo_fast.py"
+    flags = f"--max_iters {steps} --eval_interval {steps} --eval_samples 0 --device cpu --dtype float32".split()
+    return _cpu_seconds(*_stage("train"), config, *flags, "--out_dir", folder / "run")
+
+
+def _train_theirs(s: Settings, steps: int, folder: Path) -> float:
+    """nanoGPT's own train.py, on more strings than it has time to read. Making them is not timed."""
+    _run(*_stage("cfg"), "prepare", "--grammar", "demo", "--num_samples", 20 * steps, "--out_dir", folder / "data")
+    flags = [f"--{key}={steps}" for key in ("max_iters", "lr_decay_iters", "eval_interval")]
+    flags += [f"--dataset={folder / 'data'}", f"--out_dir={folder}"]
+    seconds = _cpu_seconds("train.py", *_THEIR_FLAGS, *flags, cwd=s.nanogpt)
+    _run(*_stage("train"), "--init_from", folder, "--max_iters", 0, "--out_dir", folder / "run")
+    return seconds
+
+
+def _time_to_learn(s: Settings) -> str:
+    """Ever longer runs on the demo, each from scratch with a whole schedule, and each judged on 2,000 samples."""
+    learners = {"nanoCFG": (_train_ours, s.our_steps)}
+    if s.nanogpt:
+        learners["nanoGPT"] = (_train_theirs, s.their_steps)
+
+    rows: list[list[Any]] = [["time to learn the demo", "steps", "CPU seconds", "valid samples, %", "first to reach"]]
+    for name, (learn, lengths) in learners.items():
+        goals = [95, 99]
+        for steps in tqdm(sorted(lengths), desc=name, leave=False, disable=None):
+            with tempfile.TemporaryDirectory() as folder:
+                seconds = learn(s, steps, Path(folder))
+                _run(*_stage("sample"), "--ckpt", Path(folder, "run"), "--num_samples", 2000, "--cuts", 0)
+                valid = 100 * json.loads(Path(folder, "run", "sample.json").read_bytes())["accuracy"]["0"]
+            reached = [goal for goal in goals if valid >= goal]
+            rows.append([name, steps, f"{seconds:.0f}", f"{valid:.2f}", ", ".join(f"{goal}%" for goal in reached)])
+            goals = goals[len(reached) :]
+            if not goals:
+                break
+    return report.table(rows)
+
+
+# --------------------------------------------------------------------------------------- the table
+
+
 class Result(NamedTuple):
     seconds: float
     rate: float
@@ -216,6 +277,8 @@ class Result(NamedTuple):
 
 
 def with_memory(job: Callable[..., Timing], *arguments: Any) -> Result:
+    import resource  # late: Windows lacks it
+
     sys.stdout = sys.stderr  # peers print as they please
     seconds, units = job(*arguments)
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
@@ -263,9 +326,12 @@ def bench(s: Settings) -> None:
         if work == "data":
             found = apart(model_work, s, work, "rot", 100)
             rows.append(["waiting for data", f"{1 / found.rate:.1%} of a step", "", f"{found.megabytes:.0f}", "", ""])
-        else:
+        elif work != "learn":
             rows += compared(s, work)
-    print(report.table(rows))
+    if rows[1:]:
+        print(report.table(rows))
+    if "learn" in s.only:
+        print(_time_to_learn(s))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

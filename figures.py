@@ -197,7 +197,8 @@ def sweep(path: Path, title: str, runs: Sequence[Any], panels: dict[str, Sequenc
                 along = sorted((j for j, group in enumerate(cells) if group[:2] == kind), key=xs.__getitem__)
                 points = [spread([values[i].get(line, math.nan) for i in cells[j].members]) for j in along]
                 label = ", ".join(filter(None, [names[k] if len(kinds) > 1 else "", line]))
-                style = {"label": label, "color": f"C{colour}", "linestyle": ("-", "--", ":", "-.")[k % 4]}
+                hue = "black" if line == "all tokens" else f"C{colour}"
+                style = {"label": label, "color": hue, "linestyle": ("-", "--", ":", "-.")[k % 4]}
                 report.curve(ax, [xs[j] for j in along], *zip(*points, strict=True), **style)
             ax.set(xlabel=axis, ylabel=unit)
             _sweep_axis(ax, sorted(set(xs)))

@@ -158,13 +158,13 @@ def page(path: Path, title: str, grid: tuple[int, int], size: tuple[float, float
     with matplotlib.rc_context(_STYLE):
         width = max(3.3, size[0] * grid[1])
         lines = [part for line in title.splitlines() for part in textwrap.wrap(line, int(14.5 * width))]
-        figure = Figure(figsize=(width, size[1] * grid[0] + 0.2 * len(lines)), layout="constrained")
+        figure = Figure(figsize=(width, size[1] * grid[0] + 0.2 * len(lines)), dpi=150, layout="constrained")
         figure.suptitle("\n".join(lines), fontsize=9)
         yield figure.subplots(*grid, squeeze=False, **options)
         path.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            figure.savefig(path, dpi=150)
+            figure.savefig(path)
 
     # Pass matplotlib's warnings on, but those for missing glyphs as one.
     missing = set()
@@ -236,7 +236,7 @@ def heat_map(
     """A labelled grid. With a `form`, each cell shows its value, then its text in `notes`, or × if it is empty."""
     notes = options.pop("notes", np.full(values.shape, ""))
     image = ax.imshow(values, aspect="auto", interpolation="nearest", **options)
-    for labels, place, room in ((rows, ax.set_yticks, 33), (columns, ax.set_xticks, 13 if len(columns) < 100 else 7)):
+    for labels, place, room in ((rows, ax.set_yticks, 33), (columns, ax.set_xticks, 13 if len(columns) < 40 else 7)):
         every = 1 + len(labels) // room
         place(range(0, len(labels), every), [str(label) for label in labels[::every]])
     for (i, j), value in np.ndenumerate(values) if form else ():

@@ -16,23 +16,16 @@ install() {
 case "${1:-demo}" in
 demo)
     install requirements.txt
+    printf '\n== Train a small GPT on strings of the grammar "demo"\n'
     python train.py
-    for stage in sample probe attention robust; do
-        python $stage.py --ckpt out/demo
-    done
-    python - <<'PY'
-import json
-
-sample, probe, attention, robust = (json.load(open(f"out/demo/{stage}.json", encoding="utf-8")) for stage in ("sample", "probe", "attention", "robust"))
-worst = {who: min(probe[who]["layers"][str(probe["layer"])]["full"]["ancestor"].values()) for who in ("model", "untrained")}
-claims = ", ".join(f"({k}) {attention['verdicts'][k]}" for k in "abc")
-print(f"""What the demo found:
-  {sample["accuracy"]["0"]:.1%} of its samples are valid, at a KL of {sample["kl"]:.4f} nats a token.
-  A linear probe reads at least {worst["model"]:.1%} of ancestors at every level ({worst["untrained"]:.1%} untrained).
-  The paper's three claims on attention: {claims}.
-  It completes {robust["accuracy"]["corrupted"]["0.1"]:.1%} of corrupted prefixes at temperature 0.1.
-The figures are out/demo/*.png.""")
-PY
+    printf '\n== Are its samples valid, and its probabilities right?\n'
+    python sample.py --ckpt out/demo
+    printf '\n== Can the tree be read from its hidden states?\n'
+    python probe.py --ckpt out/demo
+    printf '\n== Does its attention follow the tree?\n'
+    python attention.py --ckpt out/demo
+    printf '\n== Can it complete a prefix that has errors?\n'
+    python robust.py --ckpt out/demo
     ;;
 paper)
     install requirements.txt
@@ -52,7 +45,7 @@ test)
     ruff check .
     ruff format --check .
     mypy ./*.py examples/*.py
-    pytest "${@:2}"
+    OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist worksteal "${@:2}"
     ;;
 *)
     echo "usage: bash run.sh [paper | depth | test]" >&2

@@ -299,7 +299,7 @@ def _draw_scorecard(path: Path, title: str, r: Results) -> None:
             ax.set(xlabel="position", ylabel="KL, nats a token")
             ax = next(axes)
             ax.bar(list(kl), [x["mean"] for x in kl.values()], yerr=[x["error"] for x in kl.values()])
-            ax.set(xlabel="level of the boundary just passed", ylabel="KL, nats a token")
+            ax.set(xlabel="boundary just passed", ylabel="KL, nats a token")
 
 
 def _draw_marginals(path: Path, title: str, m: Results) -> None:
@@ -364,7 +364,7 @@ def _draw_snapshots(path: Path, title: str, snapshots: list[Results]) -> None:
         low, high = 100 * np.array([x["accuracy_interval"][0] for x in snapshots]).T
         report.curve(right, tokens, [100 * x["accuracy"][0] for x in snapshots], color="black")
         right.fill_between(tokens, low, high, color="black", alpha=0.2, linewidth=0)
-        right.set_ylabel("valid samples, %")
+        right.set(ylabel="valid samples, %", ylim=(-3, 103))
         report.token_axis(left)
         report.token_axis(right)
         report.legend(left)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-import cfg, checkpoint, configurator, exact, families, judge, measures, plot, report, train
+import cfg, checkpoint, configurator, exact, families, judge, measures, report, train
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Settings:
     sizes: tuple[int, ...] = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)  # training strings
     out_dir: str = "out/rhm"  # for the runs and the figure
     seed: int = 0  # for the grammar and the runs
+    figures: report.Format = "png"  # the format of the figure
 
 
 def ideal_loss(g: cfg.Grammar, strings: list[np.ndarray], window: int) -> tuple[float, float]:
@@ -79,14 +80,14 @@ def sweep(s: Settings) -> None:
     print(report.table([["predictor", "loss on the last token, nats"], *rows]))
     report.write_json(folder / "curve.json", s, {"ideal": ideal, "held_out": losses})
     title = f"Random Hierarchy Model: v = {s.symbols}, m = {s.rules}, s = {s.rule_length}, L = {s.levels}"
-    with plot.page(folder / "curve.png", title, (1, 1), (6.5, 4)) as ((ax,),):
+    with report.page(folder / f"curve.{s.figures}", title, (1, 1), (4.4, 2.8)) as ((ax,),):
         mean, error = np.array(list(losses.values())).T
-        ax.errorbar(list(losses), mean, error, marker="o", color="black", label="the model, on held-out strings")
+        ax.errorbar(list(losses), mean, error, marker="o", color="black", label="the model, held out")
         for level, (window, (loss, _)) in enumerate(ideal.items()):
-            ax.axhline(loss, color=f"C{level}", linestyle="--", label=f"ideal, from the {window} tokens before it")
-        plot.log_scale(ax, "x")
+            ax.axhline(loss, color=f"C{level}", linestyle="--", label=f"ideal, from {window} tokens")
+        report.log_scale(ax, "x")
         ax.set(xlabel="training strings", ylabel="loss on the last token, nats", ylim=(0, None))
-        ax.legend()
+        report.legend(ax)
 
 
 if __name__ == "__main__":

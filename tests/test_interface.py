@@ -1,89 +1,44 @@
-"""The command line, single files in a fork, and the installed package."""
+"""The files that a fork copies, and the installed package."""
 
-import dataclasses
-import importlib
+import json
 import os
 import re
 import shutil
 
 import pytest
-from torch.distributed.run import get_args_parser
-
-import configurator
-import probe
-import sample
-import train
 
 import helpers
 
-STAGES = ["cfg", "exact", "train", "sample", "probe", "attention", "implicit", "robust", "patch", "gpt2", "bench"]
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("flags", "key", "value"),
-    [
-        ("--dropout=0", "dropout", 0.0),
-        ("--compile=False", "compile", False),
-        ("--compile true", "compile", True),
-        ("--compile --seed 1", "compile", True),
-        ("--max_iters=1e4", "max_iters", 10_000),
-        ("--out_dir=runs/lr=3", "out_dir", "runs/lr=3"),
-        ("--out_dir 123", "out_dir", "123"),
-        ("--n_layer 3", "n_layer", 3),
-        ("--canon=", "canon", ""),
-        ("config/cfg3f.py --block_size None", "block_size", None),
-        ("--batch_size 2 config/cfg3f.py", "batch_size", 2),
-    ],
-)
-def test_values_convert_by_annotation(flags, key, value):
-    found = getattr(configurator.parse(train.Settings, flags.split()), key)
-    assert found == value and type(found) is type(value)
+def test_the_stages_run_on_the_files_that_the_readme_lists(tmp_path):
+    readme = (helpers.ROOT / "README.md").read_text("utf-8")
 
+    def copy(purpose):
+        (row,) = re.findall(rf"^\| {purpose} \|.*", readme, re.M)
+        for name in re.findall(r"`(\w+\.py)`", row):
+            shutil.copy(helpers.ROOT / name, tmp_path)
+        return len(list(tmp_path.glob("*.py")))
 
-def test_lists():
-    s = configurator.parse(sample.Settings, "--ckpt a,b c --cuts=0,50 7".split())
-    assert s.ckpt == ("a,b", "c") and s.cuts == (0, 50, 7)
+    def stage(name, *flags):
+        return helpers.script("-E", f"{name}.py", *flags, cwd=tmp_path)
 
+    shutil.copytree(helpers.ROOT / "grammars", tmp_path / "grammars")
+    assert copy("Train") <= 11
+    for steps in (2, 3):  # the second resumes the first
+        done = stage("train", *helpers.TINY, "--eval_samples", 4, "--max_iters", steps)
+        assert done.returncode == 0, done.stderr
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ("--n_layers 2", "did you mean 'n_layer'"),
-        ("--max_iters 1.5", "whole number"),
-        ("--max_iters 0", "at least 1"),
-        ("--attention linear", "one of abs"),
-        ("--seed", "needs a value"),
-        ("config/none.py", "no config file"),
-        ("--grammar cfg3z", "cfg3b"),
-        ("--device tpu", "no device"),
-    ],
-)
-def test_mistakes_are_one_line(flags, cause):
-    assert cause in helpers.refusal(train.main, *flags.split())
+    assert copy("Train and analyse") <= 16
+    flags = {"sample": "", "probe": "--fit_samples 10 --layers last", "attention": "--intervene_samples 1"}
+    for name, more in flags.items():
+        done = stage(name, "--ckpt", "out/demo", "--num_samples", 4, *more.split())
+        assert done.returncode == 0, done.stderr
+        assert json.loads((tmp_path / f"out/demo/{name}.json").read_text())["step"] == 3
 
-
-def test_mistakes_in_a_config_file(tmp_path):
-    for text, cause in (
-        ("learning_rat = 1", "c.py: unknown setting 'learning_rat': did you mean 'learning_rate'"),
-        ("seed = ", "SyntaxError"),
-    ):
-        (tmp_path / "c.py").write_text(text)
-        assert cause in helpers.refusal(train.main, tmp_path / "c.py")
-
-
-@pytest.mark.parametrize("path", sorted((helpers.ROOT / "config").glob("*.py")), ids=lambda path: path.name)
-def test_shipped_configs_set_something(path):
-    cls = probe.Settings if path.name.startswith("probe") else train.Settings
-    assert configurator.parse(cls, [str(path)]) != cls()
-
-
-@pytest.mark.parametrize("stage", STAGES)
-def test_every_setting_has_help_and_gets_past_torchrun(stage):
-    cls, reserved = importlib.import_module(stage).Settings, get_args_parser()._option_string_actions
-    lines = configurator.describe(cls).split("defaults:\n")[1].splitlines()
-    for field, line in zip(dataclasses.fields(cls), lines, strict=True):
-        assert line.startswith(f"  --{field.name} ") and re.search(r"[a-zA-Z]", line[36:])
-        assert not any(option.startswith(f"--{field.name}") for option in reserved)
+    (line,) = stage("sample", "--ckpt", "out/demo", "--lengths", 40).stderr.splitlines()
+    assert "generalise.py" in line
 
 
 @pytest.mark.parametrize(

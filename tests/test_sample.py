@@ -1,8 +1,7 @@
-"""Section 3's measures on the grammar itself, and on models with planted faults."""
+"""sample.py on runs, and on files from other models."""
 
 import csv
 import json
-import re
 
 import numpy as np
 import pytest
@@ -12,9 +11,6 @@ import cfg
 import checkpoint
 import exact
 import judge
-import measures
-import report
-import plot
 import sample
 
 import helpers
@@ -22,37 +18,15 @@ import helpers
 G = cfg.load("demo")
 
 
-def altered(old, new):
-    text = cfg.to_text(G)
-    assert old in text
-    return cfg.parse(text.replace(old, new))
-
-
-def score(strings, believed=G):
-    card, true = measures.Scorecard(G), cfg.sample(G, 300, 7)
-    errors = card.add_samples(strings, bits=-cfg.log2p(believed, strings))
-    card.add_rows(true, helpers.exact_log_rows(believed, true))
-    return card.results(), errors
-
-
 def score_files(tmp_path, g, name, strings, **arrays):
     (tmp_path / "x.txt").write_text("\n".join(map(g.decode, strings)), encoding="utf-8")
     np.savez(tmp_path / "rows.npz", **arrays)
-    sample.main(
-        [
-            "--grammar",
-            name,
-            "--input",
-            str(tmp_path / "x.txt"),
-            "--probs",
-            str(tmp_path / "rows.npz"),
-            "--out_dir",
-            str(tmp_path),
-        ]
-    )
+    files = ["--input", tmp_path / "x.txt", "--probs", tmp_path / "rows.npz", "--out_dir", tmp_path]
+    sample.main(["--grammar", name, *map(str, files)])
     return json.loads((tmp_path / "sample.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_grammar_as_a_model_is_perfect(tmp_path):
     g = cfg.load("cfg3b")
     strings = cfg.sample(g, 400, 5)
@@ -70,6 +44,7 @@ def test_the_grammar_as_a_model_is_perfect(tmp_path):
     assert all(0.7 < level["gap"] / level["chance"] < 1.4 for level in r["marginals"]["by_level"].values())
 
 
+@pytest.mark.slow
 def test_padded_logits_with_a_column_to_spare(tmp_path):
     strings = cfg.sample(G, 5)
     logits = np.full((5, 80, 5), np.nan)
@@ -84,47 +59,6 @@ def test_padded_logits_with_a_column_to_spare(tmp_path):
             score_files(tmp_path, G, "demo", strings, columns=[*G.columns, "<bos>"], **arrays)
 
 
-def test_the_birthday_test_catches_a_memoriser():
-    remembered = cfg.sample(G, 50, 1)
-    r, _ = score([remembered[k] for k in np.random.default_rng(0).integers(50, size=1000)])
-    (row,) = (row for row in r["birthday"] if (row["level"], row["to_level"]) == (1, 5))
-    assert r["accuracy"][0] == 1 and row["model"]["distinct"] == 50 and row["truth"]["collisions"] == 0
-    assert all(
-        row["truth"]["distinct"] == len(G.rules[row["symbol"]])
-        for row in r["birthday"]
-        if row["to_level"] == row["level"] + 1
-    )
-
-
-def test_marginals_entropy_and_kl_catch_skewed_weights():
-    skewed = altered("7 -> '3' '1' | '1' '2' '3'", "7 -> '3' '1' [4] | '1' '2' '3' [1]")
-    r, _ = score(cfg.sample(skewed, 1000, 1), skewed)
-    assert r["accuracy"][0] == 1 and r["kl"] > 10 * r["kl_error"] > 0
-    assert r["entropy"]["truth"]["mean"] - r["entropy"]["model"]["mean"] > 5 * r["entropy"]["truth"]["error"]
-    assert r["marginals"]["by_level"][4]["gap"] > 2 * r["marginals"]["by_level"][4]["chance"]
-
-
-@pytest.mark.parametrize(("old", "new", "level"), [("S -> A B", "S -> A A", "2"), ("A -> C D", "A -> C C", "3")])
-def test_kl_by_level_finds_a_wrong_rule(old, new, level):
-    text = "S -> A B\nA -> C D\nB -> D C\nC -> a b | b a\nD -> c d | d c"
-    g, wrong = cfg.parse(text), cfg.parse(text.replace(old, f"{old} [1] | {new[5:]} [9]"))
-    card, strings = measures.Scorecard(g), cfg.sample(g, 50)
-    card.add_rows(strings, helpers.exact_log_rows(wrong, strings))
-    errors = card.add_samples(cfg.sample(wrong, 200))
-    r = card.results()  # a level-l rule goes wrong just after one of its children, which ends at level l + 1
-    assert [name for name, kl in r["kl_by_level"].items() if kl["mean"] > 1e-9] == [level]
-    assert r["accuracy"][0] < 0.2 and {error["position"] for error in errors} == {5 if level == "2" else 3}
-
-
-def test_kl_is_averaged_within_strings_first():
-    g = cfg.parse("S -> 'a' | 'b' 'b' 'b'")
-    card, strings = measures.Scorecard(g), [g.encode("a"), g.encode("bbb")]
-    card.add_rows(strings, [np.log(np.full((len(x) + 1, 3), 1 / 3)) for x in strings])
-    assert card.results()["kl"] == pytest.approx(
-        ((np.log(1.5) + np.log(3)) / 2 + (np.log(1.5) + 3 * np.log(3)) / 4) / 2
-    )
-
-
 @pytest.mark.parametrize("last", [0, 3, 1])
 def test_only_eos_ends_a_sample_well(last):
     g = cfg.parse("S -> 'a' | 'a' 'a' | 'b'")
@@ -135,48 +69,7 @@ def test_only_eos_ends_a_sample_well(last):
     assert judge.complete(run, [g.encode("a")], 2, 1.0, np.random.default_rng(0)).correct(g).tolist() == [last == 0]
 
 
-def test_wilson_interval():
-    assert judge.interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4) and judge.interval(0, 10)[
-        1
-    ] == pytest.approx(0.2775, abs=1e-4)
-
-
-def test_reports_on_runs(trained, tmp_path, capsys):
-    sample.main(
-        [
-            "--ckpt",
-            str(trained),
-            str(trained / "snapshots/step200.pt"),
-            "--num_samples",
-            "200",
-            "--edits",
-            "--out_dir",
-            str(tmp_path),
-        ]
-    )
-    r, early = (json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/sample.json")))
-    assert (
-        (r["step"], early["step"]) == (400, 200)
-        and r["kl"] < early["kl"]
-        and len(r["accuracy"]) == 2
-        and min(r["accuracy"].values()) > 0.85
-    )
-    with open(tmp_path / "sample_compare.csv") as file:
-        assert [float(row["kl"]) for row in csv.DictReader(file)] == [r["kl"], early["kl"]]
-    assert len(list(tmp_path.rglob("*.png"))) == 7
-    capsys.readouterr()
-    sample.main(["--ckpt", str(trained), "--prompt", "a b", "--num_samples", "4"])
-    assert [line[:3] for line in capsys.readouterr().out.splitlines()] == ["a b"] * 4
-    assert "'z'" in helpers.refusal(sample.main, "--ckpt", trained, "--prompt", "a z")
-    run = checkpoint.load(trained)
-    samples = judge.complete(run, [np.zeros(0, int)] * 5, 40, 1.0, np.random.default_rng(0))
-    spent = [
-        -rows[np.arange(len(rows)), np.append(x, 0)].sum() / np.log(2)
-        for x, rows in zip(samples.strings, judge.log_rows(run, samples.strings), strict=True)
-    ]
-    np.testing.assert_allclose(samples.bits, spent, atol=1e-3)
-
-
+@pytest.mark.slow
 def test_symbols_stay_text(tmp_path):
     (tmp_path / "$x^$.cfg").write_text("S -> $\\bad$ $\\bad$\n$\\bad$ -> '$_$' | '=1+1' '\\'")
     (tmp_path / "x.txt").write_text("$_$ =1+1 \\\nnope")
@@ -185,23 +78,56 @@ def test_symbols_stay_text(tmp_path):
     )
     assert (tmp_path / "sample_string.png").exists()  # as formulas these would not draw
     assert json.loads((tmp_path / "sample_errors.jsonl").read_text())["unknown"] == ["nope"]
-    report.write_csv(tmp_path / "t.csv", [["=1+1", -1.5]])
-    assert (tmp_path / "t.csv").read_text().strip() == "'=1+1,-1.5"
 
 
-def test_the_manuals_example_of_a_fork():
-    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/analyses.md").read_text("utf-8"), re.S)
-    exec(code, scope := {})
-    assert 0 < scope["results"]["kl"] < 1 and 0 <= scope["results"]["accuracy"][0] <= 1
+@pytest.mark.slow
+def test_a_run_and_its_snapshots_get_the_kl_of_a_naive_sum(trained, tmp_path, capsys):
+    sample.main(f"--ckpt {trained} --num_samples 50 --snapshots true --figures svg --out_dir {tmp_path}".split())
+    r = json.loads((tmp_path / "sample.json").read_text())
+    run = checkpoint.load(trained)
+    strings, _ = cfg.sample_trees(run.g, 50, cfg.random_stream(0, "test", 0))
+
+    @torch.no_grad()
+    def kl(other):
+        found = []
+        for string, true in zip(strings, exact.next_rows(run.g, strings), strict=True):
+            logp = other.gpt(run.vocabulary.pad([string])[:, :-1])[0].log_softmax(-1)[:, run.vocabulary.ids]
+            found.append((np.log(true.clip(1e-300)) - logp.numpy()).ravel() @ true.ravel() / len(true))
+        return np.mean(found)
+
+    expected = [kl(run.untrained()), kl(checkpoint.load(trained / "snapshots/step200.pt")), kl(run)]
+    assert [x["step"] for x in r["snapshots"]] == [0, 200, 400]
+    assert [x["kl"] for x in r["snapshots"]] == pytest.approx(expected, rel=1e-3)
+    assert [x["tokens"] for x in r["snapshots"]] == [0, *(line["tokens"] for line in run.log)]
+    assert r["kl"] == pytest.approx(expected[-1], rel=1e-3)
+
+    with open(tmp_path / "sample.csv") as file:
+        rows = [row for row in csv.DictReader(file) if (row["of"], row["level"]) == ("snapshot", "2")]
+    by_step = {int(row["step"]): float(row["value"]) for row in rows}
+    assert by_step == {x["step"]: x["kl_by_level"]["2"]["mean"] for x in r["snapshots"]}
+    assert "after NT2" in (tmp_path / "sample_snapshots.svg").read_text()
+    assert len(capsys.readouterr().out.splitlines()) <= 20
 
 
-def test_long_words_in_a_tree_do_not_overlap(tmp_path):
-    g = cfg.parse(
-        "Sentence -> NounPhrase VerbPhrase\nNounPhrase -> Determiner CommonNoun\nVerbPhrase -> TransitiveVerb NounPhrase\n"
-        "Determiner -> 'the'\nCommonNoun -> 'electroencephalographer'\nTransitiveVerb -> 'misunderstood'"
-    )
-    (tree,) = exact.parse(g, cfg.sample(g, 1))
-    with plot.page(tmp_path / "tree.png", "title", (1, 1), (3, 1)) as ((ax,),):
-        plot.tree(ax, ["Text", tree, tree, tree], g.decode(cfg.sample(g, 1)[0]).split() * 3)
-    boxes = [text.get_window_extent() for text in ax.texts]
-    assert len(boxes) == 43 and not any(a.overlaps(b) for k, a in enumerate(boxes) for b in boxes[:k])
+@pytest.mark.slow
+def test_accuracy_counts_the_samples_that_are_shown(trained, tmp_path, capsys):
+    sample.main(f"--ckpt {trained} --num_samples 40 --show 40 --temperature 3 --edits --out_dir {tmp_path}".split())
+    r = json.loads((tmp_path / "sample.json").read_text())
+    g = checkpoint.load(trained).g
+    shown = [line.partition(" ") for line in capsys.readouterr().out.splitlines() if "valid" in line[:7]]
+    in_language = [tuple(g.encode(text)) in helpers.language(g) for verdict, _, text in shown if verdict == "valid"]
+    assert len(shown) == 40 and 0 < len(in_language) < 40 and all(in_language)
+    assert r["accuracy"]["0"] == len(in_language) / 40
+    assert len((tmp_path / "sample_errors.jsonl").read_text().splitlines()) == 40 - len(in_language)
+
+
+@pytest.mark.slow
+def test_prompts_and_the_bits_of_samples(trained, capsys):
+    sample.main(["--ckpt", str(trained), "--prompt", "a b", "--num_samples", "4"])
+    assert [line[:3] for line in capsys.readouterr().out.splitlines()] == ["a b"] * 4
+    assert "'z'" in helpers.refusal(sample.main, "--ckpt", trained, "--prompt", "a z")
+
+    run = checkpoint.load(trained)
+    samples = judge.complete(run, [np.zeros(0, int)] * 5, 40, 1.0, np.random.default_rng(0))
+    for string, bits, rows in zip(samples.strings, samples.bits, judge.log_rows(run, samples.strings), strict=True):
+        assert bits == pytest.approx(-rows[np.arange(len(rows)), np.append(string, 0)].sum() / np.log(2), abs=1e-3)

@@ -1,0 +1,57 @@
+"""Comparing runs: a sweep of two widths by two seeds."""
+
+import csv
+import json
+import statistics
+
+import pytest
+
+import checkpoint
+import figures
+import report
+import sample
+
+import helpers
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    top = tmp_path_factory.mktemp("sweep")
+    for width in (32, 16):
+        for seed in (0, 1):
+            helpers.fit(top / f"{width}_{seed}", "--n_embd", width, "--seed", seed, "--max_iters", 1)
+    return [top / name for name in ("32_0", "16_0", "32_1", "16_1")]
+
+
+def test_the_one_number_that_differs_is_the_axis(folders):
+    runs = [checkpoint.load(folder) for folder in folders]
+    assert [group.members for group in figures.groups(runs)] == [[0, 2], [1, 3]]
+    assert figures.labels(figures.groups(runs)) == ["rot n_embd=32", "rot n_embd=16"]
+    assert figures.swept(runs) == ("width", [32, 16])
+    runs[1].settings["learning_rate"] = 1.0
+    assert figures.swept(runs) is None
+
+
+def test_curves_and_tables_hold_the_mean_and_spread_of_seeds(folders, tmp_path, monkeypatch):
+    drawn = {}
+    curve = report.curve
+
+    def noted(ax, *values, **style):
+        drawn[style["label"]] = values
+        curve(ax, *values, **style)
+
+    monkeypatch.setattr(report, "curve", noted)
+    monkeypatch.setattr(sample, "_draw", lambda *_: None)
+    sample.main(["--ckpt", *map(str, folders), "--num_samples", "5", "--out_dir", str(tmp_path)])
+    kl = [json.loads(path.read_text())["kl"] for path in sorted(tmp_path.glob("*/sample.json"))]
+    widths, means, spreads = drawn["all tokens"]
+    assert widths == [16, 32]
+    assert means == pytest.approx([statistics.mean(kl[1::2]), statistics.mean(kl[::2])])
+    assert spreads == pytest.approx([statistics.stdev(kl[1::2]), statistics.stdev(kl[::2])])
+
+    with open(tmp_path / "sample_runs.csv") as file:
+        rows = [row for row in csv.DictReader(file) if (row["measure"], row["level"]) == ("kl", "all")]
+    found = {f"{row['n_embd']}_{row['seed']}": float(row["value"]) for row in rows}
+    assert found == {folder.name: value for folder, value in zip(folders, kl, strict=True)}
