@@ -37,7 +37,7 @@ once() {
     mv "$table.partial" "$table"
 }
 
-# Figures 3 to 6 and the interventions. Training needs no `once`: it resumes, or says that it is finished.
+# Generation, probes and attention. Training needs no `once`: it resumes, or says that it is finished.
 all=()
 for seed in $seeds; do
     for grammar in $grammars; do
@@ -60,12 +60,12 @@ once layers $probe --ckpt $deep --layers all --masks full --snapshots true --out
 once probe_pretrained python probe.py --ckpt pretrained/cfg3b --out_dir $out/pretrained
 once attention_pretrained python attention.py --ckpt pretrained/cfg3b --out_dir $out/pretrained
 
-# Figure 7, with the authors' bags.
+# Embeddings, with the authors' bags.
 $train $implicit --bags drawn --out_dir $out/implicit_drawn
 $train $implicit --bags disjoint --bag_weights linear --out_dir $out/implicit_linear
 once implicit_bags python implicit.py --ckpt $out/implicit_drawn $out/implicit_linear
 
-# Figure 8.
+# Robustness.
 runs=("$out/robust_clean")
 $train $robust --gamma 0 --out_dir $out/robust_clean
 for kind in terminal random_nt fixed_nt; do
@@ -76,7 +76,7 @@ for kind in terminal random_nt fixed_nt; do
 done
 once robust python robust.py --ckpt "${runs[@]}"
 
-# Figure 2a.
+# A treebank grammar.
 if [ -n "${TREES:-}" ]; then
     once english python cfg.py induce --input "$TREES"/*.ptb
     python train.py config/treebank.py --grammar $out/tables/english.txt --out_dir $out/english

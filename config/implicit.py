@@ -1,4 +1,4 @@
-# Figure 7 at the paper's scale: 3 terminals and 300 tokens. For the authors' bags, add --bags drawn or disjoint.
+# Bags in the embeddings, at the paper's scale: 3 terminals and 300 tokens. For the authors' bags, add --bags drawn or disjoint.
 extends = "cfg3f.py"
 out_dir = "out/implicit"
 bags = "overlap"

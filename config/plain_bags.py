@@ -1,4 +1,4 @@
-# pretrained/plain_bags: Figure 7 on cfg3b, with the authors' overlapping bags. Exact targets would show the model
+# pretrained/plain_bags: bags on cfg3b, with the authors' overlapping bags. Exact targets would show the model
 # which tokens share a bag, so it learns from sampled tokens, with its output layer untied.
 extends = "plain.py"
 out_dir = "out/plain_bags"

@@ -1,4 +1,4 @@
-# One column of Figure 8 in two minutes on a CPU. Give each --perturb and --gamma its own --out_dir.
+# One run for robustness, in two minutes on a CPU. Give each --perturb and --gamma its own --out_dir.
 extends = "canon.py"
 out_dir = "out/robust_cpu"
 perturb = "terminal"

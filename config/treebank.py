@@ -1,4 +1,4 @@
-# Figure 2a: about 100k parameters on a grammar from `python cfg.py induce --input TREES > english.cfg`.
+# A treebank grammar: about 100k parameters on a grammar from `python cfg.py induce --input TREES > english.cfg`.
 extends = "canon.py"
 out_dir = "out/english"
 grammar = "english.cfg"
