@@ -1,7 +1,9 @@
 """Do the token embeddings of a model trained on an implicit grammar show which bags a token is in?
 
-python train.py config/implicit_cpu.py
-python implicit.py --ckpt out/implicit_cpu
+    python train.py config/implicit_cpu.py
+    python implicit.py --ckpt out/implicit_cpu
+
+A group is the tokens that are in the same set of bags.
 """
 
 import math
@@ -34,11 +36,11 @@ class Settings:
 Array = np.ndarray
 MAX_TOKENS = 10_000  # the correlations are a dense square
 MEASURES = {
-    "within": "correlation within groups",
-    "between": "between groups",
-    "neighbour": "nearest token in same group",
+    "within": "correlation within",
+    "between": "between",
+    "neighbour": "nearest in group",
     "neighbour_chance": "by chance",
-    "clustering": "clusters match groups (ARI)",
+    "clustering": "clusters (ARI)",
 }
 _WHO = ("model", "untrained")
 
@@ -77,7 +79,7 @@ def adjusted_rand(a: Array, b: Array) -> float:
 
 
 def measure(correlation: Array, group: Array, seed: int) -> dict[str, float]:
-    """A group is the tokens that are in the same set of bags. The clustering sees the embeddings alone."""
+    """From the correlations (tokens, tokens) and each token's group. The clustering sees the embeddings alone."""
     other = ~np.eye(len(group), dtype=bool)
     same = (group[:, None] == group) & other
     return {

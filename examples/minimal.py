@@ -20,6 +20,7 @@ import cfg, model
 # ---------------------------------------------------------------------------------- 1. the grammar
 
 # Level 1 is the root, and level 4 the tokens. Each symbol takes one of its rules at random.
+# A, B and C are the same three words in other orders.
 # The model sees only the tokens: no brackets say where a subtree ends, or what symbol is at its top.
 GRAMMAR = """
 S -> A B | B C A | C A B | A C B
@@ -139,14 +140,17 @@ def linear_probe(x: Tensor, y: Tensor) -> float:
     return (probe(x[half:]).argmax(1) == y[half:]).float().mean().item()
 
 
-def ancestors(g: cfg.Grammar, gpt: model.GPT, strings: Strings, labels: cfg.Labels) -> dict[int, float]:
-    """For each level: how often a subtree's symbol can be read from the state at its last token, its "NT-end"."""
+def ancestors(g: cfg.Grammar, gpt: model.GPT, strings: Strings, labels: cfg.Labels, at_ends: bool) -> dict[int, float]:
+    """For each level: how often the symbol above a token can be read from that token's state.
+
+    Early in a subtree its symbol may still be open. At its last token, the "NT-end", the model has seen all of it.
+    """
     hidden = states(g, gpt, strings)  # (tokens, C)
     found = {}
     for level in range(2, g.levels):
-        is_end = labels.boundaries[level - 1]  # (tokens,)
-        symbols = labels.symbols[level - 1]  # (tokens,) the ancestor at this level
-        found[level] = linear_probe(hidden[is_end], torch.tensor(symbols[is_end]).long())
+        symbols = torch.tensor(labels.symbols[level - 1]).long()  # (tokens,) the ancestor at this level
+        chosen = labels.boundaries[level - 1] if at_ends else slice(None)
+        found[level] = linear_probe(hidden[chosen], symbols[chosen])
     return found
 
 
@@ -182,7 +186,7 @@ def show(name: str, by_level: dict[int, float], form: str) -> None:
     print(f"  {name:10}", *(f"NT{level} {100 * x:{form}}%" for level, x in by_level.items()), sep="   ")
 
 
-def main() -> model.GPT:
+def main() -> None:
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     g = cfg.parse(GRAMMAR)
@@ -202,14 +206,14 @@ def main() -> model.GPT:
     strings, trees = cfg.sample_trees(g, NUM_SAMPLES, rng)
     labels = trees.labels(g)
 
-    print("\nsymbols that a linear probe reads at NT-ends")
-    for name, net in models.items():
-        show(name, ancestors(g, net, strings, labels), "5.1f")
+    for at_ends in (False, True):
+        print("\nancestors that a linear probe reads", "at NT-ends" if at_ends else "at any token")
+        for name, net in models.items():
+            show(name, ancestors(g, net, strings, labels, at_ends), "5.1f")
 
     print("\nattention to NT-ends, above the mean at that distance")
     for name, net in models.items():
         show(name, attention_to_ends(g, net, strings, labels), "+5.2f")
-    return gpt
 
 
 if __name__ == "__main__":

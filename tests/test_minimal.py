@@ -21,12 +21,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """The example's model after a part of its training, so that no figure is near 0 or 100%."""
+    """The example's model after a part of its training, so that its accuracy is neither 0 nor 100%."""
     g = cfg.parse(minimal.GRAMMAR)
     torch.manual_seed(0)
     gpt = minimal.new_gpt(g)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(minimal, "MAX_ITERS", 200)
+        patch.setattr(minimal, "MAX_ITERS", 400)
         minimal.train(g, gpt, cfg.random_stream(0, "minimal"))
     folder = tmp_path_factory.mktemp("minimal")
     checkpoint.save(helpers.run_of(g, gpt.eval()), folder / "ckpt.pt")
@@ -45,10 +45,11 @@ def test_ancestors_are_those_of_probe(run):
     flags = "--layers last --masks diagonal --fit_samples 500 --num_samples 500"
     probe.main(["--ckpt", str(run.folder), *flags.split()])
     r = json.loads((run.folder / "probe.json").read_text("utf-8"))
-    theirs = r["model"]["layers"][str(minimal.N_LAYER)]["diagonal"]["ancestor_at_boundary"]
+    theirs = r["model"]["layers"][str(minimal.N_LAYER)]["diagonal"]
     strings, trees = cfg.sample_trees(run.g, 1000, 0)
-    ours = minimal.ancestors(run.g, run.gpt, strings, trees.labels(run.g))
-    assert ours == pytest.approx({int(level): x for level, x in theirs.items()}, abs=0.04)
+    for key, at_ends in (("ancestor", False), ("ancestor_at_boundary", True)):
+        ours = minimal.ancestors(run.g, run.gpt, strings, trees.labels(run.g), at_ends)
+        assert ours == pytest.approx({int(level): x for level, x in theirs[key].items()}, abs=0.03)
 
 
 def test_attention_to_ends_is_panel_a_of_attention(run):
@@ -65,4 +66,4 @@ def test_it_needs_only_cfg_and_model(tmp_path):
     code = "import minimal; minimal.MAX_ITERS = 2; minimal.NUM_SAMPLES = 100; minimal.main()"
     done = helpers.script("-E", "-c", code, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"trained .*\d%", done.stdout)) == 6
+    assert len(re.findall(r"trained .*\d%", done.stdout)) == 8
