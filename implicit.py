@@ -157,13 +157,13 @@ def _draw_correlations(path: Path, title: str, matrices: dict[str, Array], group
     middles = sizes.cumsum() - sizes / 2 - 0.5
     named = sizes >= sizes.sum() / 40  # the names of smaller groups would overlap
     names = np.array(list(groups))[named]
-    with report.page(path, f"Token embeddings of {title}", (1, len(matrices)), (3.0, 2.8), sharey=True) as (axes,):
+    with report.page(path, f"Token embeddings of {title}", (1, len(matrices)), (3.0, 2.7), sharey=True) as (axes,):
         for ax, (who, matrix) in zip(axes, matrices.items(), strict=True):
-            image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1)
-            ax.set_xticks(middles[named], names, rotation=90)
+            image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
+            ax.set_xticks(middles[named], names, rotation=90 if max(map(len, names), default=0) > 1 else 0)
             ax.set_yticks(middles[named], names)
             ax.set(title=who, xlabel="tokens, by the bags that they are in")
-        axes[0].figure.colorbar(image, ax=axes, label="correlation", shrink=0.8)
+        axes[0].figure.colorbar(image, ax=axes, label="correlation")
 
 
 def implicit(s: Settings) -> None:

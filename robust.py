@@ -293,7 +293,9 @@ def _columns(s: Settings, runs: Sequence[checkpoint.Run], results: list[Results]
     ideals = {}
     for group, label in zip(groups, labels, strict=True):
         heading = " ".join(s.ckpt[k] for k in group.members)
-        columns.append((heading, _over_seeds(label, [results[k] for k in group.members])))
+        column = _over_seeds(label, [results[k] for k in group.members])
+        column["folders"] = [runs[k].folder.resolve().name for k in group.members]
+        columns.append((heading, column))
         r = results[group.members[0]]
         if "ideal" in r:
             name = f"{_IDEAL} on {group.grammar}" if several_grammars else _IDEAL
@@ -330,9 +332,10 @@ def _notes(s: Settings, runs: list[Results]) -> str:
     for r in runs:
         if share := r.get("impossible_prefixes"):
             lines.append(f"no score for the {r['model']} ({_data(r)}): {share:.1%} of corrupted prefixes are impossible")
-    models = {
-        heading: r["model"] for heading, r in zip(s.ckpt, runs, strict=True) if r.get("model", heading) != heading
-    }
+
+    # If the runs differ in more than their data, say how.
+    named = [(heading, r.get("model", heading)) for heading, r in zip(s.ckpt, runs, strict=True)]
+    models = {heading: name for heading, name in named if name != heading}
     if len(set(models.values())) > 1:
         lines += [f"{heading}: {name}" for heading, name in models.items()]
     return "".join(line + "\n" for line in lines)
@@ -363,12 +366,16 @@ def show(folder: Path, s: Settings, runs: list[Results]) -> None:
 
 
 def _short_names(runs: Sequence[Results]) -> tuple[dict[str, str], str]:
-    """A short name for each model, and the lines of a title that explain those that became letters."""
+    """A short name for each model, and the lines of a title that explain the letters: by settings or by folders."""
     models = dict.fromkeys(r.get("model", r["variant"]) for r in runs)
     names = {name: "ideal" if name == _IDEAL else name for name in models}
     too_long = [name for name in models if len(names[name]) > 10]
-    names |= {name: chr(ord("A") + k) for k, name in enumerate(too_long)}
-    return names, "".join(f"\n{names[name]}: {name}" for name in too_long)
+    key = ""
+    for k, name in enumerate(too_long):
+        names[name] = chr(ord("A") + k)
+        folders = [folder for r in runs if r.get("model") == name for folder in r.get("folders", ())]
+        key += f"\n{names[name]}: {', '.join(folders) if folders and len(name) > 40 else name}"
+    return names, key
 
 
 def _along_gamma(ax: Any, runs: Sequence[Results], kind: str, temperature: float, **style: Any) -> None:
