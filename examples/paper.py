@@ -1,4 +1,4 @@
-"""The paper's Figures 3 to 8, with patching and beliefs, from the models that ship. It trains nothing.
+"""The paper's findings, with blocking, patching and beliefs, from the models that ship. It trains nothing.
 
     python -m examples.paper        writes out/paper/README.md
 
@@ -30,9 +30,10 @@ class Settings:
 
 
 Results = dict[str, Any]
-VARIANTS = [f"cfg3b_{variant}" for variant in sample.VARIANTS]  # one shape and one token budget
+VARIANTS = [f"plain_{variant}" for variant in sample.VARIANTS]  # one shape and one token budget
+ROBUST = ["cfg3b_rot", "cfg3b_perturbed"]  # a clean run, and the same going on with errors
 LEVELS = ["6", "5", "4", "3", "2"]
-# The paper's figures for NT6 to NT2, in %. Those of Figure 5 are second-hand, as replications quote them.
+# The paper's figures for NT6 to NT2, in %. Those at boundaries are second-hand, as replications quote them.
 FIGURE_4 = {
     "`rel` on cfg3f": (100, 97.5, 94.8, 92.9, 93.5),
     "encoder on cfg3f": (100, 99.6, 96.3, 84.0, 77.5),
@@ -52,21 +53,23 @@ def jobs(s: Settings) -> dict[str, list[str]]:
     def count(n: int, flag: str = "num_samples") -> list[str]:
         return [f"--{flag}", str(max(10, round(n * s.scale)))]
 
-    untrained = f"{s.out_dir}/untrained"
     probe = ["--layers", "last", *count(300), *count(800, "fit_samples")]
-    temperatures = ["--temperatures", "0.1", "1"]
+    snapshots = ["--snapshots", "true"]
+    local_probe = ["--layers", "last", "--masks", "diagonal", *count(200), *count(400, "fit_samples")]
     return {
         "figure3": ["sample", *runs(*VARIANTS), *count(300)],
-        "figure4": ["probe", *runs("cfg3b_rel", "cfg3b_encoder"), *probe],
-        "figure8": ["robust", *runs("cfg3b_rot", "cfg3b_perturbed"), *count(200), *temperatures],
-        "figure6": ["attention", *runs("cfg3b_rel"), *count(300), *count(20, "intervene_samples")],
-        "patch": ["patch", *runs("cfg3b_rel"), *count(50), "--levels", "6", "5", "4", "3"],
+        "figure8": ["robust", *runs(*ROBUST), *count(200), "--temperatures", "0.1", "1", "--ideal", "true"],
+        "figure4": ["probe", *runs("plain_rel", "cfg3b_encoder"), *probe],
+        "figure6": ["attention", *runs("plain_rel"), *count(300), *count(20, "intervene_samples")],
+        "patch": ["patch", *runs("plain_rel"), *count(50), "--levels", "6", "5", "4", "3"],
+        "canon": ["attention", *runs("cfg3b_rel"), *count(10), *count(10, "intervene_samples")],
+        "kl_over_time": ["sample", *runs("plain_rel"), *snapshots, *count(50)],
+        "probe_over_time": ["probe", *runs("plain_rel"), *snapshots, *local_probe],
         "figure3_cfg3i": ["sample", *runs("cfg3i_rot"), *count(300)],
-        "belief": ["probe", *runs("cfg3b_rel"), "--target", "belief", *count(200), *count(300, "fit_samples")],
+        "belief": ["probe", *runs("plain_rel"), "--target", "belief", *count(200), *count(300, "fit_samples")],
         "figure7_samples": ["sample", *runs("cfg3b_implicit"), *count(100)],
         "figure7": ["implicit", *runs("cfg3b_implicit")],
-        "figure3_untrained": ["sample", "--ckpt", untrained, *count(50)],
-        "figure8_untrained": ["robust", "--ckpt", untrained, *count(200), *temperatures],
+        "figure3_untrained": ["sample", "--ckpt", f"{s.out_dir}/untrained", *count(50)],
     }
 
 
@@ -125,13 +128,28 @@ def figure_3(s: Settings, out: Path) -> list[str]:
         accuracy, kl = (figures[sample.VARIANTS.index(run.variant)] for figures in sample.PAPER[run.g.name])
         tokens = f"{run.log[-1]['tokens'] / 1e6:.1f}M" + " more" * bool(run.parent)
         rows.append([f"`{run.variant}` on {run.g.name}", tokens, *cells, str(accuracy), f"{1000 * kl:.2f}"])
-    return ["## Figure 3: generation", "![](figure3/sample_compare.png)", table(rows)]
+    return ["## Generation", "![](figure3/sample_compare.png)", "![](figure3/sample_compare_log.png)", table(rows)]
+
+
+def _over_time(out: Path) -> list[str]:
+    samples = read(out / "kl_over_time" / "sample.json")["snapshots"]
+    r = read(out / "probe_over_time" / "probe.json")
+    first, last = (r[who]["layers"][str(r["layer"])]["diagonal"] for who in ("untrained", "model"))
+    probes = {"0": first, **r["snapshots"], str(r["step"]): last}
+
+    rows = [["Tokens", "Valid, %", *(f"KL after NT{x}" for x in LEVELS), *(f"NT{x} read, %" for x in LEVELS)]]
+    for x in samples:
+        kl = [f"{x['kl_by_level'][level]['mean']:.4f}" for level in LEVELS]
+        read_off = [report.percent(probes[str(x["step"])]["ancestor_at_boundary"][level]) for level in LEVELS]
+        rows.append([f"{x['tokens'] / 1e6:.1f}M", f"{100 * x['accuracy']['0']:.0f}", *kl, *read_off])
+    figures = ["![](kl_over_time/sample_snapshots.png)", "![](probe_over_time/probe_snapshots.png)"]
+    return ["## When each level is learned, by `rel` on cfg3b", *figures, table(rows)]
 
 
 def figures_4_and_5(out: Path) -> list[str]:
     four: list[list[Any]] = [["Ancestors at all positions, %", *(f"NT{level}" for level in LEVELS)]]
     five: list[list[Any]] = [["Ancestors at boundaries, %", *four[0][1:]]]
-    for folder in ("1_cfg3b_rel", "2_cfg3b_encoder"):
+    for folder in ("1_plain_rel", "2_cfg3b_encoder"):
         r = read(out / "figure4" / folder / "probe.json")
         for who, suffix in (("model", ""), ("untrained", ", untrained")):
             masks = r[who]["layers"][str(r["layer"])]
@@ -141,7 +159,7 @@ def figures_4_and_5(out: Path) -> list[str]:
                 five.append([f"{name}, {mask}", *by_level(masks[mask], "ancestor_at_boundary")])
     four += [[f"Paper: {name}", *figures] for name, figures in FIGURE_4.items()]
     five += [[f"Paper: {name}", *figures] for name, figures in FIGURE_5.items()]
-    heading = "## Figures 4 and 5: linear probes of the last layer, on cfg3b"
+    heading = "## Linear probes of the last layer, on cfg3b"
     return [heading, "![](figure4/probe_compare.png)", table(four), table(five)]
 
 
@@ -152,16 +170,19 @@ def figure_6(out: Path) -> list[str]:
     for claim, name in claims.items():
         effects = [pm(r[who][claim]["effect"], r[who][claim]["effect_error"], ".3f") for who in ("model", "untrained")]
         rows.append([name, *effects, r["verdicts"][claim], "above 0, shown as a heat map"])
-    return ["## Figure 6: attention, on cfg3b", "![](figure6/attention.png)", table(rows)]
+    return ["## Attention, on cfg3b", "![](figure6/attention.png)", table(rows)]
 
 
 def blocking(out: Path) -> list[str]:
-    r = read(out / "figure6" / "attention.json")["interventions"]
-    rows = [["Rise in KL when attention is blocked, 10⁻⁶ nats a token", *(f"NT{level}" for level in LEVELS)]]
-    names = {"ends": "To that level's NT-ends", "control": "To other tokens, as far back", "difference": "Difference"}
-    for key, name in names.items():
-        levels = [r["blocking"][level] for level in LEVELS]
-        rows.append([name, *(pm(x[key][0], x[key][1], ".1f", 1e6) if x["pairs"] else "-" for x in levels)])
+    plain, canon = (read(out / name / "attention.json")["interventions"]["blocking"] for name in ("figure6", "canon"))
+    last = list(plain["2"]["by_layer"])[-1]
+    found = {f"Layer {k}": [plain[level]["by_layer"][k] for level in LEVELS] for k in plain["2"]["by_layer"]}
+    found["All layers"] = [plain[level] for level in LEVELS]
+    found[f"Layer {last}, in a model with Canon layers"] = [canon[level]["by_layer"][last] for level in LEVELS]
+
+    rows = [["Rise in KL above the control, 10⁻³ nats a token", *(f"NT{level}" for level in LEVELS)]]
+    for name, by_level in found.items():
+        rows.append([name, *(pm(x["difference"][0], x["difference"][1], ".2f", 1000) for x in by_level)])
     heading = "## Blocking attention, on cfg3b (not in the paper)"
     return [heading, "![](figure6/attention_interventions.png)", table(rows)]
 
@@ -176,19 +197,20 @@ def figure_7(out: Path) -> list[str]:
     note = (
         f"These are of one run's weights, so they have no error. Valid samples: {valid}%. The paper shows blocks alone."
     )
-    return ["## Figure 7: embeddings, on cfg3b with bags", "![](figure7/implicit.png)", table(rows), note]
+    return ["## Embeddings, on cfg3b with bags", "![](figure7/implicit.png)", table(rows), note]
 
 
 def figure_8(out: Path) -> list[str]:
-    folders = ("figure8/1_cfg3b_rot", "figure8/2_cfg3b_perturbed", "figure8_untrained")
-    runs = [read(out / folder / "robust.json") for folder in folders]
-    rows = [["Accuracy, %", "Clean data", "γ = 0.1", "Untrained", "Paper, second-hand"]]
+    clean, perturbed = (read(out / "figure8" / f"{k}_{name}" / "robust.json") for k, name in enumerate(ROBUST, 1))
+    runs = [clean, perturbed, perturbed["ideal"]]
+    gamma = f"γ = {perturbed['gamma']:g}"
+    rows = [["Accuracy, %", "Clean data", gamma, f"Ideal predictor, {gamma}", "Paper, second-hand: clean, and γ = 0.1"]]
     paper = {("corrupted", "0.1"): "about 30, and 80", ("none", "1.0"): "about 100, and 90"}
     for kind, by_temperature in runs[0]["accuracy"].items():
         for t in by_temperature:
             cells = [within(r["accuracy"][kind][t], r["accuracy_interval"][kind][t]) for r in runs]
             rows.append([f"{'no' if kind == 'none' else kind} prefix, τ = {t}", *cells, paper.get((kind, t), "")])
-    return ["## Figure 8: robustness, on cfg3b", "![](figure8/robust.png)", table(rows)]
+    return ["## Robustness, on cfg3b", "![](figure8/robust.png)", table(rows)]
 
 
 def patching(out: Path) -> list[str]:
@@ -225,7 +247,7 @@ def page(s: Settings) -> str:
         "The paper's models have 85M parameters and saw 4.9B tokens. Each folder here has its stage's `output.txt`."
     )
     parts = ["# The paper's figures, from the models that ship", intro, *figure_3(s, out)]
-    for section in (figures_4_and_5, figure_6, figure_7, figure_8, blocking, patching, beliefs):
+    for section in (figures_4_and_5, _over_time, figure_6, blocking, patching, beliefs, figure_7, figure_8):
         parts += section(out)
     return "\n\n".join(parts) + "\n"
 
@@ -233,7 +255,7 @@ def page(s: Settings) -> str:
 def paper(s: Settings) -> None:
     out = Path(s.out_dir)
     (out / "README.md").unlink(missing_ok=True)  # it must not outlive the figures that it describes
-    checkpoint.save(checkpoint.load(f"{s.models}/cfg3b_rot").untrained(), out / "untrained" / "ckpt.pt")
+    checkpoint.save(checkpoint.load(f"{s.models}/plain_rot").untrained(), out / "untrained" / "ckpt.pt")
     with ThreadPool(min(4, os.cpu_count() or 1)) as pool:
         for _ in pool.imap_unordered(lambda job: run_stage(out / job[0], *job[1]), jobs(s).items()):
             pass

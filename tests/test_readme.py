@@ -7,6 +7,8 @@ import shlex
 import shutil
 import subprocess
 
+import pytest
+
 import checkpoint
 import configurator
 import train
@@ -14,6 +16,7 @@ from examples import paper
 
 import helpers
 
+pytestmark = pytest.mark.slow
 SMALLER = {
     "train": "--max_iters 4 --eval_samples 4 --dtype float32",
     "sample": "--num_samples 10",
@@ -24,7 +27,7 @@ SMALLER = {
 
 
 def test_the_readmes_commands(tmp_path, monkeypatch, capsys):
-    for folder in ("config", "examples", "pretrained/cfg3b_rel"):
+    for folder in ("config", "examples", "pretrained/plain_rel"):
         shutil.copytree(helpers.ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     text = (helpers.ROOT / "README.md").read_text(encoding="utf-8")
@@ -39,7 +42,7 @@ def test_the_readmes_commands(tmp_path, monkeypatch, capsys):
         else:
             stage = words[0].removesuffix(".py")
             importlib.import_module(stage).main([*words[1:], *SMALLER.get(stage, "").split()])
-    assert "ancestors at all positions (Figure 4), %" in capsys.readouterr().out
+    assert "ancestors at all positions, full, %" in capsys.readouterr().out
     made = ["demo/probe.png", "mine/sample_compare.png", "look/probe.png", "look/attention.png", "look/patch.png"]
     assert all((tmp_path / "out" / name).exists() for name in made)
 
@@ -49,7 +52,7 @@ def test_the_page_of_the_papers_figures(tmp_path, monkeypatch):
     names = {word.rpartition("/")[2] for job in paper.jobs(s).values() for word in job if word.startswith(s.models)}
     for name in names:  # a tiny model stands in for each that ships
         shipped = checkpoint.load(helpers.ROOT / "pretrained" / name).settings
-        tiny = {"n_layer": 1, "n_embd": 24, "n_head": 2, "max_iters": 1, "eval_samples": 0, "dtype": "float32"}
+        tiny = {"n_layer": 1, "n_embd": 24, "n_head": 2, "max_iters": 1, "eval_samples": 2, "dtype": "float32"}
         train.train(train.Settings(**shipped | tiny | {"init_from": "scratch", "out_dir": f"{s.models}/{name}"}))
 
     def in_this_process(folder, stage, *flags):
@@ -60,6 +63,6 @@ def test_the_page_of_the_papers_figures(tmp_path, monkeypatch):
     paper.paper(s)
     page = (tmp_path / "page/README.md").read_text(encoding="utf-8")
     figures = re.findall(r"!\[\]\((.*)\)", page)
-    assert len(figures) == 9 and all((tmp_path / "page" / figure).exists() for figure in figures)
-    r = json.loads((tmp_path / "page/figure3/2_cfg3b_rel/sample.json").read_text(encoding="utf-8"))
+    assert len(figures) == 12 and all((tmp_path / "page" / figure).exists() for figure in figures)
+    r = json.loads((tmp_path / "page/figure3/2_plain_rel/sample.json").read_text(encoding="utf-8"))
     assert re.search(rf"`rel` on cfg3b .* {1000 * r['kl']:.3f} ± .* 99.8 \| 0.11 \|", page)
