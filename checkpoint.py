@@ -23,9 +23,7 @@ if TYPE_CHECKING or not __package__:
 else:
     from . import cfg, configurator, data, launch, model, report
 
-FORMAT = (
-    4  # 2 adds own models and untied embeddings, 3 grams, 4 Transformers models. A run gets the lowest that holds it
-)
+FORMAT = 4  # 2 adds own models and untied embeddings, 3 grams, 4 Transformers. A run gets the lowest that holds it
 STAGES = ("sample", "probe", "attention", "implicit", "robust", "patch")
 _FIGURES = ("png", "pdf", "svg")
 _ANALYSES = [f"{stage}{part}.{kind}" for stage in STAGES for part in ("", "_*") for kind in _FIGURES]
@@ -39,6 +37,9 @@ _ANALYSES += [
     "on_*/sample*",
 ]
 RESULTS = ["log.jsonl", *(f"log.{kind}" for kind in _FIGURES), "with_bags.cfg", "snapshots/step*.pt", *_ANALYSES]
+FREE = """out_dir overwrite grammar bags train_file eval_interval eval_samples snapshot_interval gradient_accumulation_steps
+data_workers device dtype compile notation figures wandb_log wandb_project wandb_run_name""".split()  # on resuming
+_KEPT = ("tied", "adam_eps")  # a run that has no record of these keeps their defaults, though its config sets them
 pick_device = launch.pick_device
 _SHIPPED = Path(__file__).parent / "pretrained"
 
@@ -287,6 +288,46 @@ def require_our_gpt(run: Run, stage: str) -> None:
 
 
 # ---------------------------------------------------------------------------- what is in the folder
+
+
+def _differences(run: Run, s: Any, g: cfg.Grammar, corpus: list[np.ndarray]) -> list[str]:
+    """Why these settings are not that run's. They may make it longer."""
+    same = run.g == g
+    if s.mean_length and (g.symbols, g.rhs, g.bags) == (run.g.symbols, run.g.rhs, run.g.bags):
+        same = np.allclose(g.prob, run.g.prob, rtol=1e-5)  # a tilt's last digits depend on the machine
+    found = [] if same else ["another grammar"]
+    if len(corpus) != len(run.corpus) or not all(map(np.array_equal, corpus, run.corpus)):
+        found.append("other training strings")
+
+    before = asdict(type(s)()) | run.settings
+    for key, value in asdict(s).items():
+        allowed = key in FREE or (key, value) == ("init_from", "resume") or (key == "max_iters" and value > before[key])
+        if key in _KEPT and key not in run.settings:
+            if value != before[key]:
+                report.say(f"note: the run in {run.folder} keeps {key} {before[key]!r}")
+        elif value != before[key] and not allowed:
+            found.append(f"{key} {before[key]!r}, not {value!r}")
+    if not found and run.optimizer is None and run.step < s.max_iters:
+        found.append("weights only, which --init_from takes")
+    return found
+
+
+def _to_resume(folder: Path, s: Any, g: cfg.Grammar, corpus: list[np.ndarray]) -> Run | None:
+    """The run with which train.py's settings `s` go on, or None if they start afresh. Another run there is refused."""
+    discard = s.overwrite and s.init_from != "resume"
+    is_there = (folder / "ckpt.pt").exists() or s.init_from == "resume"
+    if not is_there or (discard and not launch.is_restart()):
+        return None
+
+    run = load(folder.resolve(), models=[s.model] if s.model else [])
+    differences = _differences(run, s, g, corpus)
+    if discard:  # a job that is restarted goes on with its own run, unless it never got as far as saving it
+        another_job = None not in (run.job, launch.job()) and run.job != launch.job()
+        return None if differences or another_job or run.settings["max_iters"] != s.max_iters else run
+    if differences:
+        cure = "give another --out_dir, or --overwrite true"
+        raise configurator.Mistake(f"{folder} holds a different run ({'; '.join(differences)}): {cure}")
+    return run
 
 
 def _set_aside(folder: Path, patterns: list[str], name: str) -> None:

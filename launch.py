@@ -1,7 +1,8 @@
-"""A run as a job: its device, torchrun's processes, signals, restarts, the folder's lock, and Weights & Biases."""
+"""A run as a job: its device, torchrun's processes, signals, restarts, the folder's lock, and its progress."""
 
 import contextlib
 import gc
+import importlib
 import os
 import re
 import shutil
@@ -11,12 +12,14 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
     import configurator, report
@@ -78,6 +81,15 @@ def pick_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")  # without it, 11 times slower
+    return torch.bfloat16 if native else torch.float32
+
+
 # --------------------------------------------------------------------------------------- processes
 
 
@@ -95,6 +107,7 @@ def processes(name: str) -> Iterator[tuple[torch.device, int, int]]:
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")  # MPS cannot take part
+    importlib.import_module("torch.distributed.nn")  # DDP would, later, and its default arguments would hold the group
     patience = timedelta(hours=1)  # the others wait while rank 0 evaluates
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
     rank = dist.get_rank()
@@ -227,12 +240,37 @@ def sole_use(folder: Path) -> Iterator[None]:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-# -------------------------------------------------------------------------------- Weights & Biases
+# ---------------------------------------------------------------------------------------- progress
 
 
 @contextlib.contextmanager
-def _wandb(options: dict[str, Any] | None) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields a function that sends an entry of the log, if there are options for `wandb.init`. No fault stops the run."""
+def _progress(step: int, steps: int, device: torch.device, leads: bool) -> Iterator[Callable[[float, float], None]]:
+    """A progress bar. Yields a function to call after each step, with its seconds of waiting for data and in all."""
+    waits = []
+    times = []
+
+    def advance(waited: float, seconds: float) -> None:
+        bar.update()
+        waits.append(waited)
+        times.append(seconds)
+        if leads and len(times) == 3 and device.type == "cpu":
+            hours = min(times) * (steps - step) / 3600
+            if hours > 3:
+                report.say(f"note: this run will take {hours:,.0f} hours on a CPU. config/cfg3b_cpu.py suits one")
+        if leads and len(times) in (100, 1000, 10_000):
+            share = sum(waits[1:]) / sum(times[1:])  # the first step is warm-up
+            if share > 0.15 and sum(waits[1:]) > 1:
+                report.say(
+                    f"note: {share:.0%} of the time goes on waiting for data: raise --data_workers if cores are free"
+                )
+
+    with tqdm(total=steps, initial=step, disable=None if leads else True, unit="step", smoothing=0.05) as bar:
+        yield advance
+
+
+@contextlib.contextmanager
+def _wandb(s: Any, run: Any, leads: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that sends an entry of the log to Weights & Biases, if train.py's settings `s` ask for that."""
 
     @contextlib.contextmanager
     def harmless() -> Iterator[None]:
@@ -243,11 +281,12 @@ def _wandb(options: dict[str, Any] | None) -> Iterator[Callable[[dict[str, Any]]
             report.say(f"note: wandb failed, and log.jsonl has everything: {cause}")
 
     record = None
-    if options:
+    if s.wandb_log and leads:
         with harmless():
             import wandb
 
-            record = wandb.init(**options, resume="allow")
+            names = {"project": s.wandb_project, "name": s.wandb_run_name or run.folder.name, "id": run.wandb_id}
+            record = wandb.init(**names, config=asdict(s), dir=run.folder, resume="allow")
 
     def send(entry: dict[str, Any]) -> None:
         if record:

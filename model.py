@@ -225,11 +225,12 @@ class Attention(nn.Module):
         past = cache.length if cache else 0
         dropout = self.config.dropout if self.training else 0.0
         q, k, v = self._project(x, cache)  # each (B, heads, T, size)
+        fused_is_slow = q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad  # 3 times, in its backward pass
 
         # Average the values. A hook needs the weights; otherwise two shortcuts give the same without them.
         if self.config.attention == "uni" and not hook:
             y = self.running_mean(v, cache)
-        elif self.variant.fused and not hook and _fused_is_faster(q):
+        elif self.variant.fused and not hook and not fused_is_slow:
             k, v = self._remember(k, v, cache)
             is_causal = self.config.causal and mask is not None
             y = F.scaled_dot_product_attention(q, k, v, None if is_causal else mask, dropout, is_causal)
@@ -326,12 +327,6 @@ class Attention(nn.Module):
         inside = sums.view(B, T, heads, size).addcmul(before, (outside > 0)[..., None].float(), value=-1)
         means = inside / seen.minimum(self.window)[..., None]
         return means.to(v.dtype).transpose(1, 2)
-
-
-def _fused_is_faster(q: Tensor) -> bool:
-    """It is, except on a CPU for a single query, and there 3 times slower in bfloat16's backward pass."""
-    single = q.size(2) == 1
-    return not (q.is_cpu and (single or (q.dtype == torch.bfloat16 and q.requires_grad)))
 
 
 def _weighted_sum(weights: Tensor, v: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Starting from what exists: the weights of another run, of nanoGPT or of Transformers; and a file of strings."""
 
 import io
+import math
 import pickle
+import warnings
 import zlib
 from dataclasses import replace
 from itertools import chain
@@ -18,11 +20,18 @@ else:
 
 Settings = Any  # those of train.py
 _GPT2_TOKENS = 50257
-__getattr__ = report._moved(
-    train="SHAPES FREE new_run open_run require_short_strings", checkpoint="STAGES RESULTS clear keep_copy Keeper"
-)
+__getattr__ = report._moved(train="SHAPES new_run open_run", checkpoint="STAGES RESULTS FREE clear keep_copy Keeper")
 
 # ----------------------------------------------------------------------------------------- weights
+
+
+def _own_config(s: Settings, shape: dict[str, Any], gpt_only: list[str]) -> Any:
+    """The config of a model of one's own, which gets the shape and none of our GPT's options."""
+    if s.objective == "masked":
+        raise configurator.Mistake("a model of your own predicts the next token: leave out --objective masked")
+    if ignored := [key for key in gpt_only if getattr(s, key) != getattr(type(s), key)]:
+        report.say(f"note: {s.model} is not told of {', '.join(ignored)}")
+    return cfg._beside("adapter").Config(**shape)
 
 
 def inherited(s: Settings, asked: Any, source: Any) -> Any:
@@ -210,7 +219,7 @@ def _from_nanogpt(s: Settings, g: cfg.Grammar, saved: dict[str, Any], file: Path
     return gpt, replace(v, size=size)
 
 
-# ------------------------------------------------------------------------------- a file of strings
+# ----------------------------------------------------------------------------------------- strings
 
 
 def _read_corpus(path: str, g: cfg.Grammar) -> list[np.ndarray]:
@@ -228,4 +237,24 @@ def _read_corpus(path: str, g: cfg.Grammar) -> list[np.ndarray]:
         strings.append(string)
     if not strings:
         raise configurator.Mistake(f"{path} holds no strings")
+    if invalid := int((~cfg.valid(g, strings[:200])).sum()):
+        note = f"{invalid} of the first {len(strings[:200])} training strings are not valid under {g.name}"
+        warnings.warn(note, stacklevel=1)
     return strings
+
+
+def require_short_strings(s: Settings, stream: data.Stream, steps: int) -> None:
+    """Refuse a run that may well draw a string past the limit: it would draw the same one on every resume."""
+    if stream.source and (stream.source.corpus or s.max_length):
+        return
+    g = stream.source.shallow if stream.source else stream.g
+    strings_a_step = stream.tokens / (g.mean_length + 1)
+    drawn = math.ceil(steps / stream.pool) * stream.pool * strings_a_step
+    parsed = s.eval_samples + (steps * strings_a_step if s.exact_targets else 0)
+    for count, limit in ((parsed, g.max_length), (drawn, cfg.MAX_LENGTH)):
+        chance = -math.expm1(-count * cfg._beside("lengths").tail(g, limit))
+        if chance > 0.01:
+            raise configurator.Mistake(
+                f"{g.name} has a heavy tail: with a chance of {chance:.0%}, this run would draw a string past the limit "
+                f"of {limit:,} tokens and could never finish. Give a --mean_length below its {stream.g.mean_length:.3g}, or a --max_length"
+            )

@@ -22,7 +22,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
     import cfg, checkpoint, configurator, data, judge, launch, model, muon, report
@@ -114,9 +113,9 @@ class Settings:
         configurator.require(self, "train_strings max_length", 1)
         configurator.require(self, "max_depth", 0)
 
-        limits = [
-            key for key in ("train_file", "train_strings", "max_length", "max_depth") if getattr(self, key) is not None
-        ]
+        # Settings that do not go together.
+        limiting = ("train_file", "train_strings", "max_length", "max_depth")
+        limits = [key for key in limiting if getattr(self, key) is not None]
         if limits and self.exact_targets:
             cause = "would tell the model of strings that it is not to see: set --exact_targets false"
             raise configurator.Mistake(f"with --{limits[0]}, the whole grammar's exact targets {cause}")
@@ -130,13 +129,42 @@ class Settings:
 
 
 SHAPES = {"tiny": (4, 4, 64), "paper": (12, 12, 768), "tiny uni": (4, 8, 64), "paper uni": (12, 8, 1024)}
-FREE = """out_dir overwrite grammar bags train_file eval_interval eval_samples snapshot_interval gradient_accumulation_steps
-data_workers device dtype compile notation figures wandb_log wandb_project wandb_run_name""".split()  # on resuming
-_GPT_ONLY = ("attention", "rotary_fraction", "canon", "activation", "bias", "grams")
-_KEPT = ("tied", "adam_eps")  # a run that has no record of these keeps their defaults, though its config sets them
-__getattr__ = report._moved(start="inherited", checkpoint="STAGES RESULTS", launch="processes deferred_signals")
+__getattr__ = report._moved(
+    start="inherited", checkpoint="STAGES RESULTS FREE", launch="processes deferred_signals pick_dtype"
+)
 
-# ---------------------------------------------------------------------------------------- the loop
+# ------------------------------------------------------------------------------------ the whole run
+
+
+def train(s: Settings) -> checkpoint.Run:
+    folder = Path(s.out_dir or Path("out") / Path(s.grammar).stem.lower())
+    with launch.sole_use(folder), launch.processes(s.device) as (device, rank, world):
+        # The model, new or as it was saved; its data; and its optimizers.
+        run = open_run(s, folder)
+        if run.is_own:
+            cfg._beside("adapter").check(run.gpt)
+        run.gpt.to(device).train()
+        shape = (s.batch_size, run.gpt.config.block_size, s.packed, bool(s.exact_targets))
+        stream = data.Stream(run.g, run.vocabulary, *shape, s.perturb, s.gamma, s.seed, source=run.source)
+        learner = Learner(s, run, stream.scale)
+
+        # Whatever can be refused is refused now, before anything is written.
+        _check(s, run, stream, rank, world)
+        has_work = run.step < s.max_iters or bool(run.losses)  # losses are left if an evaluation was cut short
+        evaluate = judge.evaluator(run, s.eval_samples if has_work and rank == 0 else 0, s.seed)
+
+        if rank == 0:
+            _begin(s, run, learner, world)
+        if has_work:
+            loop(s, run, learner, stream, rank, world, evaluate)
+        launch.summed([0], device)  # nobody leaves before rank 0 has saved
+        del learner  # DDP must let go of the process group before that ends
+
+    if run.step < s.max_iters or (rank == 0 and run.losses):
+        again = "the same command without --overwrite" if s.overwrite else "the same command"
+        raise SystemExit(f"stopped and saved at step {run.step}: {again} resumes" if rank == 0 else 1)
+    run.gpt.eval()
+    return run
 
 
 def loop(
@@ -151,8 +179,7 @@ def loop(
     """Train up to max_iters, or until a signal comes. Rank 0 alone evaluates and saves."""
     leads = rank == 0
     keeper = checkpoint.Keeper(run, stream)
-    evaluate = evaluate or _evaluator(s, run, rank)
-    times = []
+    evaluate = evaluate or judge.evaluator(run, s.eval_samples if leads else 0, s.seed)
 
     def is_due(interval: int) -> bool:
         return leads and interval > 0 and (run.step % interval == 0 or run.step == s.max_iters)
@@ -164,13 +191,13 @@ def loop(
     def log_scores() -> None:
         with launch.until_signal(signals):
             report.say(record(s, run, stream.tokens, evaluate))
-            send(run.log[-1])
+            send_to_wandb(run.log[-1])
 
     with (
-        launch._wandb(_wandb_options(s, run) if leads and s.wandb_log else None) as send,
+        launch._wandb(s, run, leads) as send_to_wandb,
+        launch._progress(run.step, s.max_iters, learner.device, leads) as show_progress,
         launch.deferred_signals() as signals,
         closing(stream.batches(run.step, rank, world, s.data_workers, s.max_iters, lambda: bool(signals))) as batches,
-        tqdm(total=s.max_iters, initial=run.step, disable=None if leads else True, unit="step", smoothing=0.05) as bar,
     ):
         if run.losses and is_due(s.eval_interval):  # the run was stopped in this evaluation
             log_scores()
@@ -181,7 +208,8 @@ def loop(
             began = time.perf_counter()
             batch = next(batches, None)
             waited = time.perf_counter() - began
-            if launch.summed([len(signals)], learner.device) != [0] or batch is None:
+            (stop,) = launch.summed([len(signals)], learner.device)
+            if stop or batch is None:
                 break
 
             # Forward and backward, in as many pieces as memory needs.
@@ -192,15 +220,13 @@ def loop(
                 learner.scaler.scale(goal).backward()
                 own_loss += loss
 
-            # Step.
+            # Step, and keep the books.
             learner.update(run.step)
             run.losses.append(_summed_loss(float(own_loss) * stream.scale, batch, learner.device))
+            seconds = time.perf_counter() - began
             run.step += 1
-            times.append((waited, time.perf_counter() - began))
-            run.seconds += times[-1][1]
-            bar.update()
-            if leads and (advice := _advice(s, run, times)):
-                report.say(advice)
+            run.seconds += seconds
+            show_progress(waited, seconds)
 
             # Evaluate, and save.
             if is_due(s.snapshot_interval):
@@ -218,15 +244,6 @@ def loop(
 # ---------------------------------------------------------------------------------------- one step
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")  # without it, 11 times slower
-    return torch.bfloat16 if native else torch.float32
-
-
 def schedule(s: Settings, step: int) -> float:
     """The share of the peak rates at a step, counted from 0."""
     rising = (step + 1) / max(1, s.warmup_iters)
@@ -238,12 +255,10 @@ def _optimizers(s: Settings, gpt: model.LanguageModel, dtype: torch.dtype) -> li
     """AdamW, and then Muon if it has any weights."""
     c = gpt.config
     roles = muon.roles(gpt, c.vocab_size, c.block_size, c.n_embd)
-    for_muon = []
-    if s.muon_rate:
-        for_muon = [{"params": roles[role], "filters": role == "filters"} for role in ("matrices", "filters")]
-        for_muon = [group for group in for_muon if group["params"]]
+    hidden = [role for role in ("matrices", "filters") if roles[role]]
+    for_muon = [{"params": roles[role], "filters": role == "filters"} for role in hidden if s.muon_rate]
 
-    decayed = set(roles["tables"] if s.muon_rate else roles["tables"] + roles["matrices"] + roles["filters"])
+    decayed = set(roles["tables"] if for_muon else roles["tables"] + roles["matrices"] + roles["filters"])
     for_adamw = [
         {"params": [p for p in gpt.parameters() if p in decayed], "weight_decay": s.weight_decay},
         {"params": roles["rest"], "weight_decay": 0.0},
@@ -263,7 +278,7 @@ class Learner:
         self.scale = scale
         self.gpt = run.gpt
         self.device = run.gpt.device
-        self.dtype = pick_dtype(s.dtype, self.device)
+        self.dtype = launch.pick_dtype(s.dtype, self.device)
         self.columns = torch.tensor(run.vocabulary.ids, device=self.device)
         self.own = run.is_own
 
@@ -346,19 +361,6 @@ def _summed_loss(own_loss: float, batch: data.Batch, device: torch.device) -> tu
     return loss, targets
 
 
-def _advice(s: Settings, run: checkpoint.Run, times: list[tuple[float, float]]) -> str | None:
-    """What the pace shows, from each step's (seconds of waiting for data, seconds in all). The first is warm-up."""
-    if len(times) == 3 and run.gpt.device.type == "cpu":
-        hours = min(whole for _, whole in times) * (s.max_iters - run.step) / 3600
-        if hours > 3:
-            return f"note: this run will take {hours:,.0f} hours on a CPU. config/cfg3b_cpu.py suits one"
-    if len(times) in (100, 1000, 10_000):
-        waited, whole = np.sum(times[1:], 0)
-        if waited > 0.15 * whole and waited > 1:
-            return f"note: {waited / whole:.0%} of the time goes on waiting for data: raise --data_workers if cores are free"
-    return None
-
-
 # ----------------------------------------------------------------------------------------- the log
 
 _LOSS, _KL = "loss, nats a token", "KL, nats a token"
@@ -374,21 +376,16 @@ _LINES = {  # a key of the log -> its axis, label and colour
 }
 
 
-def _evaluator(s: Settings, run: checkpoint.Run, rank: int) -> Callable[[], dict[str, float]]:
-    """To log a number of your own, add it to what this function's result returns. The figure draws it too."""
-    if rank > 0 or not s.eval_samples:
-        return dict
-    return judge.evaluator(run, s.eval_samples, s.seed)
-
-
 def record(s: Settings, run: checkpoint.Run, tokens: float, evaluate: Callable[[], dict[str, float]]) -> str:
     """Add an evaluation to the run's log, and return it as a line to show."""
     checkpoint.require_finite(run)
     total, targets = np.sum(run.losses, 0).tolist()
     run.gpt.eval()
-    scores = {"train_loss": total / max(1, targets), **evaluate()}
+    scores = {"train_loss": total / max(1, targets), **evaluate()}  # a number that you add here is logged and drawn
     run.gpt.train()
-    run.log.append({"step": run.step, "tokens": round(run.step * tokens), "seconds": round(run.seconds, 2), **scores})
+
+    entry = {"step": run.step, "tokens": round(run.step * tokens), "seconds": round(run.seconds, 2)}
+    run.log.append(entry | {key: float(x) for key, x in scores.items()})
     run.losses = []
     left = timedelta(seconds=round(run.seconds / run.step * (s.max_iters - run.step)))
     shown = [f"{key} {x:.4g}" for key, x in scores.items() if not _LEVEL_KL.fullmatch(key)]
@@ -400,7 +397,7 @@ def write(run: checkpoint.Run, learner: Learner) -> None:
     checkpoint.save(replace(run, optimizer=learner.state()), run.folder / "ckpt.pt")
     lines = [json.dumps(entry) + "\n" for entry in run.log]
     (run.folder / "log.jsonl").write_text("".join(lines), encoding="utf-8")
-    if run.log:
+    if run.log and not run.losses:  # straight after an evaluation
         _draw_log(run.folder / f"log.{learner.s.figures}", f"{run.variant} on {run.g.name}", run.log)
 
 
@@ -431,27 +428,7 @@ def _draw_log(path: Path, title: str, log: Sequence[dict[str, Any]]) -> None:
                 ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=0.8, handlelength=1)
 
 
-def _wandb_options(s: Settings, run: checkpoint.Run) -> dict[str, Any]:
-    name = s.wandb_run_name or run.folder.name
-    return {"project": s.wandb_project, "name": name, "id": run.wandb_id, "config": asdict(s), "dir": run.folder}
-
-
 # ---------------------------------------------------------------------------- starting and resuming
-
-
-def _grammar(s: Settings) -> cfg.Grammar:
-    g = cfg.load(s.grammar, s.mean_length, s.notation)
-    if s.bags:
-        deal = cfg._beside("families").bags
-        g = cfg.Grammar(
-            g.rules, g.start, deal(g.terminals, s.bags, s.bag_tokens, s.bag_weights, s.bag_seed, cfg.read_lines), g.name
-        )
-    g.require_finite()
-    return g
-
-
-def _corpus(s: Settings, g: cfg.Grammar) -> list[np.ndarray]:
-    return cfg._beside("start")._read_corpus(s.train_file, g) if s.train_file else []
 
 
 def _architecture(s: Settings, g: cfg.Grammar, vocab_size: int) -> Any:
@@ -466,15 +443,14 @@ def _architecture(s: Settings, g: cfg.Grammar, vocab_size: int) -> Any:
         "n_embd": s.n_embd or width,
         "dropout": s.dropout,
     }
-    if not s.model:
-        options: dict[str, Any] = {key: getattr(s, key) for key in _GPT_ONLY} | {"canon": s.canon.upper()}
-        return model.GPTConfig(**shape, **options, causal=s.objective != "masked", tied=s.tied)
+    options = {key: getattr(s, key) for key in ("attention", "rotary_fraction", "activation", "bias", "tied", "grams")}
+    if s.model:
+        return cfg._beside("start")._own_config(s, shape, [*options, "canon"])
+    return model.GPTConfig(**shape, **options, canon=s.canon.upper(), causal=s.objective == "next")
 
-    if s.objective == "masked":
-        raise configurator.Mistake("a model of your own predicts the next token: leave out --objective masked")
-    if ignored := [key for key in (*_GPT_ONLY, "tied") if getattr(s, key) != getattr(Settings, key)]:
-        report.say(f"note: {s.model} is not told of {', '.join(ignored)}")
-    return cfg._beside("adapter").Config(**shape)
+
+def _corpus(s: Settings, g: cfg.Grammar) -> list[np.ndarray]:
+    return cfg._beside("start")._read_corpus(s.train_file, g) if s.train_file else []
 
 
 def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
@@ -488,73 +464,36 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
         gpt = cfg._beside("adapter").build(s.model, config) if s.model else model.GPT(config)
     else:
         vocabulary, gpt, parent = cfg._beside("start")._inherit(s, g, _architecture(s, g, 0))
-
-    corpus = _corpus(s, g)
-    if invalid := int((~cfg.valid(g, corpus[:200])).sum()):
-        report.say(f"note: {invalid} of the first {len(corpus[:200])} training strings are not valid under {g.name}")
-    return checkpoint.Run(g, vocabulary, gpt, asdict(s), 0, [], job=launch.job(), corpus=corpus, parent=parent)
-
-
-def _differences(s: Settings, g: cfg.Grammar, run: checkpoint.Run) -> list[str]:
-    """Why these settings are not that run's. They may make it longer."""
-    same = run.g == g
-    if s.mean_length and (g.symbols, g.rhs, g.bags) == (run.g.symbols, run.g.rhs, run.g.bags):
-        same = np.allclose(g.prob, run.g.prob, rtol=1e-5)  # a tilt's last digits depend on the machine
-    found = [] if same else ["another grammar"]
-    corpus = _corpus(s, g)
-    if len(corpus) != len(run.corpus) or not all(map(np.array_equal, corpus, run.corpus)):
-        found.append("other training strings")
-    before = asdict(Settings()) | run.settings
-    for key, value in asdict(s).items():
-        allowed = key in FREE or (key, value) == ("init_from", "resume") or (key == "max_iters" and value > before[key])
-        if key in _KEPT and key not in run.settings:
-            if value != before[key]:
-                report.say(f"note: the run in {run.folder} keeps {key} {before[key]!r}")
-        elif value != before[key] and not allowed:
-            found.append(f"{key} {before[key]!r}, not {value!r}")
-    if not found and run.optimizer is None and run.step < s.max_iters:
-        found.append("weights only, which --init_from takes")
-    return found
+    return checkpoint.Run(g, vocabulary, gpt, asdict(s), 0, [], job=launch.job(), corpus=_corpus(s, g), parent=parent)
 
 
 def open_run(s: Settings, folder: Path) -> checkpoint.Run:
     """The run in the folder if these settings made it, or a new one."""
-    g = _grammar(s)
-    discard = s.overwrite and s.init_from != "resume"
-    is_there = (folder / "ckpt.pt").exists() or s.init_from == "resume"
-    if not is_there or (discard and not launch.is_restart()):
-        return new_run(s, g)
+    g = cfg.load(s.grammar, s.mean_length, s.notation)
+    if s.bags:
+        dealing = (s.bags, s.bag_tokens, s.bag_weights, s.bag_seed)
+        g = cfg.Grammar(g.rules, g.start, cfg._beside("families").bags(g.terminals, *dealing, cfg.read_lines), g.name)
+    g.require_finite()
 
-    run = checkpoint.load(folder.resolve(), models=[s.model] if s.model else [])
-    differences = _differences(s, g, run)
-    if discard:  # a job that is restarted goes on with its own run, unless it never got as far as saving it
-        another_job = None not in (run.job, launch.job()) and run.job != launch.job()
-        if differences or another_job or run.settings["max_iters"] != s.max_iters:
-            return new_run(s, g)
-    elif differences:
-        raise configurator.Mistake(
-            f"{folder} holds a different run ({'; '.join(differences)}): give another --out_dir, or --overwrite true"
-        )
+    run = checkpoint._to_resume(folder, s, g, _corpus(s, g)) or new_run(s, g)
     return replace(run, folder=folder)
 
 
-def require_short_strings(s: Settings, stream: data.Stream, steps: int) -> None:
-    """Refuse a run that may well draw a string past the limit: it would draw the same one on every resume."""
-    if stream.source and (stream.source.corpus or s.max_length):
-        return
-    g = stream.source.shallow if stream.source else stream.g
-    if not Path(__file__).with_name("lengths.py").exists():  # a fork without it is stopped by that string itself
-        return
-    strings_a_step = stream.tokens / (g.mean_length + 1)
-    drawn = math.ceil(steps / stream.pool) * stream.pool * strings_a_step
-    parsed = s.eval_samples + (steps * strings_a_step if s.exact_targets else 0)
-    for count, limit in ((parsed, g.max_length), (drawn, cfg.MAX_LENGTH)):
-        chance = -math.expm1(-count * cfg._beside("lengths").tail(g, limit))
-        if chance > 0.01:
-            raise configurator.Mistake(
-                f"{g.name} has a heavy tail: with a chance of {chance:.0%}, this run would draw a string past the limit "
-                f"of {limit:,} tokens and could never finish. Give a --mean_length below its {stream.g.mean_length:.3g}, or a --max_length"
-            )
+def _check(s: Settings, run: checkpoint.Run, stream: data.Stream, rank: int, world: int) -> None:
+    """Refuse a run that would fail once it had begun."""
+    shares = world * s.gradient_accumulation_steps
+    if s.batch_size < shares:
+        cause = "the processes times gradient_accumulation_steps"
+        raise configurator.Mistake(f"batch_size must be at least {shares}: {cause}")
+
+    if run.step < s.max_iters:
+        if run.g.length_range[1] > run.g.max_length and cfg._is_beside("start"):  # a fork can do without this check
+            cfg._beside("start").require_short_strings(s, stream, s.max_iters - run.step)
+        list(stream.batches(run.step, rank, world, until=run.step + 1))  # the first batch
+
+    # This also makes rank 0 wait for the others' checks.
+    if launch.summed([run.step], run.gpt.device) != [world * run.step]:
+        raise configurator.Mistake(f"the nodes see different checkpoints in {run.folder}: put it on a shared disk")
 
 
 def _begin(s: Settings, run: checkpoint.Run, learner: Learner, world: int) -> None:
@@ -576,63 +515,15 @@ def _begin(s: Settings, run: checkpoint.Run, learner: Learner, world: int) -> No
     if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
         (run.folder / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
 
+    # A run that is made longer takes the longer run's schedule.
     planned = run.settings["max_iters"]
     if s.max_iters > planned and run.step:
         was = schedule(replace(s, max_iters=planned), run.step)
-        report.say(
-            f"max_iters rises from {planned} to {s.max_iters}, and the schedule is now that of the longer run: "
-            f"the rates go from {was:.0%} to {schedule(s, run.step):.0%} of their peak, and reach 0 at its end. "
-            "If they had begun to fall, the result will differ from that of a run which was this long from the start. "
-            f"The run as it stands is kept as {checkpoint.keep_copy(run.folder, run.step)}"
-        )
+        rates = f"the rates go from {was:.0%} to {schedule(s, run.step):.0%} of their peak"
+        kept = checkpoint.keep_copy(run.folder, run.step)
+        report.say(f"max_iters rises from {planned} to {s.max_iters}, so {rates}. The run so far is kept as {kept}")
         run.extended.append((run.step, planned))
     run.settings["max_iters"] = s.max_iters
-
-
-def _train(s: Settings, folder: Path, device: torch.device, rank: int, world: int) -> checkpoint.Run:
-    # Open the run and its data.
-    shares = world * s.gradient_accumulation_steps
-    if s.batch_size < shares:
-        raise configurator.Mistake(
-            f"batch_size must be at least {shares}: the processes times gradient_accumulation_steps"
-        )
-    run = replace(open_run(s, folder), folder=folder)
-    shape = (s.batch_size, run.gpt.config.block_size, s.packed, bool(s.exact_targets))
-    stream = data.Stream(run.g, run.vocabulary, *shape, s.perturb, s.gamma, s.seed, source=run.source)
-
-    # Do all that can be refused before anything is written.
-    if run.is_own:
-        cfg._beside("adapter").check(run.gpt)
-    if run.step < s.max_iters:
-        require_short_strings(s, stream, s.max_iters - run.step)
-        stream.get_batch(run.step, rank, world)
-    has_work = run.step < s.max_iters or bool(run.losses)
-    evaluate = _evaluator(s, run, rank) if has_work else None
-    run.gpt.to(device).train()
-    learner = Learner(s, run, stream.scale)
-    if launch.summed([run.step], device) != [world * run.step]:
-        raise configurator.Mistake(f"the nodes see different checkpoints in {folder}: put it on a shared disk")
-
-    if rank == 0:
-        _begin(s, run, learner, world)
-    if has_work:
-        loop(s, run, learner, stream, rank, world, evaluate)
-    launch.summed([0], device)  # nobody leaves before rank 0 has saved
-    return run
-
-
-def train(s: Settings) -> checkpoint.Run:
-    folder = Path(s.out_dir or Path("out") / Path(s.grammar).stem.lower())
-    with launch.sole_use(folder), launch.processes(s.device) as (device, rank, world):
-        run = _train(s, folder, device, rank, world)  # a function of its own, so that DDP is gone before its group
-
-    if rank == 0 and (run.step < s.max_iters or run.losses):
-        again = "the same command without --overwrite" if s.overwrite else "the same command"
-        raise SystemExit(f"stopped and saved at step {run.step}: {again} resumes")
-    if run.step < s.max_iters:
-        raise SystemExit(1)
-    run.gpt.eval()
-    return run
 
 
 def main(argv: Sequence[str] | None = None) -> None:
