@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,6 +145,10 @@ def rows_from(strings, prefix, columns):
     return np.array(rows)
 
 
+def bracket_depth(g, string):
+    return np.cumsum([0, *((g.columns[t] in "([{") - (g.columns[t] in ")]}") for t in string)]).max()
+
+
 def arrays(strings):
     return [np.array(x, dtype=np.int64) for x in strings]
 
@@ -174,5 +179,15 @@ def exact_log_rows(g, strings):
 
 
 def fit(folder, *flags):
-    train.main([*TINY, "--max_iters", "4", "--out_dir", str(folder), *map(str, flags)])
+    """A tiny run. Most of its time would go on the log's figure, and on starting a process for exact targets."""
+    with (
+        mock.patch.object(train, "_draw_log"),
+        mock.patch.object(exact.Worker, "next_rows", lambda worker, strings: exact.next_rows(worker.g, strings)),
+    ):
+        train.main([*TINY, "--max_iters", "4", "--out_dir", str(folder), *map(str, flags)])
     return checkpoint.load(folder)
+
+
+def refused(folder, *flags):
+    """The one line with which `fit` is refused."""
+    return refusal(lambda words: fit(folder, *words), *flags)

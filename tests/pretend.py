@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import checkpoint
+import launch
 
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
 
@@ -100,6 +101,7 @@ def device(kind):
 
     with (
         mock.patch.object(checkpoint, "pick_device", pick),
+        mock.patch.object(launch, "pick_device", pick),
         mock.patch("torch.Generator", Generator),
         mock.patch("torch.cuda.get_device_properties", lambda _: mock.Mock(total_memory=2e9)),
         Device(kind) as mode,

@@ -1,5 +1,7 @@
 """Random grammars, and bags of tokens."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -40,3 +42,12 @@ def test_bags_from_a_file(tmp_path, capsys):
     }
     (tmp_path / "bags").write_text("1: cat\n2: dog")
     assert "'3' has no bag" in helpers.refusal(cfg.main, "bags", "--bags", tmp_path / "bags")
+
+
+def test_the_random_hierarchy_model(capsys):
+    cfg.main("random --rhm 8 3 2 3".split())
+    g = cfg.parse(capsys.readouterr().out)
+    sides = [rhs for a in list(g.rules)[1:] for rhs in g.rules[a]]
+    assert len(sides) == len(set(sides)) == 8 * 3 * 3 and g.layered and g.length_range == (8, 8)
+    assert cfg.log2p(g, cfg.sample(g, 50)) == pytest.approx(-math.log2(8 * 3**7))  # unambiguous and uniform
+    assert "m <= v^(s - 1)" in helpers.refusal(cfg.main, *"random --rhm 4 5 2 2".split())

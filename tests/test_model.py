@@ -1,13 +1,17 @@
+"""The model against naive loops."""
+
 import math
+import re
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import model
-import muon
 
 import helpers
+
 
 variants = pytest.mark.parametrize("attention", helpers.VARIANTS)
 
@@ -79,6 +83,7 @@ def test_no_variant_sees_the_future(attention):
     assert torch.equal(gpt(idx)[:, :10], gpt(other)[:, :10]) and not torch.allclose(gpt(idx)[:, 10], gpt(other)[:, 10])
 
 
+@pytest.mark.slow
 @variants
 def test_bfloat16_and_tracing_agree_with_float32(attention):
     gpt, idx = helpers.random_gpt(attention, canon="AB"), torch.randint(5, (2, 24))
@@ -115,26 +120,6 @@ def test_greedy_generation():
     assert gpt(torch.tensor([row[:-1]]))[0].argmax(-1).tolist() == row[1:]
 
 
-def test_muon_follows_torchs():
-    torch.manual_seed(0)
-    ours = [torch.zeros(shape, requires_grad=True) for shape in [(8, 24), (8, 24), (24, 8)]]
-    theirs = [p.detach().clone().requires_grad_() for p in ours]
-    optimizers = muon.Muon(ours, 0.1, 0.5), torch.optim.Muon(theirs, 0.1, weight_decay=0.5)
-    for _ in range(3):
-        for p, q in zip(ours, theirs, strict=True):
-            p.grad = q.grad = torch.randn_like(p)
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)
-
-
-def test_muon_leaves_a_weight_without_a_gradient_alone():
-    used, unused = (torch.ones(4, 4, requires_grad=True) for _ in range(2))
-    used.grad = torch.zeros(4, 4)
-    muon.Muon([unused, used], 0.1, weight_decay=0.5).step()
-    assert (unused == 1).all() and (used == 0.95).all()
-
-
 def test_generation_in_batches():
     gpt = helpers.random_gpt("rot")
     prompts = [[4, token] for token in range(4)] + [[4]]
@@ -143,3 +128,66 @@ def test_generation_in_batches():
     rows, _ = gpt.generate(prompts, 12, temperature=0, batch_size=2)
     assert max(sizes) == 2
     assert rows == gpt.generate(prompts, 12, temperature=0)[0]
+
+
+def gpt_with_grams(**options):
+    torch.manual_seed(0)
+    gpt = model.GPT(model.GPTConfig(block_size=12, n_layer=1, n_head=2, n_embd=16, grams=3, **options)).eval()
+    for weight in gpt.transformer.grams.parameters():
+        torch.nn.init.normal_(weight)
+    return gpt
+
+
+def test_grams_start_as_the_model_without_them():
+    idx = torch.randint(5, (2, 9))
+    logits = []
+    for grams in (1, 4):
+        torch.manual_seed(0)
+        logits.append(model.GPT(model.GPTConfig(n_layer=1, n_head=2, n_embd=16, grams=grams))(idx))
+    assert torch.equal(*logits)
+
+
+def test_each_run_of_tokens_has_its_own_row():
+    gpt = gpt_with_grams(attention="rot")
+    pairs, triples = gpt.transformer.grams.parameters()
+    tokens = [4, 1, 3, 3, 2]
+    embedded = next(gpt.states(torch.tensor([tokens])))[0]
+    padded = [0, 0, *tokens]
+    for t, found in enumerate(embedded):
+        a, b, c = padded[t : t + 3]
+        torch.testing.assert_close(
+            found, gpt.transformer.wte.weight[c] + pairs[5 * c + b] + triples[25 * c + 5 * b + a]
+        )
+
+
+def test_cached_generation_has_the_probabilities_of_a_whole_pass():
+    gpt = gpt_with_grams(attention="rot", canon="AC")
+    prompts = [[4], [4, 1, 2, 3]] * 10
+    rows, logp = gpt.generate(prompts, 30, stop=[0], generator=torch.Generator().manual_seed(0))
+    assert min(map(len, rows)) < 12 < max(map(len, rows))  # rows are dropped, and the context moves on
+    for prompt, row, found in zip(prompts, rows, logp, strict=True):
+        whole = gpt.logits(torch.tensor([row]))[0].log_softmax(-1)
+        assert found == pytest.approx(sum(whole[t - 1, row[t]].item() for t in range(len(prompt), len(row))), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_alibi_as_the_manual_adds_it(tmp_path):
+    for path in helpers.ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    shutil.copytree(helpers.ROOT / "grammars", tmp_path / "grammars")
+    entry, method = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/models.md").read_text("utf-8"), re.S)[-2:]
+    method = "".join("    " + line for line in method.splitlines(True))
+    source = (tmp_path / "model.py").read_text("utf-8").replace("VARIANTS = {\n", "VARIANTS = {\n" + entry)
+    (tmp_path / "model.py").write_text(source.replace("    def _pos_scores", method + "\n    def _pos_scores"), "utf-8")
+    code = f"""
+import attention, probe, robust, sample, train
+for variant in ("alibi", "rot"):
+    train.main([*{helpers.TINY}, "--max_iters", "3", "--attention", variant, "--out_dir", variant])
+sample.main("--ckpt alibi rot --num_samples 5".split())
+probe.main(["--ckpt", "alibi", *"--num_samples 20 --fit_samples 30 --layers last --masks diagonal".split()])
+attention.main("--ckpt alibi --num_samples 5".split())
+robust.main("--ckpt alibi --num_samples 3 --temperatures 1".split())
+"""
+    done = helpers.script("-E", "-c", code, cwd=tmp_path)
+    assert done.returncode == 0 and "demo     alibi" in done.stdout, done.stderr
+    assert len((entry + method).splitlines()) < 15

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 import cfg
 import checkpoint
+import configurator
+import gpt2
 import sample
 import train
 
@@ -116,3 +118,44 @@ def test_what_cannot_be_mapped_is_refused(options, cause, tmp_path):
 def test_a_stage_says_how_to_import(tmp_path):
     nanogpt(tmp_path)
     assert f"train.py --init_from {tmp_path / 'out'}" in helpers.refusal(sample.main, "--ckpt", tmp_path / "out")
+
+
+def test_init_from_keeps_the_tokens_that_grammars_share(tmp_path):
+    old = helpers.fit(tmp_path / "old", "--attention", "abs")
+    (tmp_path / "g").write_text("S -> '3' 'x' | '0' 'y' '3'")
+    new = helpers.fit(
+        tmp_path / "new",
+        "--init_from",
+        tmp_path / "old",
+        "--grammar",
+        tmp_path / "g",
+        "--learning_rate",
+        0,
+        "--muon_rate",
+        0,
+    )
+    assert new.variant == "abs" and torch.equal(
+        new.gpt.transformer.h[0].mlp.c_fc.weight, old.gpt.transformer.h[0].mlp.c_fc.weight
+    )
+    assert torch.equal(new.gpt.lm_head.weight[[0, new.g.ids["3"], 5]], old.gpt.lm_head.weight[[0, 3, 4]])
+    assert "keeps the architecture" in helpers.refused(
+        tmp_path / "bad", "--init_from", tmp_path / "old", "--attention", "pos"
+    )
+
+
+def test_the_papers_config_unties_the_embeddings_and_init_from_keeps_both(tmp_path):
+    run = helpers.fit(tmp_path / "a", "config/paper.py", "--n_head", 2, "--block_size", 32)
+    assert run.optimizer[0]["param_groups"][0]["eps"] == 1e-6
+    assert not torch.equal(run.gpt.lm_head.weight, run.gpt.transformer.wte.weight)
+    child = train.new_run(train.Settings(init_from=str(tmp_path / "a")), run.g)
+    torch.testing.assert_close(child.gpt.state_dict(), run.gpt.state_dict())
+
+
+def test_grams_go_on_to_the_same_tokens_only_and_are_not_exported(tmp_path):
+    run = helpers.fit(tmp_path / "a", "--grams", 3)
+    child = train.Settings(init_from=str(tmp_path / "a"))
+    torch.testing.assert_close(train.new_run(child, cfg.load("cfg3b")).gpt.state_dict(), run.gpt.state_dict())
+    with pytest.raises(configurator.Mistake, match="other tokens"):
+        train.new_run(child, cfg.parse("S -> 'a' 'b' 'c'"))
+    with pytest.raises(configurator.Mistake, match="no grams"):
+        gpt2.convert(run.gpt, run.vocabulary)

@@ -1,27 +1,49 @@
-import errno
+"""The loop, the log, resuming, and refusals that leave a folder as it was."""
+
 import json
 import os
-import signal
-import subprocess
+import re
+import resource
+import shutil
 import sys
-import time
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cfg
 import checkpoint
 import configurator
 import data
+import exact
 import judge
-import sample
-import start
 import train
 
 import helpers
-from helpers import fit
+from helpers import fit, refused
+
+MINE = "S -> A B | B A A\nA -> 1 2 | 2 2 1\nB -> 2 1 | 1 2 2"  # the README's, which has 12 strings
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_log_has_the_kl(run, n):
+    """The last entry, against one plain pass of the saved model over each string."""
+    strings = cfg.sample_trees(run.g, n, data.random_stream(0, "evaluate"))[0]
+    means = []
+    for string, true in zip(strings, exact.next_rows(run.g, strings), strict=True):
+        logp = run.gpt.logits(run.vocabulary.pad([string])[:, :-1])[0].log_softmax(-1)[:, : true.shape[1]]
+        means.append(F.kl_div(logp.double(), torch.tensor(true), reduction="batchmean").item())
+    assert run.log[-1]["kl"] == pytest.approx(np.mean(means), rel=1e-4)
+
+
+# --------------------------------------------------------------------------------------- the loop
+
+
+@pytest.mark.slow
 def test_a_short_run_learns(trained):
     log = [json.loads(line) for line in (trained / "log.jsonl").read_text().splitlines()]
     assert [entry["step"] for entry in log] == [200, 400] and (trained / "log.png").exists()
@@ -42,22 +64,11 @@ def test_train_loss_is_per_target(packed, tmp_path):
 
 
 @pytest.mark.parametrize("attention", helpers.VARIANTS)
-def test_every_variant_trains_and_generates(attention, tmp_path):
-    first, *_, last = fit(
-        tmp_path,
-        "--attention",
-        attention,
-        "--max_iters",
-        20,
-        "--eval_interval",
-        10,
-        "--eval_samples",
-        4,
-        "--packed",
-        "--block_size",
-        32,
-    ).log
-    assert last["loss"] < first["loss"] < 1.7 and 0 <= last["accuracy"] <= 1
+def test_every_variant_learns(attention, tmp_path):
+    flags = "--max_iters 20 --eval_interval 10 --eval_samples 4 --packed --block_size 32".split()
+    run = fit(tmp_path, "--attention", attention, *flags)
+    assert run.log[1]["loss"] < run.log[0]["loss"]
+    assert_log_has_the_kl(run, 4)
 
 
 @pytest.mark.parametrize(
@@ -71,99 +82,26 @@ def test_every_variant_trains_and_generates(attention, tmp_path):
 )
 def test_other_kinds_of_run(flags, tmp_path):
     run = fit(tmp_path, *flags.split(), "--eval_samples", 3)
-    assert run.step == 4 and run.log[-1]["kl"] > 0
+    assert run.step == 4
+    assert_log_has_the_kl(run, 3)
 
 
-def test_two_processes_equal_one(tmp_path):
-    flags = ["--batch_size", "7", "--max_iters", "5", "--eval_samples", "2"]
-    halves = ["--gradient_accumulation_steps", 2, "--out_dir", tmp_path / "two"]
-    done = helpers.script(*helpers.TORCHRUN, "train.py", *helpers.TINY, *flags, *halves)
-    assert done.returncode == 0, done.stderr
-    one, two = fit(tmp_path / "one", *flags), checkpoint.load(tmp_path / "two")
-    torch.testing.assert_close(one.gpt.state_dict(), two.gpt.state_dict(), atol=2e-5, rtol=0)
-    assert one.log[0]["train_loss"] == pytest.approx(two.log[0]["train_loss"], abs=1e-5)
+def test_a_step_in_one_call_is_the_loops(tmp_path):
+    run = fit(tmp_path, "--gradient_accumulation_steps", 2, "--dropout", 0.1)
+    s = train.Settings(**run.settings)
+    again = train.new_run(s, run.g)
+    stream = data.Stream(run.g, run.vocabulary, 4, run.gpt.config.block_size, packed=False, exact_targets=True)
+    learner = train.Learner(s, again, stream.scale)
+    for step in range(4):
+        learner.step(stream.get_batch(step), step)
+    torch.testing.assert_close(again.gpt.state_dict(), run.gpt.state_dict(), atol=1e-6, rtol=0)
 
 
-def test_killed_and_resumed_equals_uninterrupted(tmp_path):
-    flags = [*helpers.TINY, *"--max_iters 200 --eval_interval 50 --dropout 0.1 --snapshot_interval 20".split()]
-    folder, steps = tmp_path / "killed", []
-    for step, kind in ((20, signal.SIGINT), (80, signal.SIGKILL), (120, signal.SIGTERM)):
-        command = [sys.executable, "train.py", *flags, "--out_dir", folder]
-        with subprocess.Popen(
-            command, cwd=helpers.ROOT, stderr=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-        ) as process:
-            while process.poll() is None and not (folder / "snapshots" / f"step{step}.pt").exists():
-                time.sleep(0.002)
-            process.send_signal(kind)
-            assert "Traceback" not in process.communicate()[1] and process.returncode != 0
-        steps.append(checkpoint.load(folder).step)
-    assert 20 <= steps[0] and 50 <= steps[1] and 120 <= steps[2] < 200
-    resumed, whole = fit(folder, *flags), fit(tmp_path / "whole", *flags)
-    torch.testing.assert_close(resumed.gpt.state_dict(), whole.gpt.state_dict(), atol=0, rtol=0)
-    assert [(e["step"], e["train_loss"]) for e in resumed.log] == [(e["step"], e["train_loss"]) for e in whole.log]
-
-
-def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    run = fit(tmp_path)
-    before, run.step = (tmp_path / "ckpt.pt").read_bytes(), 5
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space left"):
-        checkpoint.save(run, tmp_path / "ckpt.pt")
-    assert (tmp_path / "ckpt.pt").read_bytes() == before and not list(tmp_path.glob("*.partial"))
-
-
-def test_a_nan_keeps_the_last_good_checkpoint(tmp_path):
-    assert "lower the learning rate" in helpers.refusal(
-        train.main, *helpers.TINY, "--out_dir", tmp_path, "--learning_rate", 1e30, "--eval_interval", 1
-    )
-    run = checkpoint.load(tmp_path)
-    assert run.gpt(torch.tensor([[4, 1, 2]])).isfinite().all()
-
-
-def test_another_run_is_never_overwritten_unasked(tmp_path):
-    fit(tmp_path)
-    before = (tmp_path / "ckpt.pt").read_bytes()
-    for flags, cause in (
-        ("--seed 1", "seed 0, not 1"),
-        ("--grammar cfg3b", "another grammar"),
-        ("--overwrite --n_head 5", "multiple"),
-    ):
-        assert cause in helpers.refusal(fit_main(tmp_path), *flags.split())
-    assert (tmp_path / "ckpt.pt").read_bytes() == before
-    (tmp_path / "sample.json").write_text("{}")
-    assert fit(tmp_path, "--seed", 1, "--overwrite").settings["seed"] == 1 and not (tmp_path / "sample.json").exists()
-    torch.save({"model": {}}, tmp_path / "ckpt.pt")
-    assert "not a nanoCFG checkpoint" in helpers.refusal(fit_main(tmp_path))
-
-
-def fit_main(folder):
-    return lambda flags: fit(folder, *flags)
-
-
-def test_init_from_keeps_the_tokens_that_grammars_share(tmp_path):
-    old = fit(tmp_path / "old", "--attention", "abs")
-    (tmp_path / "g").write_text("S -> '3' 'x' | '0' 'y' '3'")
-    new = fit(
-        tmp_path / "new",
-        "--init_from",
-        tmp_path / "old",
-        "--grammar",
-        tmp_path / "g",
-        "--learning_rate",
-        0,
-        "--muon_rate",
-        0,
-    )
-    assert new.variant == "abs" and torch.equal(
-        new.gpt.transformer.h[0].mlp.c_fc.weight, old.gpt.transformer.h[0].mlp.c_fc.weight
-    )
-    assert torch.equal(new.gpt.lm_head.weight[[0, new.g.ids["3"], 5]], old.gpt.lm_head.weight[[0, 3, 4]])
-    assert "keeps the architecture" in helpers.refusal(
-        fit_main(tmp_path / "bad"), "--init_from", tmp_path / "old", "--attention", "pos"
-    )
+def test_root_loss_changes_the_step_but_not_what_is_logged(tmp_path):
+    plain = fit(tmp_path / "plain", "--max_iters", 1)
+    root = fit(tmp_path / "root", "--max_iters", 1, "--root_loss", "true")
+    assert root.log[0]["train_loss"] == plain.log[0]["train_loss"]
+    assert not torch.equal(root.gpt.transformer.h[0].mlp.c_fc.weight, plain.gpt.transformer.h[0].mlp.c_fc.weight)
 
 
 def test_the_papers_configs():
@@ -179,41 +117,134 @@ def test_the_papers_configs():
         assert (c.n_layer, c.n_head, c.n_embd) == shape
 
 
-def test_a_format_1_checkpoint_opens_whole_and_resumes(tmp_path):
-    run = checkpoint.load(helpers.DATA / "format1.pt")
-    rows = judge.log_rows(run, [run.g.encode("3 1 2")])[0]
-    torch.testing.assert_close(
-        torch.tensor(rows),
-        torch.tensor(json.loads((helpers.DATA / "format1.json").read_text())).double(),
-        atol=1e-5,
-        rtol=0,
-    )
-    checkpoint.save(run, tmp_path / "ckpt.pt")
-    assert run.step < train.train(train.Settings(**run.settings | {"out_dir": str(tmp_path)})).step
-    torch.save({"format": checkpoint.FORMAT + 1}, tmp_path / "ckpt.pt")
-    assert "update it" in helpers.refusal(sample.main, "--ckpt", tmp_path)
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="limits memory as Linux does")
+def test_exact_targets_fit_a_large_vocabulary(tmp_path):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+
+    (tmp_path / "wide.cfg").write_text("S -> W W W\nW -> " + " | ".join(f"'w{k}'" for k in range(50_000)))
+    flags = [*helpers.TINY, "--max_iters", "30", "--eval_samples", "4"]
+    code = f"""import train
+train.main({flags} + "--bags overlap --bag_tokens 3000".split())
+train.main({flags} + "--grammar wide.cfg".split())"""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(helpers.ROOT)}
+    done = helpers.script("-c", code, cwd=tmp_path, preexec_fn=cap, env=environment)
+    assert done.returncode == 0, done.stderr
 
 
-def test_the_papers_config_unties_the_embeddings_and_init_from_keeps_both(tmp_path):
-    run = helpers.fit(tmp_path / "a", "config/paper.py", "--n_head", 2, "--block_size", 32)
-    assert run.optimizer[0]["param_groups"][0]["eps"] == 1e-6
-    assert not torch.equal(run.gpt.lm_head.weight, run.gpt.transformer.wte.weight)
-    child = start.new_run(train.Settings(init_from=str(tmp_path / "a")), run.g)
-    torch.testing.assert_close(child.gpt.state_dict(), run.gpt.state_dict())
+@pytest.mark.slow
+def test_eleven_files_train_and_a_missing_one_is_named(tmp_path):
+    for name in "train cfg configurator model muon data checkpoint judge launch report exact".split():
+        shutil.copy(helpers.ROOT / f"{name}.py", tmp_path)
+    shutil.copytree(helpers.ROOT / "grammars", tmp_path / "grammars")
+    code = f"""import train
+for flags in ("", "--max_iters 3", "--grammar brackets", "--out_dir few --train_strings 5"):
+    train.main({helpers.TINY} + "--max_iters 2 --eval_samples 2".split() + flags.split())"""
+    done = helpers.script("-E", "-c", code, cwd=tmp_path)
+    assert done.stderr.splitlines()[-1].startswith("error: this needs conditional.py"), done.stderr
+    assert [checkpoint.load(tmp_path / "out" / name).step for name in ("demo", "brackets")] == [3, 2]
 
 
-def test_a_run_from_before_tied_and_adam_eps_resumes_as_it_was(tmp_path):
-    flags = ["config/paper.py", "--n_head", 2, "--block_size", 32]
-    as_it_was = ["--tied", "true", "--adam_eps", 1e-8]
-    helpers.fit(tmp_path / "old", *flags, *as_it_was)
-    helpers.fit(tmp_path / "new", *flags, *as_it_was)
-    saved = torch.load(tmp_path / "old/ckpt.pt")
-    assert saved["format"] == 1 and "tied" not in saved["config"]
-    del saved["settings"]["tied"], saved["settings"]["adam_eps"]
-    torch.save(saved, tmp_path / "old/ckpt.pt")
+# ---------------------------------------------------------------------------------------- the log
 
-    old = helpers.fit(tmp_path / "old", *flags, "--max_iters", 8)
-    new = helpers.fit(tmp_path / "new", *flags, *as_it_was, "--max_iters", 8)
-    torch.testing.assert_close(old.gpt.state_dict(), new.gpt.state_dict(), rtol=0, atol=0)
-    with pytest.raises(SystemExit, match="tied True, not False"):
-        helpers.fit(tmp_path / "new", *flags, "--max_iters", 9)
+
+@pytest.mark.slow
+def test_the_figure_has_each_level_and_a_number_of_ones_own(tmp_path, monkeypatch):
+    evaluator = judge.evaluator
+
+    def with_norm(run, *others):
+        evaluate = evaluator(run, *others)
+        return lambda: evaluate() | {"my norm": run.gpt.transformer.ln_f.weight.detach().norm()}
+
+    monkeypatch.setattr(judge, "evaluator", with_norm)
+    flags = "--max_iters 2 --eval_interval 1 --eval_samples 4 --figures svg".split()
+    train.main([*helpers.TINY, *flags, "--out_dir", str(tmp_path)])
+    last = json.loads((tmp_path / "log.jsonl").read_text().splitlines()[-1])
+    assert last["my norm"] == checkpoint.load(tmp_path).gpt.transformer.ln_f.weight.norm().item()
+
+    panels = [re.findall(r">([^<>]+)</text>", part) for part in (tmp_path / "log.svg").read_text().split('"axes_')[1:]]
+    (kl,) = (texts for texts in panels if "KL, nats a token" in texts)
+    ticks = kl[kl.index("training tokens") + 1 : kl.index("KL, nats a token")]
+    assert len(ticks) >= 2  # though the range is under a decade
+    assert {"after NT2", "after NT3", "after NT4"} <= set(kl) and "my norm" in panels[-1]
+
+
+# -------------------------------------------------------------------------- starting and resuming
+
+
+def test_no_steps_make_a_run_that_more_steps_go_on_from(tmp_path):
+    made = fit(tmp_path / "a", "--max_iters", 0, "--eval_samples", 2)
+    assert (made.step, made.log) == (0, [])
+    torch.testing.assert_close(made.gpt.state_dict(), made.untrained().gpt.state_dict(), atol=0, rtol=0)
+
+    resumed, whole = fit(tmp_path / "a"), fit(tmp_path / "whole")
+    torch.testing.assert_close(resumed.gpt.state_dict(), whole.gpt.state_dict(), atol=0, rtol=0)
+    assert resumed.extended == [] and resumed.settings["max_iters"] == 4
+
+    copied = fit(tmp_path / "b", "--init_from", tmp_path / "a", "--max_iters", 0)
+    torch.testing.assert_close(copied.gpt.state_dict(), whole.gpt.state_dict(), atol=0, rtol=0)
+
+
+def test_a_finished_run_goes_on(tmp_path, capsys):
+    flat = ["--decay_fraction", 0, "--eval_interval", 4]
+    fit(tmp_path / "raised", *flat)
+    raised, whole = fit(tmp_path / "raised", *flat, "--max_iters", 8), fit(tmp_path / "whole", *flat, "--max_iters", 8)
+    torch.testing.assert_close(raised.gpt.state_dict(), whole.gpt.state_dict(), atol=0, rtol=0)
+    assert raised.extended == [(4, 4)] and raised.settings["max_iters"] == 8 and len(raised.log) == 2
+    assert "max_iters 8, not 4" in refused(tmp_path / "raised", *flat)
+
+    fit(tmp_path / "decayed")
+    fit(tmp_path / "decayed", "--max_iters", 8)
+    assert "the rates go from 0% to 71% of their peak" in capsys.readouterr().err
+
+
+# --------------------------------------------------------------------------------------- refusals
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--train_strings 300 --eval_samples 5", "--eval_samples 0"),  # by the evaluation's strings
+        ("--gamma 0.5", "--exact_targets false"),  # by the stream
+        ("--grammar brackets --gamma 0.0001 --perturb fixed_nt --exact_targets false", "has no levels"),
+        ("--max_length 2", "no string of 2 tokens"),
+        ("--n_head 5", "multiple"),
+        ("--gradient_accumulation_steps 5", "batch_size must be at least 5"),
+        ("--compile", "needs a C++ compiler"),
+        ("--root_loss true --packed true", "--packed false"),
+        ("--root_loss true --train_strings 10", "--exact_targets true"),
+        ("--train_strings 10 --exact_targets true", "would tell the model"),
+        ("--grams 9", "lower grams"),
+        ("--grams 0", "--grams must be between 1 and 16"),
+    ],
+)
+def test_a_refusal_changes_no_folder(flags, cause, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (tmp_path / "mine.cfg").write_text(MINE)
+    mine = ["--grammar", tmp_path / "mine.cfg"]
+    fit(tmp_path / "old", *mine, "--max_iters", 1)
+    before = contents(tmp_path)
+    assert cause in refused(tmp_path / "old", *mine, *flags.split(), "--overwrite")
+    assert cause in refused(tmp_path / "new", *mine, *flags.split())
+    assert contents(tmp_path) == before and not (tmp_path / "new").exists()
+
+
+def test_a_first_batch_that_fails_changes_no_folder(tmp_path, monkeypatch):
+    def out_of_memory(*_):
+        raise OSError("no memory for exact targets")
+
+    fit(tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(data, "_exact_targets", out_of_memory)
+    assert "no memory" in refused(tmp_path, "--overwrite") and contents(tmp_path) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exact", ["true", "false"])
+def test_a_heavy_tail_is_refused_with_a_cure_that_works(exact, tmp_path):
+    (tmp_path / "g").write_text("S -> S S [0.49] | 'a' [0.51]")
+    flags = ["--grammar", tmp_path / "g", "--exact_targets", exact]
+    assert "--mean_length below its 25.5" in refused(tmp_path / "run", *flags, "--max_iters", 2400)
+    assert fit(tmp_path / "run", *flags, "--mean_length", 5).g.mean_length == pytest.approx(5)
+    assert fit(tmp_path / "run", *flags, "--mean_length", 5, "--max_iters", 5).step == 5

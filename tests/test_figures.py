@@ -1,9 +1,8 @@
-"""Several stages at once: a variant added to model.py, and tables that compare different models."""
+"""Tables that compare several runs."""
 
 import csv
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -14,38 +13,17 @@ import probe
 import robust
 import sample
 
-import helpers
 from helpers import fit
 
+
 LSTM = "examples/lstm.py:LSTM"
+
+
 QUICK_PROBE = "--num_samples 20 --fit_samples 30 --layers last --masks diagonal".split()
 
 
 def run(stage, *words):
     stage.main(list(map(str, words)))
-
-
-@pytest.mark.slow
-def test_alibi_as_the_manual_adds_it(tmp_path):
-    for path in helpers.ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path)
-    shutil.copytree(helpers.ROOT / "grammars", tmp_path / "grammars")
-    entry, method = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/models.md").read_text("utf-8"), re.S)[-2:]
-    method = "".join("    " + line for line in method.splitlines(True))
-    source = (tmp_path / "model.py").read_text("utf-8").replace("VARIANTS = {\n", "VARIANTS = {\n" + entry)
-    (tmp_path / "model.py").write_text(source.replace("    def _pos_scores", method + "\n    def _pos_scores"), "utf-8")
-    code = f"""
-import attention, probe, robust, sample, train
-for variant in ("alibi", "rot"):
-    train.main([*{helpers.TINY}, "--max_iters", "3", "--attention", variant, "--out_dir", variant])
-sample.main("--ckpt alibi rot --num_samples 5".split())
-probe.main(["--ckpt", "alibi", *{QUICK_PROBE}])
-attention.main("--ckpt alibi --num_samples 5".split())
-robust.main("--ckpt alibi --num_samples 3 --temperatures 1".split())
-"""
-    done = helpers.script("-E", "-c", code, cwd=tmp_path)
-    assert done.returncode == 0 and "demo     alibi" in done.stdout, done.stderr
-    assert len((entry + method).splitlines()) < 15
 
 
 @pytest.mark.slow
@@ -81,3 +59,10 @@ def test_two_grammars_of_one_name_do_not_share_a_row(tmp_path):
         (tmp_path / "g").write_text(text)
         runs.append(fit(tmp_path / str(seed), "--grammar", tmp_path / "g", "--seed", seed))
     assert len({group.label for group in figures.groups(runs)}) == 2
+
+
+def test_a_run_with_no_record_of_either_is_a_seed_of_todays_default(tmp_path):
+    old, new = fit(tmp_path / "old"), fit(tmp_path / "new", "--seed", 1)
+    del old.settings["grams"], old.settings["root_loss"]
+    groups = figures.groups([old, new, fit(tmp_path / "grams", "--grams", 2)])
+    assert [(group.members, group.settings) for group in groups] == [([0, 1], {"grams": 1}), ([2], {"grams": 2})]

@@ -1,0 +1,156 @@
+"""A run is never lost, old results never pass for new ones, and every format opens."""
+
+import errno
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+import checkpoint
+import judge
+import sample
+import train
+
+import helpers
+from helpers import fit, refused
+
+
+def spoil_at(monkeypatch, when, factor):
+    update = train.Learner.update
+
+    def spoiled(self, step):
+        update(self, step)
+        if step == when:
+            self.gpt.transformer.ln_f.weight.data *= factor
+
+    monkeypatch.setattr(train.Learner, "update", spoiled)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run = fit(tmp_path)
+    before, run.step = (tmp_path / "ckpt.pt").read_bytes(), 5
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space left"):
+        checkpoint.save(run, tmp_path / "ckpt.pt")
+    assert (tmp_path / "ckpt.pt").read_bytes() == before and not list(tmp_path.glob("*.partial"))
+
+
+def test_a_nan_keeps_the_last_good_checkpoint(tmp_path):
+    assert "lower the learning rate" in refused(tmp_path, "--learning_rate", 1e30, "--eval_interval", 1)
+    run = checkpoint.load(tmp_path)
+    torch.testing.assert_close(run.gpt.state_dict(), run.untrained().gpt.state_dict(), atol=0, rtol=0)
+
+
+def test_a_finite_explosion_does_not_replace_the_checkpoint(tmp_path, monkeypatch):
+    spoil_at(monkeypatch, 3, -1000)
+    assert "the checkpoint of step 2 is kept" in refused(tmp_path, "--eval_interval", 2)
+    assert checkpoint.load(tmp_path).step == 2
+
+
+def test_a_spike_keeps_a_copy(tmp_path, monkeypatch):
+    spoil_at(monkeypatch, 59, -0.3)
+    assert fit(tmp_path, "--eval_interval", 30, "--max_iters", 60).step == 60
+    assert checkpoint.load(tmp_path / "earlier/step30").step == 30
+
+
+def test_old_results_do_not_stay_beside_a_new_checkpoint(tmp_path):
+    fit(tmp_path, "--snapshot_interval", 2)
+    for name in ("probe.json", "probe_margin.png", "notes.txt"):
+        (tmp_path / name).write_text("of step 4")
+    fit(tmp_path)
+    assert (tmp_path / "probe.json").exists()
+    fit(tmp_path, "--max_iters", 6)
+    assert {path.name for path in (tmp_path / "earlier/step4").iterdir()} == {
+        "probe.json",
+        "probe_margin.png",
+        "ckpt.pt",
+    }
+    assert not (tmp_path / "probe.json").exists() and (tmp_path / "notes.txt").exists()
+
+    (tmp_path / "ckpt.pt").unlink()
+    (tmp_path / "sample.json").write_text("of another run")
+    assert not fit(tmp_path, "--seed", 1).snapshots() and not (tmp_path / "sample.json").exists()
+    assert (tmp_path / "earlier/run1/sample.json").exists() and (tmp_path / "earlier/run1/snapshots/step2.pt").exists()
+
+
+def test_another_run_is_never_overwritten_unasked(tmp_path):
+    fit(tmp_path)
+    before = (tmp_path / "ckpt.pt").read_bytes()
+    for flags, cause in (
+        ("--seed 1", "seed 0, not 1"),
+        ("--grammar cfg3b", "another grammar"),
+        ("--overwrite --n_head 5", "multiple"),
+    ):
+        assert cause in refused(tmp_path, *flags.split())
+    assert (tmp_path / "ckpt.pt").read_bytes() == before
+    (tmp_path / "sample.json").write_text("{}")
+    assert fit(tmp_path, "--seed", 1, "--overwrite").settings["seed"] == 1 and not (tmp_path / "sample.json").exists()
+    torch.save({"model": {}}, tmp_path / "ckpt.pt")
+    assert "not a nanoCFG checkpoint" in refused(tmp_path)
+
+
+@pytest.mark.parametrize("count", ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"])
+def test_a_restart_resumes_in_spite_of_overwrite(count, tmp_path, monkeypatch):
+    def starts_afresh(*flags):
+        (tmp_path / "sample.json").write_text("{}")
+        fit(tmp_path, "--overwrite", *flags)
+        return not (tmp_path / "sample.json").exists()
+
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv(count, "0")
+    assert starts_afresh() and starts_afresh()
+    monkeypatch.setenv(count, "1")
+    assert not starts_afresh()
+    assert starts_afresh("--seed", 1)  # it was restarted before it had replaced the old run
+    monkeypatch.setenv("SLURM_JOB_ID", "8")
+    assert starts_afresh("--seed", 1)
+
+
+# ------------------------------------------------------------------------------ older checkpoints
+
+
+@pytest.mark.slow
+def test_a_format_1_checkpoint_opens_whole_and_resumes(tmp_path):
+    run = checkpoint.load(helpers.DATA / "format1.pt")
+    rows = judge.log_rows(run, [run.g.encode("3 1 2")])[0]
+    torch.testing.assert_close(
+        torch.tensor(rows),
+        torch.tensor(json.loads((helpers.DATA / "format1.json").read_text())).double(),
+        atol=1e-5,
+        rtol=0,
+    )
+    checkpoint.save(run, tmp_path / "ckpt.pt")
+    assert run.step < train.train(train.Settings(**run.settings | {"out_dir": str(tmp_path)})).step
+    torch.save({"format": checkpoint.FORMAT + 1}, tmp_path / "ckpt.pt")
+    assert "update it" in helpers.refusal(sample.main, "--ckpt", tmp_path)
+
+
+def test_a_format_3_checkpoint_opens_whole_and_resumes(tmp_path):
+    shutil.copy(helpers.DATA / "format3.pt", tmp_path / "ckpt.pt")
+    old = checkpoint.load(tmp_path)
+    rows = judge.log_rows(old, [old.g.encode("3 1 2")])[0]
+    assert rows.ravel() == pytest.approx(json.loads((helpers.DATA / "format3.json").read_text()), abs=1e-5)
+    assert fit(tmp_path, "--grams", 3, "--n_embd", 8, "--max_iters", 6).log[0] == old.log[0]
+    assert torch.load(tmp_path / "ckpt.pt")["format"] == 3
+
+
+def test_a_run_from_before_tied_and_adam_eps_resumes_as_it_was(tmp_path):
+    flags = ["config/paper.py", "--n_head", 2, "--block_size", 32]
+    as_it_was = ["--tied", "true", "--adam_eps", 1e-8]
+    fit(tmp_path / "old", *flags, *as_it_was)
+    fit(tmp_path / "new", *flags, *as_it_was)
+    saved = torch.load(tmp_path / "old/ckpt.pt")
+    assert saved["format"] == 1 and "tied" not in saved["config"]
+    del saved["settings"]["tied"], saved["settings"]["adam_eps"]
+    torch.save(saved, tmp_path / "old/ckpt.pt")
+
+    old = fit(tmp_path / "old", *flags, "--max_iters", 8)
+    new = fit(tmp_path / "new", *flags, *as_it_was, "--max_iters", 8)
+    torch.testing.assert_close(old.gpt.state_dict(), new.gpt.state_dict(), rtol=0, atol=0)
+    with pytest.raises(SystemExit, match="tied True, not False"):
+        fit(tmp_path / "new", *flags, "--max_iters", 9)
