@@ -290,12 +290,13 @@ def require_our_gpt(run: Run, stage: str) -> None:
 # ---------------------------------------------------------------------------- what is in the folder
 
 
-def _differences(run: Run, s: Any, g: cfg.Grammar, corpus: list[np.ndarray]) -> list[str]:
+def _differences(run: Run, s: Any, g: cfg.Grammar) -> list[str]:
     """Why these settings are not that run's. They may make it longer."""
     same = run.g == g
     if s.mean_length and (g.symbols, g.rhs, g.bags) == (run.g.symbols, run.g.rhs, run.g.bags):
         same = np.allclose(g.prob, run.g.prob, rtol=1e-5)  # a tilt's last digits depend on the machine
     found = [] if same else ["another grammar"]
+    corpus = cfg._beside("start")._read_corpus(s.train_file, g) if s.train_file else []
     if len(corpus) != len(run.corpus) or not all(map(np.array_equal, corpus, run.corpus)):
         found.append("other training strings")
 
@@ -312,7 +313,7 @@ def _differences(run: Run, s: Any, g: cfg.Grammar, corpus: list[np.ndarray]) -> 
     return found
 
 
-def _to_resume(folder: Path, s: Any, g: cfg.Grammar, corpus: list[np.ndarray]) -> Run | None:
+def _to_resume(folder: Path, s: Any, g: cfg.Grammar) -> Run | None:
     """The run with which train.py's settings `s` go on, or None if they start afresh. Another run there is refused."""
     discard = s.overwrite and s.init_from != "resume"
     is_there = (folder / "ckpt.pt").exists() or s.init_from == "resume"
@@ -320,7 +321,7 @@ def _to_resume(folder: Path, s: Any, g: cfg.Grammar, corpus: list[np.ndarray]) -
         return None
 
     run = load(folder.resolve(), models=[s.model] if s.model else [])
-    differences = _differences(run, s, g, corpus)
+    differences = _differences(run, s, g)
     if discard:  # a job that is restarted goes on with its own run, unless it never got as far as saving it
         another_job = None not in (run.job, launch.job()) and run.job != launch.job()
         return None if differences or another_job or run.settings["max_iters"] != s.max_iters else run

@@ -3,7 +3,6 @@
 import io
 import math
 import pickle
-import warnings
 import zlib
 from dataclasses import replace
 from itertools import chain
@@ -238,8 +237,7 @@ def _read_corpus(path: str, g: cfg.Grammar) -> list[np.ndarray]:
     if not strings:
         raise configurator.Mistake(f"{path} holds no strings")
     if invalid := int((~cfg.valid(g, strings[:200])).sum()):
-        note = f"{invalid} of the first {len(strings[:200])} training strings are not valid under {g.name}"
-        warnings.warn(note, stacklevel=1)
+        report.say(f"note: {invalid} of the first {len(strings[:200])} training strings are not valid under {g.name}")
     return strings
 
 

@@ -449,10 +449,6 @@ def _architecture(s: Settings, g: cfg.Grammar, vocab_size: int) -> Any:
     return model.GPTConfig(**shape, **options, canon=s.canon.upper(), causal=s.objective == "next")
 
 
-def _corpus(s: Settings, g: cfg.Grammar) -> list[np.ndarray]:
-    return cfg._beside("start")._read_corpus(s.train_file, g) if s.train_file else []
-
-
 def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
     parent = None
     if s.init_from in ("scratch", "resume"):
@@ -464,7 +460,8 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
         gpt = cfg._beside("adapter").build(s.model, config) if s.model else model.GPT(config)
     else:
         vocabulary, gpt, parent = cfg._beside("start")._inherit(s, g, _architecture(s, g, 0))
-    return checkpoint.Run(g, vocabulary, gpt, asdict(s), 0, [], job=launch.job(), corpus=_corpus(s, g), parent=parent)
+    corpus = cfg._beside("start")._read_corpus(s.train_file, g) if s.train_file else []
+    return checkpoint.Run(g, vocabulary, gpt, asdict(s), 0, [], job=launch.job(), corpus=corpus, parent=parent)
 
 
 def open_run(s: Settings, folder: Path) -> checkpoint.Run:
@@ -475,7 +472,7 @@ def open_run(s: Settings, folder: Path) -> checkpoint.Run:
         g = cfg.Grammar(g.rules, g.start, cfg._beside("families").bags(g.terminals, *dealing, cfg.read_lines), g.name)
     g.require_finite()
 
-    run = checkpoint._to_resume(folder, s, g, _corpus(s, g)) or new_run(s, g)
+    run = checkpoint._to_resume(folder, s, g) or new_run(s, g)
     return replace(run, folder=folder)
 
 

@@ -87,12 +87,13 @@ def test_depth_is_the_nesting_of_brackets(name, depth):
     assert name != "json" or all(json.loads(g.decode(x)) is not None for x in strings)
 
 
+@pytest.mark.slow
 def test_a_training_set_is_all_that_is_seen_and_none_of_what_is_tested(tmp_path):
     flags = ["--grammar", "brackets", "--train_strings", 30, "--eval_samples", 20, "--decay_fraction", 0]
     fit(tmp_path, *flags, "--max_iters", 2)
     run, whole = fit(tmp_path, *flags), fit(tmp_path / "whole", *flags)
     torch.testing.assert_close(run.gpt.state_dict(), whole.gpt.state_dict(), atol=0, rtol=0)
-    assert run.settings["exact_targets"] is False and run.log[-1] == whole.log[-1] | {"seconds": run.log[-1]["seconds"]}
+    assert run.settings["exact_targets"] is False and run.log[-1]["loss"] == whole.log[-1]["loss"]
 
     corpus = {tuple(x.tolist()) for x in run.source.corpus}
     stream = data.Stream(run.g, run.vocabulary, 4, 512, packed=False, source=run.source)

@@ -1,6 +1,7 @@
 """Batches: their targets, their noise, their trees, and passes over a finite set."""
 
 import math
+import re
 from collections import Counter
 from contextlib import closing
 from itertools import islice
@@ -14,6 +15,8 @@ import conditional
 import configurator
 import data
 import exact
+
+import helpers
 
 
 G = cfg.load("demo")
@@ -126,7 +129,7 @@ def test_labels_are_the_true_trees(packed):
         if t >= batch.lengths[b] or token not in g.tokens:
             assert not batch.ancestors[b, t].any() and not batch.boundaries[b, t].any()
             continue
-        assert [g.symbols[a] for a in batch.ancestors[b, t]] == ["S", "A" if token in "ax" else "B", f"'{token}"]
+        assert [g.symbols[a] for a in batch.ancestors[b, t]] == ["S", "A" if token in "ax" else "B", token]
         assert batch.boundaries[b, t].tolist() == [following == cfg.EOS, following not in "xy", True]
     with pytest.raises(configurator.Mistake, match="only clean strings"):
         data.Stream(g, v, 8, 16, gamma=0.1, labels=True)
@@ -153,3 +156,13 @@ def test_a_finite_set_is_gone_through_in_passes(packed, size, monkeypatch):
     seen = [tuple(x[1:].tolist()) for x in np.split(np.array(text), np.flatnonzero(np.array(text) == COMPACT.bos))[1:]]
     assert Counter(seen[:size]) == Counter(seen[size : 2 * size]) == corpus
     assert seen[:size] != seen[size : 2 * size]
+
+
+def test_the_manuals_batch_with_its_trees():
+    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/data.md").read_text("utf-8"), re.S)
+    names = {}
+    exec(code, names)
+    g, batch = names["g"], names["batch"]
+    assert batch.ancestors.shape == batch.boundaries.shape == (4, 128, 7)
+    is_token = (batch.x > 0) & (batch.x < len(g.columns))
+    assert [g.symbols[a] for a in batch.ancestors[is_token][:, -1]] == [g.columns[t] for t in batch.x[is_token]]

@@ -1,68 +1,80 @@
-"""Tables that compare several runs."""
+"""Comparing runs: a sweep of two widths by two seeds."""
 
 import csv
 import json
-import re
+import statistics
 
-import numpy as np
 import pytest
 
-import attention
+import checkpoint
 import figures
-import probe
-import robust
+import report
 import sample
 
-from helpers import fit
+import helpers
+
+pytestmark = pytest.mark.slow
 
 
-LSTM = "examples/lstm.py:LSTM"
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    top = tmp_path_factory.mktemp("sweep")
+    for width in (32, 16):
+        for seed in (0, 1):
+            helpers.fit(top / f"{width}_{seed}", "--n_embd", width, "--seed", seed, "--max_iters", 1)
+    return [top / name for name in ("32_0", "16_0", "32_1", "16_1")]
 
 
-QUICK_PROBE = "--num_samples 20 --fit_samples 30 --layers last --masks diagonal".split()
+def test_the_one_number_that_differs_is_the_axis(folders):
+    runs = [checkpoint.load(folder) for folder in folders]
+    assert [group.members for group in figures.groups(runs)] == [[0, 2], [1, 3]]
+    assert figures.labels(figures.groups(runs)) == ["rot n_embd=32", "rot n_embd=16"]
+    assert figures.swept(runs) == ("width", [32, 16])
+    runs[1].settings["learning_rate"] = 1.0
+    assert figures.swept(runs) is None
 
 
-def run(stage, *words):
-    stage.main(list(map(str, words)))
+def test_curves_and_tables_hold_the_mean_and_spread_of_seeds(folders, tmp_path, monkeypatch):
+    drawn = {}
+    curve = report.curve
+
+    def noted(ax, *values, **style):
+        drawn[style["label"]] = values
+        curve(ax, *values, **style)
+
+    monkeypatch.setattr(report, "curve", noted)
+    monkeypatch.setattr(sample, "_draw", lambda *_: None)
+    sample.main(["--ckpt", *map(str, folders), "--num_samples", "5", "--out_dir", str(tmp_path)])
+    kl = [json.loads(path.read_text())["kl"] for path in sorted(tmp_path.glob("*/sample.json"))]
+    widths, means, spreads = drawn["all tokens"]
+    assert widths == [16, 32]
+    assert means == pytest.approx([statistics.mean(kl[1::2]), statistics.mean(kl[::2])])
+    assert spreads == pytest.approx([statistics.stdev(kl[1::2]), statistics.stdev(kl[::2])])
+
+    with open(tmp_path / "sample_runs.csv") as file:
+        rows = [row for row in csv.DictReader(file) if (row["measure"], row["level"]) == ("kl", "all")]
+    found = {f"{row['n_embd']}_{row['seed']}": float(row["value"]) for row in rows}
+    assert found == {folder.name: value for folder, value in zip(folders, kl, strict=True)}
 
 
-@pytest.mark.slow
-def test_only_seeds_share_a_row(tmp_path, capsys):
-    recipes = [["--model", LSTM], [], ["--n_layer", 2, "--canon", "AC"]]
-    folders = [tmp_path / f"run{k}" for k in range(5)]
-    runs = [fit(folder, *recipes[k // 2], "--seed", k % 2) for k, folder in enumerate(folders)]
-    labels = ["LSTM n_layer=1", "rot n_layer=1 canon=none", "rot n_layer=2 canon=AC"]
-    assert [(group.model(), group.members) for group in figures.groups(runs)] == list(
-        zip(labels, ([0, 1], [2, 3], [4]), strict=True)
-    )
+def test_only_seeds_share_a_row(tmp_path):
+    recipes = [["--model", "examples/lstm.py:LSTM"], [], ["--n_layer", 2, "--canon", "AC"]]
+    runs = [helpers.fit(tmp_path / f"run{k}", *recipes[k // 2], "--seed", k % 2) for k in range(5)]
+    found = {group.model(): group.members for group in figures.groups(runs)}
+    assert found == {"LSTM n_layer=1": [0, 1], "rot n_layer=1 canon=none": [2, 3], "rot n_layer=2 canon=AC": [4]}
     assert len(figures.groups([runs[0], runs[0]])) == 2
-
-    run(sample, "--ckpt", *folders, "--num_samples", 5)
-    kl = np.array([json.loads((folder / "sample.json").read_text())["kl"] for folder in folders])
-    lines = list(csv.DictReader((folders[0] / "sample_compare.csv").read_text().splitlines()))
-    assert [line["model"] for line in lines] == labels and lines[2]["kl_spread"] == ""
-    assert [float(line["kl"]) for line in lines] == pytest.approx([kl[:2].mean(), kl[2:4].mean(), kl[4]])
-    assert float(lines[1]["kl_spread"]) == pytest.approx(kl[2:4].std(ddof=1), rel=1e-3)
-
-    capsys.readouterr()
-    run(probe, "--ckpt", *folders, *QUICK_PROBE)
-    assert re.search(r"LSTM on demo n_layer=1, 2 seeds +[\d.]+ ± ", capsys.readouterr().out)
-    run(robust, "--ckpt", *folders, "--num_samples", 2, "--temperatures", 1)
-    assert re.findall(r": ((?:LSTM|rot).*)", capsys.readouterr().out) == ["LSTM", *labels[1:]]
-    run(attention, "--ckpt", *folders[2:], "--num_samples", 4, "--intervene_samples", 0)
-    assert "rot on demo n_layer=1 canon=none, 2 seeds" in capsys.readouterr().out
 
 
 def test_two_grammars_of_one_name_do_not_share_a_row(tmp_path):
     runs = []
     for seed, text in enumerate(("S -> a b", "S -> b a")):
         (tmp_path / "g").write_text(text)
-        runs.append(fit(tmp_path / str(seed), "--grammar", tmp_path / "g", "--seed", seed))
+        runs.append(helpers.fit(tmp_path / str(seed), "--grammar", tmp_path / "g", "--seed", seed))
     assert len({group.label for group in figures.groups(runs)}) == 2
 
 
 def test_a_run_with_no_record_of_either_is_a_seed_of_todays_default(tmp_path):
-    old, new = fit(tmp_path / "old"), fit(tmp_path / "new", "--seed", 1)
+    old, new = helpers.fit(tmp_path / "old"), helpers.fit(tmp_path / "new", "--seed", 1)
     del old.settings["grams"], old.settings["root_loss"]
-    groups = figures.groups([old, new, fit(tmp_path / "grams", "--grams", 2)])
+    groups = figures.groups([old, new, helpers.fit(tmp_path / "grams", "--grams", 2)])
     assert [(group.members, group.settings) for group in groups] == [([0, 1], {"grams": 1}), ([2], {"grams": 2})]

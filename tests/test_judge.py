@@ -50,7 +50,7 @@ def test_accuracy_is_the_chance_of_a_valid_string():
 @pytest.mark.slow
 def test_where_one_rare_string_is_all_that_can_be_held_out(capsys):
     scores = judge.evaluator(guessing(cfg.parse(RARE), train_strings=100), 500, 0)()
-    assert "covers 99.99% of draws; the loss is on 1 other string" in capsys.readouterr().err
+    assert "covers 99.99% of draws; different strings held out: 1\n" in capsys.readouterr().err
 
     # A model could give that string everything. Accuracy is on all 500 samples, however few strings are held out.
     assert scores.pop("accuracy") == pytest.approx(2 / 4**3 + 1 / 4**4, abs=0.025)

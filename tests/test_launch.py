@@ -1,5 +1,6 @@
 """Devices, processes, signals and Weights & Biases. test_cuda.py has what needs a real GPU."""
 
+import contextlib
 import json
 import os
 import pty
@@ -230,6 +231,7 @@ def assert_resumes_as_if_unbroken(folder, *flags):
     assert [(e["step"], e["train_loss"]) for e in resumed.log] == [(e["step"], e["train_loss"]) for e in whole.log]
 
 
+@pytest.mark.slow
 def test_each_signal_saves_the_run(tmp_path, monkeypatch):
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
     for step, kind in ((2, signal.SIGINT), (5, signal.SIGTERM), (7, signal.SIGHUP), (8, signal.SIGQUIT)):
@@ -350,7 +352,8 @@ def offline(tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / "home"))
     yield
     if sys.modules.get("wandb"):
-        sys.modules["wandb"].teardown()
+        with contextlib.suppress(ConnectionError):  # one test kills its service
+            sys.modules["wandb"].teardown()
 
 
 def sent(path):

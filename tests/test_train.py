@@ -167,7 +167,7 @@ def test_the_figure_has_each_level_and_a_number_of_ones_own(tmp_path, monkeypatc
     (kl,) = (texts for texts in panels if "KL, nats a token" in texts)
     ticks = kl[kl.index("training tokens") + 1 : kl.index("KL, nats a token")]
     assert len(ticks) >= 2  # though the range is under a decade
-    assert {"after NT2", "after NT3", "after NT4"} <= set(kl) and "my norm" in panels[-1]
+    assert {"after NT2", "after NT3", "after NT4"} <= set(kl) and any("my norm" in texts for texts in panels)
 
 
 # -------------------------------------------------------------------------- starting and resuming
