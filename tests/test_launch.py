@@ -47,7 +47,7 @@ MODELS["own"] = "--model examples/lstm.py:LSTM"
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(CUDA is not available|autocast|without cuDNN)")
-@pytest.mark.parametrize(("name", "kind"), [*zip(MODELS, ["mps", "cuda"] * 4, strict=False), ("rot", "cuda")])
+@pytest.mark.parametrize(("name", "kind"), list(zip(MODELS, "cuda mps mps cuda mps cuda cuda".split(), strict=True)))
 def test_every_stage_on_a_pretend_device(kind, name, tmp_path, monkeypatch):
     (tmp_path / "g").write_text(SMALL)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # most of the time, and no tensors

@@ -180,7 +180,8 @@ def test_alibi_as_the_manual_adds_it(tmp_path):
     source = (tmp_path / "model.py").read_text("utf-8").replace("VARIANTS = {\n", "VARIANTS = {\n" + entry)
     (tmp_path / "model.py").write_text(source.replace("    def _pos_scores", method + "\n    def _pos_scores"), "utf-8")
     code = f"""
-import attention, probe, robust, sample, train
+import attention, matplotlib.figure, probe, robust, sample, train
+matplotlib.figure.Figure.savefig = lambda *_, **__: None  # most of the time
 for variant in ("alibi", "rot"):
     train.main([*{helpers.TINY}, "--max_iters", "3", "--attention", variant, "--out_dir", variant])
 sample.main("--ckpt alibi rot --num_samples 5".split())

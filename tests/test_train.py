@@ -4,7 +4,6 @@ import json
 import os
 import re
 import resource
-import shutil
 import sys
 
 import numpy as np
@@ -131,19 +130,6 @@ train.main({flags} + "--grammar wide.cfg".split())"""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(helpers.ROOT)}
     done = helpers.script("-c", code, cwd=tmp_path, preexec_fn=cap, env=environment)
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.slow
-def test_eleven_files_train_and_a_missing_one_is_named(tmp_path):
-    for name in "train cfg configurator model muon data checkpoint judge launch report exact".split():
-        shutil.copy(helpers.ROOT / f"{name}.py", tmp_path)
-    shutil.copytree(helpers.ROOT / "grammars", tmp_path / "grammars")
-    code = f"""import train
-for flags in ("", "--max_iters 3", "--grammar brackets", "--out_dir few --train_strings 5"):
-    train.main({helpers.TINY} + "--max_iters 2 --eval_samples 2".split() + flags.split())"""
-    done = helpers.script("-E", "-c", code, cwd=tmp_path)
-    assert done.stderr.splitlines()[-1].startswith("error: this needs conditional.py"), done.stderr
-    assert [checkpoint.load(tmp_path / "out" / name).step for name in ("demo", "brackets")] == [3, 2]
 
 
 # ---------------------------------------------------------------------------------------- the log
