@@ -246,8 +246,8 @@ def sole_use(folder: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _progress(step: int, steps: int, device: torch.device, leads: bool) -> Iterator[Callable[[float, float], None]]:
     """A progress bar. Yields a function to call after each step, with its seconds of waiting for data and in all."""
-    waits = []
-    times = []
+    waits: list[float] = []
+    times: list[float] = []
 
     def advance(waited: float, seconds: float) -> None:
         bar.update()
