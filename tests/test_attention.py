@@ -242,3 +242,12 @@ def test_a_grammar_without_nt_ends_is_refused_before_any_write(tmp_path):
     runs = [saved(tmp_path / "good", G), saved(tmp_path / "flat", cfg.parse("S -> a b | b"))]
     assert "needs a level" in helpers.refusal(attention.main, "--ckpt", *runs)
     assert [path.name for path in (tmp_path / "good").iterdir()] == ["ckpt.pt"]
+
+
+@pytest.mark.slow
+def test_attention_prints_no_nan(tmp_path, capsys):
+    (tmp_path / "g").write_text("S -> A | A A\nA -> 'a' | 'a' 'b'")
+    helpers.fit(tmp_path, "--grammar", tmp_path / "g")
+    for n in ("2", "20"):
+        attention.main(["--ckpt", str(tmp_path), "--num_samples", n])
+        assert "nan" not in capsys.readouterr().out.replace(str(tmp_path), "")
