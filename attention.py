@@ -667,22 +667,23 @@ def study(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
 
 
 def _compare(s: Settings, runs: Sequence[checkpoint.Run], results: Sequence[Results], folder: Path) -> None:
-    """A row of effects and verdicts for each group of seeds; and curves, if the runs differ in one number."""
+    """Effects over their verdicts, for each group of seeds; and curves, if the runs differ in one number."""
     figures = cfg._beside("figures")
     names = {"a": "(a) to NT-ends", "b": "(b) between them", "b_query": "(b) stricter", "c": "(c) to the nearest"}
     groups = figures.groups(runs)
     rows = [["model", *names.values()]]
     for group in groups:
         seeds = [results[k] for k in group.members]
-        rows.append([group.label])
+        sizes, verdicts = [], []
         for claim in names:
             if len(seeds) == 1:
-                cell = f"{effect(seeds[0], 'model', claim)} {seeds[0]['verdicts'][claim]}"
+                sizes.append(effect(seeds[0], "model", claim))
+                verdicts.append(seeds[0]["verdicts"][claim])
             else:
-                verdicts = Counter(r["verdicts"][claim] for r in seeds)
-                cell = pm(*figures.spread([r["model"][claim]["effect"] for r in seeds]))
-                cell += " " + ", ".join(f"{name} ({count})" for name, count in verdicts.items())
-            rows[-1].append(cell)
+                sizes.append(pm(*figures.spread([r["model"][claim]["effect"] for r in seeds])))
+                counts = Counter(r["verdicts"][claim] for r in seeds)
+                verdicts.append(", ".join(f"{name} ({count})" for name, count in counts.items()))
+        rows += [[group.label, *sizes], ["", *verdicts]]
     print(report.table(rows) + (f"With several seeds, {figures.SPREAD}" if len(groups) < len(runs) else ""))
 
     figures.write_runs(folder / "attention_runs.csv", runs, [_tidy(r) for r in results])

@@ -331,7 +331,9 @@ def _notes(s: Settings, runs: list[Results]) -> str:
         lines.append(f"prefixes have {cut} tokens; {unchanged:.1%} of the corrupted ones came through unchanged")
     for r in runs:
         if share := r.get("impossible_prefixes"):
-            lines.append(f"no score for the {r['model']} ({_data(r)}): {share:.1%} of corrupted prefixes are impossible")
+            lines.append(
+                f"no score for the {r['model']} ({_data(r)}): {share:.1%} of corrupted prefixes are impossible"
+            )
 
     # If the runs differ in more than their data, say how.
     named = [(heading, r.get("model", heading)) for heading, r in zip(s.ckpt, runs, strict=True)]
