@@ -2,6 +2,7 @@ import copy
 import csv
 import itertools
 import json
+import math
 import shutil
 from collections import defaultdict
 
@@ -242,3 +243,97 @@ def test_a_grammar_without_nt_ends_is_refused_before_any_write(tmp_path):
     runs = [saved(tmp_path / "good", G), saved(tmp_path / "flat", cfg.parse("S -> a b | b"))]
     assert "needs a level" in helpers.refusal(attention.main, "--ckpt", *runs)
     assert [path.name for path in (tmp_path / "good").iterdir()] == ["ckpt.pt"]
+
+
+# ---------------------------------------------------------------------------------- planted effects
+
+# NT-ends are 4 tokens apart or more, so no neighbour of an NT-end is one too.
+SPACED = cfg.parse(
+    """
+    S -> A B A B A B | B A B A B A B | A A B B A B
+    A -> C D C D C | D C C D | C C D D C C
+    B -> D D C C | D C D C D | C D D C D D
+    C -> a b a c | a c c b a | a a b b c c
+    D -> b b a c | c a b b a | b c a c a a b
+    """
+)
+
+
+def with_weights(pattern, n, n_layer=1):
+    """A run whose every head has the weights pattern(labels), (j, i); its strings; and their labels."""
+    strings, trees = cfg.sample_trees(SPACED, n, 1)
+    labels = trees.labels(SPACED).split(trees.lengths)
+    by_string = {tuple(x): tree for x, tree in zip(strings, labels, strict=True)}
+    run = helpers.run_of(SPACED, helpers.random_gpt("rot", block_size=320, n_layer=n_layer, n_head=2))
+
+    def weights(x):
+        found = torch.zeros(len(x), 2, x.size(1), x.size(1))
+        for w, row in zip(found, x.numpy(), strict=True):
+            tree = by_string[tuple(row[1:][row[1:] > 0])]
+            T = len(tree.deepest)
+            w[:, 1 : T + 1, 1 : T + 1] = torch.tensor(np.tril(pattern(tree) * np.ones((T, T)), -1))
+        found[..., 0] = 1 - found.sum(-1)  # BOS takes the rest
+        return found
+
+    run.gpt.states = lambda x, hook: (hook(layer, weights(x)) for layer in range(n_layer))
+    return run, strings, labels
+
+
+def effects(pattern):
+    found = attention.statistics(attention.Settings(), *with_weights(pattern, 60))
+    return {name: found[name]["effect"] for name in attention.CLAIMS}
+
+
+def test_effect_a_has_its_true_size():
+    found = effects(lambda tree: 0.01 * (tree.deepest > 0))
+    assert found["a"] == pytest.approx(0.01, rel=0.05)
+    assert found["b_query"] == pytest.approx(0, abs=0.001) and found["c"] == pytest.approx(0, abs=0.001)
+
+
+def test_effect_b_has_its_true_size():
+    found = effects(lambda tree: 0.01 * np.outer(tree.deepest > 0, tree.deepest > 0))
+    assert [found["b"], found["b_query"]] == pytest.approx([0.01, 0.01], rel=0.1)
+
+
+def test_effect_c_has_its_true_size():
+    def nearest(tree):  # from each NT-end to the last one of the key's own level
+        keys = np.arange(len(tree.deepest))
+        index = tree.indices[tree.deepest - 1]  # (i, j): the subtree that j is in, at the level of i
+        r = index.T - index[keys, keys]
+        return 0.01 * np.outer(tree.deepest > 0, tree.deepest > 0) * (r == 1)
+
+    assert effects(nearest)["c"] == pytest.approx(0.01, rel=0.1)
+
+
+def test_blocking_is_found_in_the_layer_and_at_the_level_that_matter():
+    """The model is exact until layer 2 loses its attention to level 2's NT-ends. Then it is off by log 2 nats."""
+    run, strings, labels = with_weights(lambda tree: 0.01 * (tree.deepest == 2), 6, n_layer=3)
+    rows = dict(zip(map(tuple, strings), helpers.exact_log_rows(SPACED, strings), strict=True))
+
+    def forward(x, hook):
+        given = list(run.gpt.states(x, lambda _, weights: weights))[1]
+        used = list(run.gpt.states(x, hook or (lambda _, weights: weights)))[1]
+        lost = (given[:, 0, :, 1:].sum(-1) > 0) & (used[:, 0, :, 1:].sum(-1) == 0)  # (B, T), in the first head
+        logits = torch.full((*x.shape, run.vocabulary.size), -99.0)
+        for out, row in zip(logits, x.numpy(), strict=True):
+            true = rows[tuple(row[1:][row[1:] > 0])]
+            out[: len(true), :-1] = torch.tensor(true)
+        logits[..., -1] = torch.where(lost, 0.0, -99.0)  # half of the probability goes to BOS
+        return logits
+
+    run.gpt.forward = forward
+    found = attention.intervene(attention.Settings(), run, strings, labels)
+    after_first_end = [1 - (np.argmax(tree.deepest == 2) + 2) / (len(tree.deepest) + 1) for tree in labels]
+    true_rise = math.log(2) * np.mean(after_first_end)
+    assert found["kl"] == pytest.approx(0, abs=1e-6)
+    assert found["blocking"][2]["difference"][0] == pytest.approx(true_rise, rel=0.02)
+    for level, size in ((2, true_rise), (3, 0)):
+        by_layer = [x["ends"][0] for x in found["blocking"][level]["by_layer"].values()]
+        assert by_layer == pytest.approx([0, size, 0], rel=0.02, abs=1e-6)
+    assert found["blocking"][2]["control"][0] == pytest.approx(0, abs=1e-6)
+
+    knocked = found["knock_out"]
+    after_low_boundary = dict(zip(knocked["heads"], knocked["mean"][:, knocked["after"].index("3")], strict=True))
+    low_ends = np.concatenate([(np.cumsum(tree.deepest == 2) > 0)[tree.deepest == 3] for tree in labels])
+    assert after_low_boundary.pop("2.1") == pytest.approx(math.log(2) * low_ends.mean(), rel=1e-4)
+    assert list(after_low_boundary.values()) == pytest.approx([0] * 5, abs=1e-6)

@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 
 import numpy as np
 import pytest
@@ -83,3 +84,16 @@ def test_a_run_without_bags_is_refused_before_any_write(tmp_path):
     helpers.fit(tmp_path / "plain", "--max_iters", 0)
     assert "with bags" in helpers.refusal(implicit.main, "--ckpt", planted(tmp_path / "bags"), tmp_path / "plain")
     assert not list(tmp_path.glob("*/implicit*"))
+
+
+@pytest.mark.parametrize("rho", [0.15, 0.6])
+def test_a_planted_correlation_has_its_true_size(rho, tmp_path):
+    demo = cfg.load("demo")
+    g = cfg.Grammar(demo.rules, demo.start, families.bags(demo.terminals, "disjoint", 90, "uniform", 0, cfg.read_lines))
+    run = helpers.run_of(g, helpers.random_gpt("rot", vocab_size=92, n_embd=512, n_layer=1))
+    shared = torch.linalg.qr(torch.randn(512, 4)).Q.T * math.sqrt(512)  # one direction a bag, at right angles
+    in_bag = torch.tensor(g.emission.T > 0).float()
+    run.gpt.lm_head.weight.data[:-1] = math.sqrt(rho) * in_bag @ shared + math.sqrt(1 - rho) * torch.randn(91, 512)
+    r = implicit.study(implicit.Settings(), run, tmp_path)
+    assert [r["model"]["within"], r["model"]["between"]] == pytest.approx([rho, 0], abs=0.015)
+    assert r["model"]["neighbour"] > 0.95 and r["model"]["clustering"] > 0.95

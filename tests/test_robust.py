@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 from collections import Counter
 
 import numpy as np
@@ -155,3 +156,26 @@ def test_the_stage(trained, tmp_path, capsys):
 def test_the_ideal_predictor_needs_levels(tmp_path):
     helpers.fit(tmp_path, "--grammar", helpers.DATA / "dyck.pcfg", "--max_iters", 0)
     assert "needs a layered grammar" in helpers.refusal(robust.main, "--ckpt", tmp_path, "--ideal", "true")
+
+
+def test_robust_accuracy_has_its_true_size():
+    """A real GPT that copies its last token with odds of e^(3 / temperature), and ends after 8 tokens."""
+    g = cfg.parse(f"S -> {'a ' * 8} | {'b ' * 8}")
+    gpt = helpers.random_gpt("abs", vocab_size=4, n_layer=1, n_embd=8, n_head=1, block_size=12)
+    gpt.lm_head = torch.nn.Linear(8, 4, bias=False)
+    for weight in gpt.parameters():
+        weight.data.zero_()
+    gpt.transformer.ln_f = torch.nn.Identity()
+    gpt.transformer.wte.weight.data[:, :4] = torch.eye(4)
+    gpt.transformer.wpe.weight.data[:, 4] = torch.where(torch.arange(12) < 8, -99.0, 99.0)
+    gpt.lm_head.weight.data[:] = torch.tensor(
+        [[0, 0, 0, 0, 1, 0, 0, 0], [0, 3, 0, 0, 0, 0, 0, 0], [0, 0, 3, 0, 0, 0, 0, 0], [-99] * 4 + [0] * 4]
+    )
+
+    s = robust.Settings(num_samples=6000, cut=4, noise=0.3, temperatures=(0.1, 1.0, 2.0))
+    found = robust.measure(s, helpers.run_of(g, gpt))["accuracy"]
+    for temperature in s.temperatures:
+        copies = 1 / (1 + math.exp(-3 / temperature))
+        first = 0.85 * copies + 0.15 * (1 - copies)  # the prefix's last token is wrong with chance noise / 2
+        true = {"none": copies**7, "clean": copies**4, "corrupted": first * copies**3}
+        assert {kind: found[kind][temperature] for kind in true} == pytest.approx(true, abs=0.02)
