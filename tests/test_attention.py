@@ -305,6 +305,7 @@ def test_effect_c_has_its_true_size():
     assert effects(nearest)["c"] == pytest.approx(0.01, rel=0.1)
 
 
+@pytest.mark.slow
 def test_blocking_is_found_in_the_layer_and_at_the_level_that_matter():
     """The model is exact until layer 2 loses its attention to level 2's NT-ends. Then it is off by log 2 nats."""
     run, strings, labels = with_weights(lambda tree: 0.01 * (tree.deepest == 2), 6, n_layer=3)

@@ -86,6 +86,7 @@ def test_a_run_without_bags_is_refused_before_any_write(tmp_path):
     assert not list(tmp_path.glob("*/implicit*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rho", [0.15, 0.6])
 def test_a_planted_correlation_has_its_true_size(rho, tmp_path):
     demo = cfg.load("demo")

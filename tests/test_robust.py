@@ -158,6 +158,7 @@ def test_the_ideal_predictor_needs_levels(tmp_path):
     assert "needs a layered grammar" in helpers.refusal(robust.main, "--ckpt", tmp_path, "--ideal", "true")
 
 
+@pytest.mark.slow
 def test_robust_accuracy_has_its_true_size():
     """A real GPT that copies its last token with odds of e^(3 / temperature), and ends after 8 tokens."""
     g = cfg.parse(f"S -> {'a ' * 8} | {'b ' * 8}")
