@@ -4,7 +4,7 @@ To add a target, write a function from a grammar and strings to {level: (tokens,
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -99,17 +99,31 @@ def _r_squared(test: _Cases, predicted: Array) -> Results:
 
 
 def measure(
-    run: checkpoint.Run, target: Target, layers: Sequence[int], fit: Sequence[Array], test: Sequence[Array]
+    run: checkpoint.Run,
+    target: Target,
+    layers: Sequence[int],
+    fit: Sequence[Array],
+    test: Sequence[Array],
+    snapshots: Iterable[checkpoint.Run] = (),
 ) -> tuple[Results, dict[int, tuple[int, Array, Array]]]:
     """R² on `test`, for the model and both controls; and for each level (its best layer, true values, recovered ones)."""
     fitting, testing = _Cases(run, fit, target), _Cases(run, test, target)
-    predicted = dict(zip(layers, _regress(_hidden(run, layers), fitting, testing), strict=True))
-    r: Results = {"model": {layer: _r_squared(testing, y) for layer, y in predicted.items()}}
+
+    def read(subject: checkpoint.Run) -> dict[int, Array]:
+        return dict(zip(layers, _regress(_hidden(subject, layers), fitting, testing), strict=True))
+
+    def scored(predicted: dict[int, Array]) -> Results:
+        return {layer: _r_squared(testing, y) for layer, y in predicted.items()}
+
+    predicted = read(run)
+    r: Results = {"model": scored(predicted)}
     if twin := run.with_twin().get("untrained"):
-        guesses = _regress(_hidden(twin, layers), fitting, testing)
-        r["untrained"] = {layer: _r_squared(testing, y) for layer, y in zip(layers, guesses, strict=True)}
+        r["untrained"] = scored(read(twin))
     if len(run.g.columns) <= 2000:  # a regression on more columns would cost more than all the rest
         r["next_row"] = _r_squared(testing, _regress(_next_rows(run.g), fitting, testing)[0])
+    for earlier in snapshots:
+        r.setdefault("snapshots", {})[earlier.step] = scored(read(earlier))
+        r.setdefault("tokens", {run.step: run.tokens})[earlier.step] = earlier.tokens
 
     points = {}
     for level, true in testing.by_level(np.concatenate(testing.values)).items():
@@ -121,60 +135,35 @@ def measure(
 # ------------------------------------------------------------------------------ tables and figures
 
 
-def _lines(r: Results) -> dict[str, Results]:
-    """The rows of the table: the model's layers, and then the controls."""
-    rows = {f"layer {layer}": found for layer, found in r["model"].items()}
-    rows |= {f"layer {layer}, untrained": found for layer, found in r.get("untrained", {}).items()}
-    if "next_row" in r:
-        rows["next-token row alone"] = r["next_row"]
-    return rows
-
-
-def _table(rows: dict[str, Results]) -> str:
-    values = {name: found["r2"] for name, found in rows.items()}
-    errors = {name: found["r2_error"] for name, found in rows.items()}
-    return probe._tables({"R²": values}, {"R²": errors})
+def _at_best(by_layer: Results) -> Results:
+    """Each level's R² at the layer where it is highest."""
+    best: Results = {"r2": {}, "r2_error": {}}
+    for level in next(iter(by_layer.values()))["r2"]:
+        pairs = [(found["r2"][level], found["r2_error"][level]) for found in by_layer.values()]
+        best["r2"][level], best["r2_error"][level] = max(pairs)
+    return best
 
 
 def _summary(r: Results) -> str:
-    """The table, with the twin's layers in one row."""
-    rows = {name: found for name, found in _lines(r).items() if "untrained" not in name}
+    """The model's layers, and then the controls."""
+    rows = {f"layer {layer}": found for layer, found in r["model"].items()}
     if "untrained" in r:
-        best = rows["untrained, best layer"] = {"r2": {}, "r2_error": {}}
-        for level in next(iter(r["model"].values()))["r2"]:
-            pairs = [(found["r2"][level], found["r2_error"][level]) for found in r["untrained"].values()]
-            best["r2"][level], best["r2_error"][level] = max(pairs)
-    return _table(rows)
+        rows["untrained, best layer"] = _at_best(r["untrained"])
+    if "next_row" in r:
+        rows["next-token row alone"] = r["next_row"]
+    return probe._table("R²", probe._pick(rows, "r2"), probe._pick(rows, "r2_error"))
 
 
 def _tidy(r: Results) -> list[Results]:
-    sources = [("model", layer, found) for layer, found in r["model"].items()]
-    sources += [("untrained", layer, found) for layer, found in r.get("untrained", {}).items()]
+    sources = []
+    for who, step in (("model", r["step"]), ("untrained", 0)):
+        sources += [({"step": step, "who": who, "layer": layer}, found) for layer, found in r.get(who, {}).items()]
     if "next_row" in r:
-        sources.append(("next_row", None, r["next_row"]))
-    rows = []
-    for who, layer, found in sources:
-        columns = {"step": 0 if who == "untrained" else r["step"], "who": who, "layer": layer, "measure": "r2"}
-        for level, value in found["r2"].items():
-            rows.append(columns | {"level": level, "value": value, "error": found["r2_error"][level]})
-    return rows
-
-
-def _over_seeds(seeds: Sequence[Results]) -> Results:
-    """The results of runs that differ only by their seed, as those of one. The errors are their spread."""
-    spread = cfg._beside("figures").spread
-
-    def pooled(found: Sequence[Results]) -> Results:
-        pairs = {level: spread([x["r2"][level] for x in found]) for level in found[0]["r2"]}
-        return {"r2": {k: pair[0] for k, pair in pairs.items()}, "r2_error": {k: pair[1] for k, pair in pairs.items()}}
-
-    r: Results = {}
-    for who in ("model", "untrained"):
-        if all(who in seed for seed in seeds):
-            r[who] = {layer: pooled([seed[who][layer] for seed in seeds]) for layer in seeds[0][who]}
-    if "next_row" in seeds[0]:
-        r["next_row"] = pooled([seed["next_row"] for seed in seeds])
-    return r
+        sources.append(({"who": "next_row"}, r["next_row"]))
+    for step, by_layer in r.get("snapshots", {}).items():
+        columns = {"step": step, "tokens": r["tokens"][step], "who": "snapshot"}
+        sources += [(columns | {"layer": layer}, found) for layer, found in by_layer.items()]
+    return probe._one_to_a_row(sources, ["r2"])
 
 
 def _draw_layers(path: Path, title: str, r: Results) -> None:
@@ -182,7 +171,7 @@ def _draw_layers(path: Path, title: str, r: Results) -> None:
     with report.page(path, title, (1, 1), (3.3, 2.2)) as ((ax,),):
         probe._level_curves(ax, r["model"], "r2")
         if "untrained" in r:
-            probe._level_curves(ax, r["untrained"], "r2", untrained=True)
+            probe._level_curves(ax, r["untrained"], "r2", **probe._TWIN)
             ax.plot([], [], ":", color="0.3", label="untrained")
         if "next_row" in r:  # at the right edge, since it belongs to no layer
             for level, value in r["next_row"]["r2"].items():
@@ -229,31 +218,22 @@ def _regress_run(s: probe.Settings, run: checkpoint.Run, folder: Path) -> Result
         probe.save_states(Path(s.save), run, layers, test)
     enough = max(500, math.ceil(200 * width / g.mean_length))  # 200 tokens for each weight
     fit = cfg.sample(g, s.fit_samples or enough, data.random_stream(s.seed, "probe"))
-    found, points = measure(run, TARGETS[s.target], layers, fit, test.strings)
+    found, points = measure(
+        run, TARGETS[s.target], layers, fit, test.strings, run.earlier(s.model) if s.snapshots else ()
+    )
     r = {"grammar": g.name, "variant": run.variant, "step": run.step, **found}
 
     name = f"probe_{s.target}"
     title = f"The ideal {s.target} in {run.variant} on {g.name}"
-    heading = f"{title}; ± is one standard error\n"
-    print(heading + _summary(r))
-    report.conclude(folder / name, s, r, _tidy(r), heading + _table(_lines(r)))
+    print(f"{title}; ± is one standard error\n{_summary(r)}")
+    tidy = _tidy(r)
+    report.conclude(folder / name, s, r, tidy, probe._all_tables(tidy, {"r2": "R²"}))
     _draw_layers(folder / f"{name}.{s.figures}", title, r)
     _simplices(folder / f"{name}_simplex.{s.figures}", title, g, points)
+    if s.snapshots:
+        by_step = r["snapshots"] | {run.step: r["model"]}
+        by_tokens = {r["tokens"][step]: _at_best(by_layer) for step, by_layer in by_step.items()}
+        twin = _at_best(r["untrained"]) if "untrained" in r else None
+        path = folder / f"{name}_snapshots.{s.figures}"
+        probe._draw_snapshots(path, title, by_tokens, twin, {"r2": "R² at the best layer"})
     return r
-
-
-def _regress_runs(s: probe.Settings, runs: Sequence[checkpoint.Run], folders: Sequence[Path], top: Path) -> None:
-    results = [_regress_run(s, run, to) for run, to in zip(checkpoint.in_turn(runs, s.device), folders, strict=True)]
-    if len(runs) == 1:
-        return
-
-    # Compare them: one CSV, and for each group of seeds their mean.
-    figures = cfg._beside("figures")
-    figures.write_runs(top / f"probe_{s.target}_runs.csv", runs, [_tidy(r) for r in results])
-    for group in figures.groups(runs):
-        seeds = [results[k] for k in group.members]
-        if len(seeds) > 1 and all(r["model"].keys() == seeds[0]["model"].keys() for r in seeds):
-            title = f"The ideal {s.target} in {group.label}"
-            mean = _over_seeds(seeds)
-            print(f"{title}; {figures.SPREAD}\n{_summary(mean)}")
-            _draw_layers(folders[group.members[0]] / f"probe_{s.target}_seeds.{s.figures}", title, mean)

@@ -208,6 +208,66 @@ def _sweep_axis(ax: Any, xs: Sequence[float]) -> None:
         ax.set_xticks(xs, [f"{x:g}" for x in xs])
 
 
+# ---------------------------------------------------------------------------------- probes compared
+
+
+def _show_levels(path: Path, title: str, panels: Results, spreads: Results | None = None) -> None:
+    """Each panel (row -> level -> fraction) as a table and a heat map."""
+    probe = cfg._beside("probe")
+    print(title)
+    notes = {}
+    for name, rows in panels.items():
+        print(probe._table(name, rows, spreads[name] if spreads else None))
+        if spreads:
+            errors = probe._grid(spreads[name])[0]
+            cells = ["" if math.isnan(error) else f"\n± {100 * error:.1f}" for error in errors.flat]
+            notes[name] = np.array(cells, object).reshape(errors.shape)
+    probe._percentages(path, title, {name: probe._grid(rows) for name, rows in panels.items()}, notes)
+
+
+def _compare_probes(s: Any, folder: Path, runs: Sequence[Any], results: Sequence[Results]) -> None:
+    """For probe.py: a row for each group of seeds and one for its twins, and curves if one number sets them apart."""
+    probe = cfg._beside("probe")
+    panels: Results = {}  # title -> for each run, "model" or "untrained" -> level -> fraction
+    if s.target == "tree":
+        stem = "probe"
+        tidy = [probe._tidy(s, r) for r in results]
+        tops = [{who: r[who]["layers"][r["layer"]] for who in ("model", "untrained") if who in r} for r in results]
+        for name, (key, mask) in probe._findings(s.masks).items():
+            panels[name] = [{who: by_mask[mask][key] for who, by_mask in top.items()} for top in tops]
+    else:
+        beliefs = cfg._beside("beliefs")
+        stem = f"probe_{s.target}"
+        tidy = [beliefs._tidy(r) for r in results]
+        best = [{who: beliefs._at_best(r[who])["r2"] for who in ("model", "untrained") if who in r} for r in results]
+        panels[f"R² of the {s.target}, best layer"] = best
+    write_runs(folder / f"{stem}_runs.csv", runs, tidy)
+
+    # Average over seeds.
+    found = groups(runs)
+    means: Results = {name: {} for name in panels}
+    spreads: Results = {name: {} for name in panels}
+    for name, (group, label), who in product(panels, zip(found, labels(found), strict=True), ("model", "untrained")):
+        seeds = [panels[name][k].get(who) for k in group.members]
+        if all(seeds):
+            row = label if who == "model" else f"{label}, untrained"
+            pairs = {level: spread([seed[level] for seed in seeds]) for level in seeds[0]}
+            means[name][row] = {level: mean for level, (mean, _) in pairs.items()}
+            spreads[name][row] = {level: deviation for level, (_, deviation) in pairs.items()}
+    path = folder / f"{stem}_compare.{s.figures}"
+    if len(found) < len(runs):
+        _show_levels(path, f"Probes compared, in %; {SPREAD}", means, spreads)
+    else:
+        _show_levels(path, "Probes compared, in %", means)
+
+    curves = {}
+    for name, by_run in panels.items():
+        unit = name.replace(", ", ",\n") + ", %"
+        curves[unit] = [{f"NT{level}": 100 * x for level, x in rows["model"].items()} for rows in by_run]
+    sweep(folder / f"{stem}_sweep.{s.figures}", "Probes compared", runs, curves)
+    report.say(f"the comparison is in {folder / stem}_runs.csv and {path}")
+
+
 # --------------------------------------------------------------------------------------- sample.py
 
 _AVERAGED = {"accuracy": ".2f", "accuracy_at_cut": ".2f", "entropy": ".1f", "kl": ".5f"}  # over seeds, and how shown

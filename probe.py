@@ -10,7 +10,7 @@ python probe.py config/probe_paper.py --ckpt out/cfg3f
 import math
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import combinations, product
@@ -29,6 +29,7 @@ if TYPE_CHECKING or not __package__:
 else:
     from . import cfg, checkpoint, configurator, data, exact, judge, measures, readout, report
 
+__getattr__ = report._moved(figures="show=_show_levels")
 Mask = Literal["full", "tridiagonal", "diagonal"]
 
 
@@ -67,18 +68,12 @@ class Settings:
             raise configurator.Mistake("--save takes one run at a time")
         if self.target != "tree" and self.target not in cfg._beside("beliefs").TARGETS:
             raise configurator.Mistake(f"--target is one of tree, {', '.join(cfg._beside('beliefs').TARGETS)}")
-        if self.target != "tree" and (self.snapshots or _solver(self) == "adamw" or self.masks != Settings.masks):
-            raise configurator.Mistake(
-                f"--target {self.target} is solved on one state: it takes no --snapshots, --masks or adamw"
-            )
-        if self.solver == "lbfgs" and _for_adamw(self):
-            raise configurator.Mistake(
-                f"--{_for_adamw(self)[0]} is a setting of --solver adamw: leave one of the two out"
-            )
+        if self.target != "tree" and (_solver(self) == "adamw" or self.masks != Settings.masks):
+            raise configurator.Mistake(f"--target {self.target} is solved on one state: it takes no --masks or adamw")
+        if self.solver == "lbfgs" and (changed := _for_adamw(self)):
+            raise configurator.Mistake(f"--{changed[0]} is a setting of --solver adamw: leave one of the two out")
         if self.fit_samples and _solver(self) == "adamw":
-            raise configurator.Mistake(
-                "--fit_samples is a setting of --solver lbfgs: adamw draws fresh strings at each step"
-            )
+            raise configurator.Mistake("--fit_samples is a setting of --solver lbfgs: adamw always draws fresh strings")
 
 
 def _for_adamw(s: Settings) -> list[str]:
@@ -103,7 +98,7 @@ MEASURES = {
     "precision": "boundaries: precision",
     "recall": "boundaries: recall",
 }
-_PANELS = MEASURES | {"fitted_everywhere": "at boundaries, if fitted on all positions"}
+_MEASURES = MEASURES | {"fitted_everywhere": "at boundaries, if fitted on all positions"}
 _BASELINES = {
     "majority": "majority class",
     "ceiling": "ceiling given the string",
@@ -146,28 +141,20 @@ def tally(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Arr
     return np.array(pairs).sum(-1).swapaxes(0, 1)  # (2, measures, levels)
 
 
+def _tally_probes(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Array) -> Array:
+    """The tally with one more measure: how the probe that was fitted on all positions does at boundaries."""
+    fitted_everywhere = tally(labels, ancestor, boundary)[:, 1:2]
+    return np.concatenate([tally(labels, ancestor, boundary, at_boundary), fitted_everywhere], 1)
+
+
 def scores(tallies: Sequence[Array]) -> Results:
     """measure -> level -> fraction, and the same for the standard errors over strings."""
     hits, chances = np.stack(tallies, 1)
     results = {}
-    for name, mean, error in zip(MEASURES, *measures.ratio(hits, chances), strict=True):
+    for name, mean, error in zip(_MEASURES, *measures.ratio(hits, chances), strict=False):
         results[name] = dict(enumerate(mean.tolist(), 2))
         results[name + "_error"] = dict(enumerate(error.tolist(), 2))
     return results
-
-
-def _scored(tallies: Sequence[Array]) -> Results:
-    """The scores, from each string's `_both_tallies`."""
-    results = scores([both[0] for both in tallies])
-    general = scores([both[1] for both in tallies])
-    results["fitted_everywhere"] = general["ancestor_at_boundary"]
-    results["fitted_everywhere_error"] = general["ancestor_at_boundary_error"]
-    return results
-
-
-def _both_tallies(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Array) -> Array:
-    """A string's tally, and the same if the probe that was fitted on all positions must answer at boundaries too."""
-    return np.array([tally(labels, ancestor, boundary, at_boundary), tally(labels, ancestor, boundary)])
 
 
 def _majority(g: cfg.Grammar, seed: int, test: Examples) -> Results:
@@ -388,8 +375,8 @@ def solved(s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Seque
             for mask, linear in solution.by_mask.items():
                 ancestor, boundary, at_boundary = np.split(linear.predict(features).cpu().numpy(), 3)
                 guesses = (ancestor + tokens.base, boundary > 0, at_boundary + tokens.base)
-                tallies[layer, mask].append(_both_tallies(test.labels[k], *guesses))
-    return {layer: {mask: _scored(tallies[layer, mask]) for mask in masks} for layer in layers}
+                tallies[layer, mask].append(_tally_probes(test.labels[k], *guesses))
+    return {layer: {mask: scores(tallies[layer, mask]) for mask in masks} for layer in layers}
 
 
 def best_layer(s: Settings, run: checkpoint.Run) -> int:
@@ -561,8 +548,8 @@ def learned(
             answers = [x.cpu().numpy() for x in (reading.ancestors, reading.boundaries, reading.at_boundary)]
             for row, k in enumerate(reading.batch):
                 guesses = [x[row, : len(test.strings[k])].T for x in answers]  # each (levels, tokens)
-                tallies[reading.key].append(_both_tallies(test.labels[k], *guesses))
-    results = {layer: {mask: _scored(tallies[layer, mask]) for mask in masks} for layer in layers}
+                tallies[reading.key].append(_tally_probes(test.labels[k], *guesses))
+    results = {layer: {mask: scores(tallies[layer, mask]) for mask in masks} for layer in layers}
     return results, steps, settled
 
 
@@ -586,13 +573,11 @@ def _shortfalls(by_layer: Results) -> list[str]:
 def measure(s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str], test: Examples) -> Results:
     """Fit probes to one model, and score them. Under "layers" is layer -> mask -> scores."""
     if _solver(s) == "lbfgs":
-        by_layer = solved(s, run, layers, masks, test)
-        steps = 0
-        settled = True
+        by_layer, steps, settled = solved(s, run, layers, masks, test), 0, True
     else:
         by_layer, steps, settled = learned(s, run, layers, masks, test)
-        if s.settle and not settled:
-            report.say(f"note: the probes of step {run.step} had not settled after {steps} steps: raise --max_iters")
+    if s.settle and not settled:
+        report.say(f"note: the probes of step {run.step} had not settled after {steps} steps: raise --max_iters")
     return {"probe_steps": steps, "settled": settled, "not_converged": _shortfalls(by_layer), "layers": by_layer}
 
 
@@ -600,7 +585,7 @@ def _margins(model: Results, untrained: Results) -> Results:
     """layer -> mask -> measure -> level -> the model's score minus its twin's, with errors as if independent."""
     margins: Results = {layer: {mask: {} for mask in model[layer]} for layer in model}
     for layer in model:
-        for mask, key in product(model[layer], _PANELS):
+        for mask, key in product(model[layer], _MEASURES):
             ours, twin, margin = model[layer][mask], untrained[layer][mask], margins[layer][mask]
             errors = key + "_error"
             margin[key] = {level: ours[key][level] - twin[key][level] for level in ours[key]}
@@ -687,21 +672,15 @@ def _measure_run(s: Settings, run: checkpoint.Run) -> Results:
 
 # ------------------------------------------------------------------------------------------ tables
 
-_Panels = dict[str, dict[Any, dict[int, float]]]  # title -> row -> level -> fraction
+_Rows = dict[str, dict[int, float]]  # name -> level -> fraction
 
 
-def lines(r: Results, layer: int | None = None) -> dict[str, Results]:
-    """The rows of a run's tables, by default at the highest layer probed."""
-    rows = {}
-    for who, suffix in (("model", ""), ("untrained", ", untrained")):
-        if who in r:
-            by_mask = r[who]["layers"][r["layer"] if layer is None else layer]
-            rows |= {mask + suffix: found for mask, found in by_mask.items()}
+def lines(r: Results) -> dict[str, Results]:
+    """The scores of each mask, of the twin and of the baselines, at the highest layer probed."""
+    rows = dict(r["model"]["layers"][r["layer"]])
+    if "untrained" in r:
+        rows |= {f"{mask}, untrained": found for mask, found in r["untrained"]["layers"][r["layer"]].items()}
     return rows | {label: r[key] for key, label in _BASELINES.items() if key in r}
-
-
-def _every_measure(rows: dict[str, Results]) -> _Panels:
-    return {title: {name: row[key] for name, row in rows.items() if key in row} for key, title in _PANELS.items()}
 
 
 def _findings(masks: Sequence[str]) -> dict[str, tuple[str, str]]:
@@ -710,62 +689,43 @@ def _findings(masks: Sequence[str]) -> dict[str, tuple[str, str]]:
     return {f"{MEASURES[key]}, {mask}": (key, mask) for key, mask in pairs}
 
 
-def _layer_name(r: Results, layer: int) -> str:
-    return f"layer {layer}" + " (best)" * (layer == r["best_layer"])
+def _pick(lines: Results, key: str) -> Results:
+    return {name: found[key] for name, found in lines.items() if key in found}
 
 
-def _levels(rows: dict[Any, dict[int, float]]) -> list[int]:
-    """From the leaves up, as in the paper."""
-    return sorted({level for row in rows.values() for level in row}, reverse=True)
+def _grid(rows: _Rows) -> tuple[Array, list[str], list[str]]:
+    """The values, the rows' names and the columns'. Levels run from the leaves up, as in the paper."""
+    levels = sorted({level for row in rows.values() for level in row}, reverse=True)
+    values = np.array([[row.get(level, np.nan) for level in levels] for row in rows.values()])
+    return values, list(rows), [f"NT{level}" for level in levels]
 
 
-def _tables(panels: _Panels, spreads: _Panels | None = None) -> str:
-    texts = []
-    for title, rows in panels.items():
-        table = [[f"{title}, %", *(f"NT{level}" for level in _levels(rows))]]
-        for name, row in rows.items():
-            errors = spreads[title][name] if spreads else {}
-            pairs = [(row.get(level, math.nan), errors.get(level, math.nan)) for level in _levels(rows)]
-            table.append([name, *(report.plus_minus(100 * x, 100 * error, "z.1f") for x, error in pairs)])
-        texts.append(report.table(table))
-    return "\n".join(texts)
+def _table(title: str, rows: _Rows, errors: _Rows | None = None) -> str:
+    values, names, levels = _grid(rows)
+    deviations = _grid(errors)[0] if errors else np.full(values.shape, np.nan)
+    table = [[f"{title}, %", *levels]]
+    for name, xs, es in zip(names, 100 * values, 100 * deviations, strict=True):
+        table.append([name, *(report.plus_minus(x, error, "z.1f") for x, error in zip(xs, es, strict=True))])
+    return report.table(table)
 
 
 def _summary(s: Settings, r: Results) -> str:
-    """The main result: ancestors everywhere with the first mask, and at boundaries with the last."""
-    top = r["layer"]
-    panels = {}
-    errors = []
-    for key, mask in (("ancestor", s.masks[0]), ("ancestor_at_boundary", s.masks[-1])):
-        rows = {name: row for name, row in lines(r).items() if name in (mask, f"{mask}, untrained", "majority class")}
+    """The main result: the two findings at each layer, over the twin and the majority class."""
+    texts = [f"Probes of {r['variant']} on {r['grammar']}, step {r['step']}; ± is one standard error"]
+    for title, (key, mask) in list(_findings(s.masks).items())[:2]:
+        rows = {}
         for layer, by_mask in r["model"]["layers"].items():
-            if layer != top:
-                rows[f"{mask}, {_layer_name(r, layer)}"] = by_mask[mask]
-        panels[MEASURES[key]] = {name: row[key] for name, row in rows.items()}
-        errors += [error for row in rows.values() for error in row[key + "_error"].values()]
-
-    text = f"Probes of {r['variant']} on {r['grammar']}, step {r['step']}, {_layer_name(r, top)}"
-    if np.isfinite(errors).any():
-        text += f". Standard errors are at most {100 * np.nanmax(errors):.1f}"
-    text += "\n" + _tables(panels)
+            rows[f"layer {layer}" + " (best)" * (layer == r["best_layer"])] = by_mask[mask]
+        if "untrained" in r:
+            rows[f"layer {r['layer']}, untrained"] = r["untrained"]["layers"][r["layer"]][mask]
+        rows["majority class"] = r["majority"]
+        texts.append(_table(title, _pick(rows, key), _pick(rows, key + "_error")))
     if masked := r.get("masked"):
         kl = report.plus_minus(masked["kl"], masked["kl_error"], ".4f")
-        text += f"At masked tokens this encoder's KL is {kl} nats, over a floor of {masked['masked_floor']:.4f}\n"
+        texts.append(f"At masked tokens this encoder's KL is {kl} nats, over a floor of {masked['masked_floor']:.4f}")
     for who in ("model", "untrained"):
-        for shortfall in r[who]["not_converged"] if who in r else ():
-            text += f"The probe has not converged: {who}, {shortfall}\n"
-    return text
-
-
-def _all_tables(s: Settings, r: Results) -> str:
-    sections = {_layer_name(r, layer): lines(r, layer) for layer in reversed(r["model"]["layers"])}
-    for layer, by_mask in r.get("margin", {}).items():
-        sections[f"layer {layer}, the margin over the untrained twin"] = by_mask
-    if s.snapshots:
-        title = f"layer {r['layer']}, the {s.masks[0]} probe during training"
-        sections[title] = {f"step {step}": found for step, found in r["snapshots"].items()}
-    texts = [f"== {title}\n\n{_tables(_every_measure(rows))}" for title, rows in sections.items()]
-    return "\n".join([_summary(s, r), *texts])
+        texts += [f"The probe has not converged: {who}, {gap}" for gap in r.get(who, {}).get("not_converged", ())]
+    return "\n".join(texts)
 
 
 def _tidy(s: Settings, r: Results) -> list[Results]:
@@ -774,41 +734,43 @@ def _tidy(s: Settings, r: Results) -> list[Results]:
     by_layers = {who: r[who]["layers"] for who in ("model", "untrained") if who in r} | {"margin": r.get("margin", {})}
     for who, by_layer in by_layers.items():
         step = 0 if who == "untrained" else r["step"]
-        for layer, by_mask in by_layer.items():
-            sources += [({"step": step, "who": who, "layer": layer, "mask": m}, x) for m, x in by_mask.items()]
+        for layer, mask in product(by_layer, s.masks):
+            sources.append(({"step": step, "who": who, "layer": layer, "mask": mask}, by_layer[layer][mask]))
     sources += [({"who": who}, r[who]) for who in _BASELINES if who in r]
     for step, found in r.get("snapshots", {}).items():
         columns = {"step": step, "tokens": r["tokens"][step], "who": "snapshot", "layer": r["layer"]}
         sources.append((columns | {"mask": s.masks[0]}, found))
+    return _one_to_a_row(sources, _MEASURES)
 
+
+def _one_to_a_row(sources: Sequence[tuple[Results, Results]], keys: Iterable[str]) -> list[Results]:
     rows = []
-    for (columns, found), key in product(sources, _PANELS):
+    for (columns, found), key in product(sources, keys):
         for level, value in found.get(key, {}).items():
-            rows.append(
-                columns | {"measure": key, "level": level, "value": value, "error": found[key + "_error"][level]}
-            )
+            error = found[key + "_error"][level]
+            rows.append(columns | {"measure": key, "level": level, "value": value, "error": error})
     return rows
+
+
+def _all_tables(tidy: Sequence[Results], titles: dict[str, str]) -> str:
+    """The same rows to read, in a table for each measure."""
+    lines: Results = defaultdict(lambda: defaultdict(dict))
+    for row in tidy:
+        words = [_BASELINES.get(row["who"], row["who"])]
+        words += [f"{key} {row[key]}" for key in ("step", "layer", "mask") if key in row]
+        found = lines[", ".join(words)]
+        found[row["measure"]][row["level"]] = row["value"]
+        found[row["measure"] + "_error"][row["level"]] = row["error"]
+    return "\n".join(_table(title, _pick(lines, key), _pick(lines, key + "_error")) for key, title in titles.items())
 
 
 # ----------------------------------------------------------------------------------------- figures
 
-
-def _grids(panels: _Panels) -> dict[str, tuple[Array, list[str], list[str]]]:
-    grids = {}
-    for title, rows in panels.items():
-        values = np.array([[row.get(level, np.nan) for level in _levels(rows)] for row in rows.values()])
-        grids[title] = (values, list(rows), [f"NT{level}" for level in _levels(rows)])
-    return grids
+_TWIN = {"linestyle": ":", "marker": "", "label": ""}  # how its curves are drawn
 
 
-def _percentages(
-    path: Path,
-    title: str,
-    panels: dict[str, tuple[Array, list[str], list[str]]],
-    notes: Results | None = None,
-    signed: bool = False,
-) -> None:
-    """A heat map for each (fractions, row names, column names), perhaps with `notes` to put after its figures."""
+def _percentages(path: Path, title: str, panels: Results, notes: Results | None = None, signed: bool = False) -> None:
+    """A heat map for each panel, which is a `_grid`, perhaps with `notes` to put after its figures."""
     grids, row_names, column_names = zip(*panels.values(), strict=True)
     scale = report.centred(100 * np.concatenate(grids, None)) if signed else {"vmin": 0, "vmax": 100}
     width = 0.3 + 0.055 * max(len(name) for names in row_names for name in names) + 0.36 * max(map(len, column_names))
@@ -820,26 +782,12 @@ def _percentages(
             ax.set_title(name, loc="right")
 
 
-def show(path: Path, title: str, panels: _Panels, spreads: _Panels | None = None) -> None:
-    """Each panel as a table and a heat map."""
-    print(f"{title}\n{_tables(panels, spreads)}")
-    notes = {}
-    for name, (errors, _, _) in _grids(spreads or {}).items():
-        cells = ["" if math.isnan(error) else f"\n± {100 * error:.1f}" for error in errors.flat]
-        notes[name] = np.array(cells, object).reshape(errors.shape)
-    _percentages(path, title, _grids(panels), notes)
-
-
-def _level_curves(ax: Any, points: Results, key: str, untrained: bool = False) -> None:
+def _level_curves(ax: Any, points: Results, key: str, **style: str) -> None:
     """A curve for each level through `points`, which map x to scores. The band is one standard error."""
     for level in next(iter(points.values()))[key]:
         values = [100 * found[key][level] for found in points.values()]
         errors = [100 * found[key + "_error"][level] for found in points.values()]
-        style = report.level_style(level)
-        if untrained:
-            report.curve(ax, list(points), values, color=style["color"], linestyle=":", marker="")
-        else:
-            report.curve(ax, list(points), values, errors, **style)
+        report.curve(ax, list(points), values, errors, **report.level_style(level) | style)
 
 
 def _draw_layers(path: Path, title: str, s: Settings, r: Results) -> None:
@@ -847,45 +795,48 @@ def _draw_layers(path: Path, title: str, s: Settings, r: Results) -> None:
     title += ", by layer" + "\nDotted: untrained" * ("untrained" in r)
     with report.page(path, title, (len(findings), 1), (3.3, 1.6), sharex=True) as axes:
         for ax, (name, (key, mask)) in zip(axes.flat, findings.items(), strict=True):
-            for who in [who for who in ("model", "untrained") if who in r]:
-                points = {layer: by_mask[mask] for layer, by_mask in r[who]["layers"].items()}
-                _level_curves(ax, points, key, who == "untrained")
+            _level_curves(ax, _pick(r["model"]["layers"], mask), key)
+            if "untrained" in r:
+                _level_curves(ax, _pick(r["untrained"]["layers"], mask), key, **_TWIN)
             ax.set(title=name, ylabel="accuracy, %")
         ax.set_xlabel("layer")
         ax.locator_params("x", integer=True)
         report.legend(ax)
 
 
-def _draw_snapshots(path: Path, title: str, s: Settings, r: Results) -> None:
-    mask = s.masks[0]
-    by_step = r["snapshots"] | {r["step"]: lines(r)[mask]}
-    points = {r["tokens"][step]: by_step[step] for step in sorted(by_step)}
-    title += f", layer {r['layer']}, during training"
-    if "untrained" in r and 0 not in points:
-        points = {0: lines(r)[f"{mask}, untrained"]} | points
+def _draw_snapshots(path: Path, title: str, by_tokens: Results, twin: Results | None, units: dict[str, str]) -> None:
+    """A panel for each measure in `units`, from the scores after each number of training tokens."""
+    if twin and 0 not in by_tokens:
+        by_tokens = {0: twin} | by_tokens
         title += "\nAt 0 tokens: the untrained twin"
-    with report.page(path, title, (2, 1), (3.3, 1.6), sharex=True) as axes:
-        for ax, (name, (key, _)) in zip(axes.flat, _findings([mask]).items(), strict=True):
-            _level_curves(ax, points, key)
-            ax.set(title=name, ylabel="accuracy, %")
+    with report.page(path, title, (len(units), 1), (3.3, 1.9), sharex=True) as axes:
+        for ax, (key, unit) in zip(axes.flat, units.items(), strict=True):
+            _level_curves(ax, dict(sorted(by_tokens.items())), key)
+            ax.set_ylabel(f"{unit}, %")
         report.token_axis(ax)
         report.legend(ax)
 
 
 def _draw(s: Settings, folder: Path, r: Results) -> None:
     title = f"{r['variant']} on {r['grammar']}"
-    panels = dict(list(_every_measure(lines(r)).items())[:2])  # the ancestors
-    _percentages(folder / f"probe.{s.figures}", f"{title}, layer {r['layer']}: probe accuracy, %", _grids(panels))
+    ancestors = {key: MEASURES[key] for key in ("ancestor", "ancestor_at_boundary")}
+    rows = lines(r)
+    panels = {name: _grid(_pick(rows, key)) for key, name in ancestors.items()}
+    _percentages(folder / f"probe.{s.figures}", f"{title}, layer {r['layer']}: probe accuracy, %", panels)
     if "margin" in r:
-        margins = {}
+        panels = {}
         for name, (key, mask) in _findings(s.masks).items():
-            margins[name] = {_layer_name(r, layer): by_mask[mask][key] for layer, by_mask in r["margin"].items()}
+            panels[name] = _grid({f"layer {layer}": by_mask[mask][key] for layer, by_mask in r["margin"].items()})
         path = folder / f"probe_margin.{s.figures}"
-        _percentages(path, f"{title}: points above the untrained twin", _grids(margins), signed=True)
+        _percentages(path, f"{title}: points above the untrained twin", panels, signed=True)
     if len(r["model"]["layers"]) > 1 and s.layers != Settings.layers:
         _draw_layers(folder / f"probe_layers.{s.figures}", title, s, r)
     if s.snapshots:
-        _draw_snapshots(folder / f"probe_snapshots.{s.figures}", title, s, r)
+        mask = s.masks[0]
+        by_tokens = {r["tokens"][step]: found for step, found in (r["snapshots"] | {r["step"]: rows[mask]}).items()}
+        path = folder / f"probe_snapshots.{s.figures}"
+        title += f", layer {r['layer']}, {mask} probe"
+        _draw_snapshots(path, title, by_tokens, rows.get(f"{mask}, untrained"), ancestors)
 
 
 # --------------------------------------------------------------------------------------- the stage
@@ -898,55 +849,25 @@ def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
         report.say("note: AdamW can stop far short of what a linear probe reads: check a low figure with the defaults")
     r = _measure_run(s, run)
     print(_summary(s, r))
-    report.conclude(folder / "probe", s, r, _tidy(s, r), _all_tables(s, r))
+    tidy = _tidy(s, r)
+    report.conclude(folder / "probe", s, r, tidy, _all_tables(tidy, _MEASURES))
     _draw(s, folder, r)
     return r
 
 
-def _compare(s: Settings, folder: Path, runs: Sequence[checkpoint.Run], results: Sequence[Results]) -> None:
-    """The two findings at the highest layer probed, with a row for each group of seeds and one for its twins."""
-    figures = cfg._beside("figures")
-    figures.write_runs(folder / "probe_runs.csv", runs, [_tidy(s, r) for r in results])
-    groups = figures.groups(runs)
-    means: Results = defaultdict(dict)
-    spreads: Results = defaultdict(dict)
-    for name, (key, mask) in _findings(s.masks).items():
-        for (group, label), suffix in product(zip(groups, figures.labels(groups), strict=True), ("", ", untrained")):
-            seeds = [lines(results[k]).get(mask + suffix) for k in group.members]
-            if all(seeds):
-                pairs = {level: figures.spread([seed[key][level] for seed in seeds]) for level in seeds[0][key]}
-                means[name][label + suffix] = {level: mean for level, (mean, _) in pairs.items()}
-                spreads[name][label + suffix] = {level: spread for level, (_, spread) in pairs.items()}
-
-    path = folder / f"probe_compare.{s.figures}"
-    if len(groups) < len(runs):
-        show(path, f"Probes compared, in %; {figures.SPREAD}", means, spreads)
-    else:
-        show(path, "Probes compared, in %", means)
-
-    # Where the runs differ in one number, that is an axis.
-    curves = {}
-    for key, mask in _findings(s.masks).values():
-        by_run = [lines(r)[mask][key] for r in results]
-        curves[f"{MEASURES[key]}, %\n{mask}"] = [{f"NT{level}": 100 * x for level, x in row.items()} for row in by_run]
-    figures.sweep(folder / f"probe_sweep.{s.figures}", "Probes compared", runs, curves)
-    report.say(f"the comparison is in {folder / 'probe_runs.csv'} and {path}")
-
-
 def probe(s: Settings) -> None:
+    # Refuse before any slow work.
     runs = checkpoint.load_all(s.ckpt, False, s.model, s.batch_mb)
-    for run in runs:  # refuse before any slow work
+    for run in runs:
         judge.check_layer_0(run)
         _require_probeable(s, run)
-    if len(runs) > 1:
-        cfg._beside("figures")
+    figures = cfg._beside("figures") if len(runs) > 1 else None
+    analyse = probe_run if s.target == "tree" else cfg._beside("beliefs")._regress_run
+
     folders, top = report.folders([run.folder for run in runs], s.out_dir)
-    if s.target != "tree":
-        cfg._beside("beliefs")._regress_runs(s, runs, folders, top)
-        return
-    results = [probe_run(s, run, to) for run, to in zip(checkpoint.in_turn(runs, s.device), folders, strict=True)]
-    if len(runs) > 1:
-        _compare(s, top, runs, results)
+    results = [analyse(s, run, to) for run, to in zip(checkpoint.in_turn(runs, s.device), folders, strict=True)]
+    if figures:
+        figures._compare_probes(s, top, runs, results)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
