@@ -317,7 +317,9 @@ class Fitted(NamedTuple):
         x = torch.as_tensor(states).to(self.mean) - self.mean
         if x.dim() != 2:
             raise ValueError(f"predict takes one string's states, (tokens, width), not {tuple(x.shape)}")
-        logits = _features(x, self.windows) @ self.directions.flatten(1).T + self.bias
+        logits = self.bias
+        for k, window in enumerate(self.windows):  # project first: running sums would round a faint direction away
+            logits = logits + _features(x @ self.directions[:, k].T, [window])
         return self.classes[logits.argmax(1)]
 
 

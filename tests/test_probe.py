@@ -1,81 +1,48 @@
+import csv
 import json
+import shutil
+import weakref
 import zlib
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
 import attention
 import cfg
 import checkpoint
 import probe
-import readout
+import report
 import robust
 import sample
 import train
 
 import helpers
 
-masks = pytest.mark.parametrize("mask", readout.REACH)
+QUICK = "--num_samples 40 --fit_samples 60 --masks diagonal"
 
 
-def random_probe(mask):
-    torch.manual_seed(0)
-    p = readout.Probe(6, 3, 12, 4, 8, mask)
-    for weight in p.parameters():
-        torch.nn.init.normal_(weight, std=0.4)
-    return p, torch.randn(2, 12, 6), torch.tensor([12, 7])
+def stage(ckpt, folder, *flags):
+    probe.main(["--ckpt", str(ckpt), "--out_dir", str(folder), *" ".join(flags).split()])
+    return json.loads((folder / "probe.json").read_text())
 
 
-@masks
-def test_equation_4_2(mask):
-    p, x, lengths = random_probe(mask)
-    for row, found, n in zip(x, p(x, lengths), lengths, strict=True):
-        for i in range(n):
-            ks = [k for k in range(n) if p.reach is None or abs(i - k) <= p.reach]
-            heads = [
-                (p.P[r, ks] @ p.P[r, i]).softmax(0) @ p.f(row[ks]).view(len(ks), p.heads, 3)[:, r]
-                for r in range(p.heads)
-            ]
-            torch.testing.assert_close(found[i], sum(heads))
+def rows_of(path, **wanted):
+    with open(path, encoding="utf-8") as file:
+        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
 
 
-@masks
-def test_linear_masked_and_blind_to_padding(mask):
-    p, x, lengths = random_probe(mask)
-    y = torch.randn_like(x)
-    torch.testing.assert_close(p(3 * x - 2 * y, lengths), 3 * p(x, lengths) - 2 * p(y, lengths))
-    torch.testing.assert_close(p(x, lengths)[1, :7], p(x[1:, :7], lengths[1:])[0])
-    (gradient,) = torch.autograd.grad(p(x.requires_grad_(), lengths)[1, 3].sum(), x)
-    assert (
-        gradient[1].any(-1).nonzero().flatten().tolist()
-        == {"full": list(range(7)), "tridiagonal": [2, 3, 4], "diagonal": [3]}[mask]
-    )
+@pytest.fixture
+def curves(monkeypatch):
+    """label -> (x, y, error) of the first curve that is drawn under it."""
+    drawn, curve = {}, report.curve
 
+    def noting(ax, x, y, error=None, **style):
+        drawn.setdefault(style.get("label"), (list(x), list(y), error))
+        curve(ax, x, y, error, **style)
 
-@pytest.mark.parametrize(
-    ("mask", "offset", "found"),
-    [
-        ("full", 3, True),
-        ("tridiagonal", 3, False),
-        ("tridiagonal", 1, True),
-        ("diagonal", 3, False),
-        ("full", None, False),
-    ],
-)
-def test_planted_and_shuffled_labels(mask, offset, found):
-    torch.manual_seed(0)
-    p = readout.Probe(4, 4, 12, 8, 32, mask)
-    optimizer = torch.optim.Adam(p.parameters(), 0.02)
-    for n in [32] * 400 + [500]:
-        tokens = torch.randint(4, (n, 12))
-        labels = torch.randint(4, (n, 9)) if offset is None else tokens[:, offset : offset + 9]
-        logits = p(F.one_hot(tokens).float(), torch.full((n,), 12))[:, :9]
-        optimizer.zero_grad()
-        F.cross_entropy(logits.mT, labels).backward()
-        optimizer.step()
-    assert (logits.argmax(-1) == labels).float().mean() == pytest.approx(1 if found else 0.25, abs=0.04)
+    monkeypatch.setattr(report, "curve", noting)
+    return drawn
 
 
 def test_tally():
@@ -92,57 +59,192 @@ def test_tally():
     }
 
 
-def test_the_stage(trained, tmp_path):
-    flags = "--layers 0 last --masks full diagonal --snapshots --max_iters 150 --batch_size 16 --num_samples 200 --whiten".split()
-    probe.main(["--ckpt", str(trained), "--out_dir", str(tmp_path), "--save", str(tmp_path / "s.npz"), *flags])
-    r = json.loads((tmp_path / "probe.json").read_text())
-    last, first = r["model"]["layers"]["2"], r["model"]["layers"]["0"]
-    assert (
-        r["majority"]["ancestor"]["2"]
-        < first["full"]["ancestor"]["2"]
-        < last["full"]["ancestor"]["2"]
-        <= r["ceiling"]["ancestor"]["2"]
-    )
-    assert (
-        first["diagonal"]["ancestor"]["2"]
-        < last["diagonal"]["ancestor"]["2"]
-        < r["prefix_ceiling"]["ancestor"]["2"] + 0.01
-    )
-    assert list(r["snapshots"]) == ["200", "400"] and len(list(tmp_path.glob("*.png"))) == 4
+def test_the_baselines_of_a_known_grammar():
+    """The first token says nothing of its ancestor, and the second says all."""
+    g = cfg.parse("S -> A [3] | B [1]\nA -> x a\nB -> x b")
+    test = probe.draw(g, 200, np.random.default_rng(0))
+    share = np.mean([x[1] == g.ids["a"] for x in test.strings])
+    r = probe.baselines(probe.Settings(), g, test)
+    found = [r[who]["ancestor"][2] for who in ("majority", "prefix_ceiling", "ceiling")]
+    assert found == pytest.approx([share, (1 + share) / 2, 1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--layers 3", "from 0 to 2"),
+        ("--target beleif", "one of tree, belief, ending"),
+        ("--target belief --masks full", "no --masks"),
+        ("--solver lbfgs --heads 2", "--heads is a setting of --solver adamw"),
+        ("--max_iters 5 --fit_samples 20", "--fit_samples is a setting of --solver lbfgs"),
+    ],
+)
+def test_refusals_write_nothing(flags, cause, tmp_path):
+    path = helpers.DATA / "pinned/rot.pt"
+    depth = checkpoint.load(path).gpt.config.n_layer
+    flags, cause = flags.replace("layers 3", f"layers {depth + 1}"), cause.replace("to 2", f"to {depth}")
+    assert cause in helpers.refusal(probe.main, "--ckpt", path, "--out_dir", tmp_path, *flags.split())
+    assert not list(tmp_path.iterdir())
+
+
+# --------------------------------------------------------------------------------------- the stage
+
+
+@pytest.mark.slow
+def test_the_stage(trained, tmp_path, capsys, curves):
+    flags = "--masks full diagonal --snapshots true --num_samples 200 --fit_samples 300 --figures pdf"
+    r = stage(trained, tmp_path, flags, f"--save {tmp_path}/s.npz")
+    ours, twin = (r[who]["layers"]["2"]["full"]["ancestor"]["2"] for who in ("model", "untrained"))
+    assert ours == pytest.approx(r["ceiling"]["ancestor"]["2"], abs=0.03)
+    assert r["margin"]["2"]["full"]["ancestor"]["2"] == pytest.approx(ours - twin)
+
+    # The screen, the tables and the figures hold the JSON's figures.
+    out, err = capsys.readouterr()
+    assert len(out.splitlines()) < 20 and f"{100 * ours:.1f} ± " in out and "needs about" in err
+    assert f"{100 * twin:.1f} ± " in (tmp_path / "probe.txt").read_text(encoding="utf-8")
+    by_step = [r["snapshots"][step]["ancestor"]["2"] for step in ("200", "400")]
+    rows = rows_of(tmp_path / "probe.csv", who="snapshot", measure="ancestor", level="2")
+    assert [(row["step"], float(row["value"])) for row in rows] == [("200", by_step[0]), ("400", by_step[1])]
+    tokens = checkpoint.load(trained).tokens
+    assert curves["NT2"][0] == pytest.approx([0, tokens / 2, tokens], abs=1)
+    assert curves["NT2"][1] == pytest.approx([100 * x for x in (twin, by_step[0], ours)])
+    assert {path.stem for path in tmp_path.glob("*.pdf")} == {"probe", "probe_margin", "probe_snapshots"}
+
     saved, run = np.load(tmp_path / "s.npz"), checkpoint.load(trained)
-    np.testing.assert_allclose(saved["hidden"][:, 0], run.gpt.transformer.wte.weight.detach()[saved["tokens"]])
+    last = saved["tokens"][-saved["lengths"][-1] :]
+    states = probe.states(run, [last], [2])[0][0, 0]
+    np.testing.assert_allclose(saved["hidden"][-len(last) :, 0], states, atol=1e-5)
     assert (saved["ancestors"][:, -1] == saved["tokens"]).all()
 
 
+@pytest.mark.slow
+def test_the_learned_probe_reads_what_the_solved_one_does(trained):
+    run = checkpoint.load(trained)
+    test = probe.draw(run.g, 200, np.random.default_rng(0))
+    settings = probe.Settings(fit_samples=500), probe.Settings(max_iters=150, batch_size=16, whiten=True)
+    solved, learned = (probe.measure(s, run, [2], ["diagonal"], test)["layers"][2]["diagonal"] for s in settings)
+    for key in ("ancestor", "ancestor_at_boundary", "boundary"):
+        assert learned[key] == pytest.approx(solved[key], abs=0.03)
+
+
+@pytest.mark.slow
+def test_one_layers_states_are_freed_before_the_next_pass(trained, monkeypatch):
+    run = checkpoint.load(trained)
+    test = probe.draw(run.g, 20, np.random.default_rng(0))
+    arguments = probe.Settings(fit_samples=60), run, [1, 2], ["diagonal"], test
+    together = probe.solved(*arguments)
+    held, unpadded = [], probe._unpadded
+
+    def watching(*arguments):
+        assert not any(states() is not None for states in held)
+        found = unpadded(*arguments)
+        held.extend(map(weakref.ref, found.values()))
+        return found
+
+    monkeypatch.setattr(probe, "_STATES_KEPT", 1)
+    monkeypatch.setattr(probe, "_unpadded", watching)
+    assert report.plain(probe.solved(*arguments)) == report.plain(together) and len(held) == 2
+
+
+def test_the_papers_size_needs_under_12_gb():
+    with torch.device("meta"):
+        gpt = model.GPT(model.GPTConfig(block_size=512, n_layer=12, n_head=12, n_embd=768))
+    run = helpers.run_of(cfg.load("cfg3f"), gpt)
+    run.batch_mb = 4000  # the default on a card of 16 GB
+    assert probe._memory(probe.Settings(), run) / 1e9 == pytest.approx(11.3, abs=0.3)
+
+
+@pytest.mark.slow
+def test_a_sweep_of_widths_and_seeds(tmp_path, capsys, curves):
+    folders = [tmp_path / f"{width}_{seed}" for width in (16, 32) for seed in (0, 1)]
+    for folder in folders:
+        width, seed = folder.name.split("_")
+        helpers.fit(folder, "--n_embd", width, "--n_head", 2, "--seed", seed, "--max_iters", 1)
+    probe.main(["--ckpt", *map(str, folders), "--layers", "last", *QUICK.split()])
+    results = [json.loads((folder / "probe.json").read_text()) for folder in folders]
+    values = np.array([r["model"]["layers"]["1"]["diagonal"]["ancestor"]["3"] for r in results])
+    rows = rows_of(folders[0] / "probe_runs.csv", who="model", measure="ancestor", level="3")
+    assert [float(row["value"]) for row in rows] == list(values)
+    assert [f"{row['n_embd']}_{row['seed']}" for row in rows] == [folder.name for folder in folders]
+
+    by_seed = 100 * values.reshape(2, 2)
+    np.testing.assert_allclose(curves["NT3"], [[16, 32], by_seed.mean(1), by_seed.std(1, ddof=1)])
+    assert f"{by_seed[1].mean():.1f} ± {by_seed[1].std(ddof=1):.1f}" in capsys.readouterr().out.split("compared")[1]
+
+
+@pytest.mark.slow
 def test_an_encoder_is_probed_and_refused_elsewhere(trained, tmp_path, capsys):
-    train.main(
-        ["config/encoder.py", *helpers.TINY, "--max_iters", "5", "--eval_samples", "8", "--out_dir", str(tmp_path)]
-    )
-    assert 0 <= checkpoint.load(tmp_path).log[-1]["masked_accuracy"] <= 1
-    probe.main(
-        [
-            "--ckpt",
-            str(tmp_path),
-            str(trained),
-            "--out_dir",
-            str(tmp_path),
-            *"--max_iters 2 --num_samples 5 --masks full".split(),
-        ]
-    )
-    assert "encoder on demo" in capsys.readouterr().out.split("Probes compared")[1]
-    for stage in (sample, attention, robust):
-        assert "masked encoder" in helpers.refusal(stage.main, "--ckpt", tmp_path)
+    train.main(["config/encoder.py", *helpers.TINY, "--max_iters", "1", "--out_dir", str(tmp_path)])
+    probe.main(["--ckpt", str(tmp_path), str(trained), "--out_dir", str(tmp_path), "--layers", "last", *QUICK.split()])
+    out = capsys.readouterr().out
+    assert "this encoder's KL is" in out and "encoder on demo" in out.split("Probes compared")[1]
+    for other in (sample, attention, robust):
+        assert "masked encoder" in helpers.refusal(other.main, "--ckpt", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--grammar parentheses --block_size 16", "--bags overlap"])
 def test_every_stage_takes_grammars_without_levels_or_with_bags(flags, tmp_path):
     train.main([*helpers.TINY, "--max_iters", "30", "--out_dir", str(tmp_path), *flags.split()])
-    for stage, more in ((sample, []), (probe, ["--fit_samples", "40"]), (attention, [])):
-        stage.main(["--ckpt", str(tmp_path), "--num_samples", "30", *more])
-        assert json.loads((tmp_path / f"{stage.__name__}.json").read_text())["step"] == 30
+    for module, more in ((sample, []), (probe, ["--fit_samples", "40", "--layers", "last"]), (attention, [])):
+        module.main(["--ckpt", str(tmp_path), "--num_samples", "30", *more])
+        assert json.loads((tmp_path / f"{module.__name__}.json").read_text())["step"] == 30
 
 
-# --------------------------------------------------------------------------------------- the probe
+# ---------------------------------------------------------------------------- other people's models
+
+NET = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.embed = nn.Embedding(config.vocab_size, config.n_embd)
+        self.rnn = nn.GRU(config.n_embd, config.n_embd, batch_first=True)
+        self.head = nn.Linear(config.n_embd, config.vocab_size)
+
+    def states(self, idx):
+        x = self.embed(idx)
+        yield x
+        x = x + self.rnn(x.clone())[0]
+        yield x
+
+    def forward(self, idx):
+        return self.head(list(self.states(idx))[-1])
+"""
+
+
+def own(folder, old="", new=""):
+    """The results for that class, with one change to its text."""
+    folder.mkdir(exist_ok=True)
+    (folder / "net.py").write_text(NET.replace(old, new))
+    helpers.fit(folder, "--model", f"{folder}/net.py:Net", "--max_iters", 1)
+    return stage(folder, folder, QUICK, f"--layers all --figures svg --save {folder}/s.npz")
+
+
+@pytest.mark.slow
+def test_states_that_change_in_place_are_read_and_saved_as_others(tmp_path):
+    plain, in_place = own(tmp_path / "a"), own(tmp_path / "b", "x = x + ", "x += ")
+    assert in_place["model"] == plain["model"] and plain["model"]["layers"]["0"] != plain["model"]["layers"]["1"]
+    saved = np.load(tmp_path / "b/s.npz")
+    embeddings = checkpoint.load(tmp_path / "b").gpt.net.embed.weight.detach()
+    np.testing.assert_array_equal(saved["hidden"][:, 0], embeddings[saved["tokens"]])
+
+
+@pytest.mark.slow
+def test_a_model_with_no_twin_and_no_embeddings(tmp_path, capsys):
+    loaded = "self.loaded = nn.Parameter(torch.arange(100.0).sin())"
+    old = "\n\n    def states(self, idx):\n        x = self.embed(idx)"
+    with pytest.warns(UserWarning, match="layer 0 of Net depends on earlier tokens"):
+        r = own(tmp_path, old, f"\n        {loaded}{old}.cumsum(1)")
+    out, err = capsys.readouterr()
+    assert "untrained" not in r and "margin" not in r and "untrained" not in out and err.count("no untrained twin") == 1
+    for name in ("probe.txt", "probe.csv", "probe.svg", "probe_layers.svg"):
+        assert "untrained" not in (tmp_path / name).read_text(encoding="utf-8")
+
+
+# ----------------------------------------------------------------------------------- planted labels
 
 # Every token is x or y by a fair coin, so the text says nothing of the tree. A and B end at 1 token in 100.
 HIDDEN = cfg.parse(
@@ -177,13 +279,13 @@ def probed(signal, monkeypatch, tmp_path, *flags):
             rows.append(x @ basis)
         return torch.tensor(np.array([rows] * len(layers)), dtype=torch.float32), None
 
+    monkeypatch.setattr(probe, "_draw", lambda *_: None)
     monkeypatch.setattr(probe, "draw", noting)
     monkeypatch.setattr(probe, "states", states)
     run = helpers.run_of(HIDDEN, helpers.random_gpt("rot", n_layer=1, n_embd=width, n_head=2))
     run.step = 1
     checkpoint.save(run, tmp_path / "ckpt.pt")
-    probe.main(["--ckpt", str(tmp_path), "--num_samples", "400", "--fit_samples", "400", "--layers", "last", *flags])
-    return json.loads((tmp_path / "probe.json").read_text())
+    return stage(tmp_path, tmp_path, "--num_samples 400 --fit_samples 400 --layers last", *flags)
 
 
 def is_a(labels):
@@ -195,6 +297,7 @@ def nt2(r, who, measure):
     return [scores[measure]["2"] for scores in r[who]["layers"]["1"].values()]
 
 
+@pytest.mark.slow
 def test_labels_in_a_direction_1000_times_fainter_are_read(monkeypatch, tmp_path):
     r = probed(lambda labels, rng: 1e-3 * is_a(labels), monkeypatch, tmp_path)
     assert min(nt2(r, "model", "ancestor") + nt2(r, "model", "ancestor_at_boundary")) >= 0.99
@@ -203,6 +306,7 @@ def test_labels_in_a_direction_1000_times_fainter_are_read(monkeypatch, tmp_path
     assert r["model"]["not_converged"] == []
 
 
+@pytest.mark.slow
 def test_labels_at_1_token_in_100_are_read(monkeypatch, tmp_path):
     def at_ends(labels, rng):  # elsewhere the same direction says the opposite, so a fit on all positions misleads
         assert labels.boundaries[1].mean() == 0.01
@@ -213,12 +317,14 @@ def test_labels_at_1_token_in_100_are_read(monkeypatch, tmp_path):
     assert r["model"]["layers"]["1"]["diagonal"]["fitted_everywhere"]["2"] < 0.5
 
 
+@pytest.mark.slow
 def test_shuffled_labels_give_the_majority_class(monkeypatch, tmp_path):
     r = probed(lambda labels, rng: np.repeat(rng.choice([-1.0, 1.0], 2), 100), monkeypatch, tmp_path)
     for measure, tolerance in (("ancestor", 0.06), ("ancestor_at_boundary", 0.06), ("boundary", 0.005)):
         assert nt2(r, "model", measure) == pytest.approx([r["majority"][measure]["2"]] * 3, abs=tolerance)
 
 
+@pytest.mark.slow
 def test_a_noisy_label_is_read_at_its_true_rate(monkeypatch, tmp_path):
     """One state at 1 standard deviation gives Phi(1), and three give Phi(sqrt 3)."""
     r = probed(lambda labels, rng: rng.normal(is_a(labels)), monkeypatch, tmp_path)
@@ -226,6 +332,7 @@ def test_a_noisy_label_is_read_at_its_true_rate(monkeypatch, tmp_path):
     assert [one, three] == pytest.approx([0.8413, 0.9584], abs=0.01) and full > 0.98
 
 
+@pytest.mark.slow
 def test_a_wider_mask_that_reads_less_is_reported(monkeypatch, tmp_path, capsys):
     solved = probe.solved
 
@@ -239,6 +346,7 @@ def test_a_wider_mask_that_reads_less_is_reported(monkeypatch, tmp_path, capsys)
     assert "has not converged: model, layer 1, ancestor at NT2: tridiagonal is 20.0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_best_layer_is_the_one_that_holds_the_labels(trained):
     run = checkpoint.load(trained)
     hidden = run.gpt.hidden
