@@ -844,7 +844,7 @@ def _draw(s: Settings, folder: Path, r: Results) -> None:
 
 def probe_run(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
     _require_probeable(s, run)
-    report.say(f"probing {run.folder} needs about {_memory(s, run) / 1e9:.1f} GB on {run.gpt.device.type}")
+    report.say(f"probing {run.folder} needs about {_memory(s, run) / 1e9:.1f} GB of tensors on {run.gpt.device.type}")
     if _solver(s) == "adamw":
         report.say("note: AdamW can stop far short of what a linear probe reads: check a low figure with the defaults")
     r = _measure_run(s, run)

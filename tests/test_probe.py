@@ -1,6 +1,5 @@
 import csv
 import json
-import shutil
 import weakref
 import zlib
 
@@ -11,6 +10,7 @@ import torch
 import attention
 import cfg
 import checkpoint
+import model
 import probe
 import report
 import robust
