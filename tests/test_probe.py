@@ -121,7 +121,7 @@ def test_the_stage(trained, tmp_path, capsys, curves):
 def test_the_learned_probe_reads_what_the_solved_one_does(trained):
     run = checkpoint.load(trained)
     test = probe.draw(run.g, 200, np.random.default_rng(0))
-    settings = probe.Settings(fit_samples=500), probe.Settings(max_iters=150, batch_size=16, whiten=True)
+    settings = probe.Settings(fit_samples=500), probe.Settings(max_iters=300, batch_size=16, learning_rate=0.03, whiten=True)
     solved, learned = (probe.measure(s, run, [2], ["diagonal"], test)["layers"][2]["diagonal"] for s in settings)
     for key in ("ancestor", "ancestor_at_boundary", "boundary"):
         assert learned[key] == pytest.approx(solved[key], abs=0.03)
@@ -234,7 +234,7 @@ def test_states_that_change_in_place_are_read_and_saved_as_others(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_with_no_twin_and_no_embeddings(tmp_path, capsys):
-    loaded = "self.loaded = nn.Parameter(torch.arange(100.0).sin())"
+    loaded = "self.loaded = nn.Parameter(torch.arange(100.0).sin().view(10, 10))"
     old = "\n\n    def states(self, idx):\n        x = self.embed(idx)"
     with pytest.warns(UserWarning, match="layer 0 of Net depends on earlier tokens"):
         r = own(tmp_path, old, f"\n        {loaded}{old}.cumsum(1)")
