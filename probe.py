@@ -11,7 +11,6 @@ import math
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import combinations, product
 from pathlib import Path
@@ -288,7 +287,7 @@ def _budget(run: checkpoint.Run) -> int:
 
 
 class _Layer:
-    """One layer's states of the fitting strings. They are whitened and summed in place, since they are large."""
+    """The probes of one layer. Its states of the fitting strings are large, so they are whitened and summed in place."""
 
     def __init__(self, hidden: Tensor, tokens: _Tokens, spans: Sequence[tuple[int, int]], seed: int) -> None:
         self.tokens = tokens
@@ -330,50 +329,42 @@ class _Layer:
         ends = self.tokens.ends[row]
         return self.split(self.tokens.ancestors[[row]], ends * min(1, budget / 4 / max(1, ends.sum())))
 
+    def solve(self, widest: str, budget: int) -> None:
+        """For this mask and the narrower ones: each level's ancestor, then boundary, then ancestor at boundaries."""
+        sizes = self.tokens.sizes
+        width = len(self.mean)
+        parts = []
+        for row, size in enumerate(sizes):
+            parts.append(readout._solve_nested(*self.at_boundaries(row, budget), [size], widest, width))
 
-class _Solution(NamedTuple):
-    """The probes of one layer."""
-
-    mean: Tensor  # (C,) with `matrix`, it whitens the states
-    matrix: Tensor  # (C, C)
-    by_mask: dict[str, readout.Linear]  # answers each level's ancestor, then boundary, then ancestor at boundaries
-
-
-def _solve_layer(layer: _Layer, masks: Sequence[str], budget: int) -> _Solution:
-    sizes = layer.tokens.sizes
-    width = len(layer.mean)
-    widest = max(masks, key=MASKS.index)  # narrower masks are solved on the way to it
-    parts = []
-    for row, size in enumerate(sizes):
-        parts.append(readout._solve_nested(*layer.at_boundaries(row, budget), [size], widest, width))
-
-    # The largest fit comes last, when the states are no longer needed.
-    fit, check = layer.everywhere(budget)
-    del layer.windows
-    parts.insert(0, readout._solve_nested(fit, check, sizes + [2] * len(sizes), widest, width))
-    by_mask = {mask: readout.joined([part[mask] for part in parts]) for mask in masks}
-    return _Solution(layer.mean, layer.matrix, by_mask)
+        # The largest fit comes last, when the states can be freed.
+        fit, check = self.everywhere(budget)
+        del self.windows
+        parts.insert(0, readout._solve_nested(fit, check, sizes + [2] * len(sizes), widest, width))
+        self.by_mask = {mask: readout.joined([part[mask] for part in parts]) for mask in parts[0]}
 
 
 def solved(s: Settings, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str], test: Examples) -> Results:
     """layer -> mask -> scores."""
     fit = draw(run.g, _fit_samples(s, run), data.random_stream(s.seed, "probe"))
     tokens = _Tokens(run.g, fit)
-    spans = readout.spans(max(masks, key=MASKS.index), run.g.mean_length)
+    widest = max(masks, key=MASKS.index)
+    spans = readout.spans(widest, run.g.mean_length)
     hidden = _layer_by_layer(run, fit.strings, layers)
-    solutions = {}
+    probes = {}
     for layer in tqdm(layers, "solving", leave=False, disable=None):
-        solutions[layer] = _solve_layer(_Layer(next(hidden), tokens, spans, s.seed), masks, _budget(run))
+        probes[layer] = _Layer(next(hidden), tokens, spans, s.seed)
+        probes[layer].solve(widest, _budget(run))
 
     # Score the test strings as they come, so that their number costs no memory.
     tallies = defaultdict(list)
     for batch in tqdm(list(_passes(run, test.strings)), "scoring", leave=False, disable=None):
         padded, _ = states(run, [test.strings[k] for k in batch], layers)  # (layers, B, T, C)
-        for (layer, solution), (row, k) in product(solutions.items(), enumerate(batch)):
+        for (layer, fitted), (row, k) in product(probes.items(), enumerate(batch)):
             x = padded[layers.index(layer), row, : len(test.strings[k])]  # (tokens, C)
-            features = readout._features((x - solution.mean) @ solution.matrix, spans)
-            for mask, linear in solution.by_mask.items():
-                ancestor, boundary, at_boundary = np.split(linear.predict(features).cpu().numpy(), 3)
+            features = readout._features((x - fitted.mean) @ fitted.matrix, spans)
+            for mask in masks:
+                ancestor, boundary, at_boundary = np.split(fitted.by_mask[mask].predict(features).cpu().numpy(), 3)
                 guesses = (ancestor + tokens.base, boundary > 0, at_boundary + tokens.base)
                 tallies[layer, mask].append(_tally_probes(test.labels[k], *guesses))
     return {layer: {mask: scores(tallies[layer, mask]) for mask in masks} for layer in layers}
@@ -485,17 +476,6 @@ class Probes(torch.nn.Module):
                 yield Reading(key, batch, loss, guess, odds > 0, hits, end_guess)
 
 
-@contextmanager
-def _tf32(device: torch.device) -> Iterator[None]:
-    """Let CUDA multiply with 10 bits of mantissa, which is several times faster."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if device.type == "cuda" else before)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
-
-
 def train_probes(s: Settings, probes: Probes, name: str) -> tuple[int, bool]:
     """Every batch is fresh, so accuracy on it is already held out. Returns the steps taken, and whether it settled."""
     g = probes.run.g
@@ -539,8 +519,13 @@ def learned(
     """The scores, the steps taken, and whether accuracy had settled."""
     torch.manual_seed(s.seed)
     probes = Probes(s, run, layers, masks).to(run.gpt.device)
-    with nullcontext() if s.whiten else _tf32(run.gpt.device):  # whitening would magnify the rounding
+    precision = torch.get_float32_matmul_precision()
+    if run.gpt.device.type == "cuda" and not s.whiten:  # TF32 is faster, but whitening would magnify its rounding
+        torch.set_float32_matmul_precision("high")
+    try:
         steps, settled = train_probes(s, probes, f"probes at step {run.step}")
+    finally:
+        torch.set_float32_matmul_precision(precision)
 
     tallies = defaultdict(list)
     with torch.no_grad():

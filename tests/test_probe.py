@@ -121,7 +121,10 @@ def test_the_stage(trained, tmp_path, capsys, curves):
 def test_the_learned_probe_reads_what_the_solved_one_does(trained):
     run = checkpoint.load(trained)
     test = probe.draw(run.g, 200, np.random.default_rng(0))
-    settings = probe.Settings(fit_samples=500), probe.Settings(max_iters=300, batch_size=16, learning_rate=0.03, whiten=True)
+    settings = (
+        probe.Settings(fit_samples=500),
+        probe.Settings(max_iters=300, batch_size=16, learning_rate=0.03, whiten=True),
+    )
     solved, learned = (probe.measure(s, run, [2], ["diagonal"], test)["layers"][2]["diagonal"] for s in settings)
     for key in ("ancestor", "ancestor_at_boundary", "boundary"):
         assert learned[key] == pytest.approx(solved[key], abs=0.03)
