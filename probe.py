@@ -741,7 +741,8 @@ def _all_tables(tidy: Sequence[Results], titles: dict[str, str]) -> str:
     """The same rows to read, in a table for each measure."""
     lines: Results = defaultdict(lambda: defaultdict(dict))
     for row in tidy:
-        words = [_BASELINES.get(row["who"], row["who"])]
+        who: str = row["who"]
+        words = [_BASELINES.get(who, who)]
         words += [f"{key} {row[key]}" for key in ("step", "layer", "mask") if key in row]
         found = lines[", ".join(words)]
         found[row["measure"]][row["level"]] = row["value"]

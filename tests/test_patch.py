@@ -1,4 +1,4 @@
-"""Patching, beliefs and masked tokens, against enumeration and against models whose answers are known."""
+"""Patching and masked tokens, against enumeration and against models whose answers are known."""
 
 import csv
 import json
@@ -8,14 +8,12 @@ import pytest
 import torch
 
 import adapter
-import beliefs
 import cfg
 import checkpoint
 import data
 import exact
 import judge
 import patch
-import probe
 
 import helpers
 
@@ -203,20 +201,11 @@ def test_the_commands(trained, tmp_path, capsys):
     assert found["model"]["moved"]["mean"]["before it"] == [0, 0, 0]
     assert (tmp_path / "patch.png").exists() and "nan" not in capsys.readouterr().out
 
-    probe.main(
-        f"--ckpt {trained} --target belief --num_samples 50 --out_dir {tmp_path} --save {tmp_path}/x.npz".split()
-    )
-    r = json.loads((tmp_path / "probe_belief.json").read_text())
-    assert r["model"]["2"]["r2"]["2"] > r["untrained"]["2"]["r2"]["2"] > r["model"]["0"]["r2"]["2"]
-    with np.load(tmp_path / "x.npz") as saved:
-        assert saved["posteriors"].sum(1) == pytest.approx(np.full(len(saved["hidden"]), 4))
-
 
 def test_without_levels_and_with_other_models(tmp_path):
     helpers.fit(tmp_path, "--grammar", "parentheses", "--model", "examples/lstm.py:LSTM")
     patch.main(["--ckpt", str(tmp_path), "--num_samples", "5"])
     assert any(found["pairs"] for found in json.loads((tmp_path / "patch.json").read_text())["same"].values())
-    assert "has no levels" in helpers.refusal(probe.main, "--ckpt", tmp_path, "--target", "belief")
 
     class Bypassing(Carrier):
         def states(self, idx):
@@ -227,38 +216,6 @@ def test_without_levels_and_with_other_models(tmp_path):
 
     with pytest.raises(ValueError, match="state 0 .* does not decide"):
         patch._require_editable(own_run(CARRY, Bypassing))
-
-
-def test_a_planted_belief_is_read_at_its_true_size():
-    g = cfg.load("demo")
-
-    class Believer(torch.nn.Module):
-        """Layer 1 holds level 3's belief, 1,000 times fainter than its noise. Layer 2 has it under noise of equal size."""
-
-        def __init__(self, config):
-            super().__init__()
-            self.mix = torch.nn.Parameter(torch.randn(6, 6))
-
-        def states(self, idx):
-            p = torch.zeros(*idx.shape, 3)
-            for row, ids in zip(p, idx[:, 1:].numpy(), strict=True):
-                string = ids[ids > 0]
-                row[1 : 1 + len(string)] = torch.tensor(beliefs.belief(g, [string[:200]])[3]) if string.size else 0
-            noise = torch.randn(*idx.shape, 3)
-            yield torch.cat([noise, noise], -1)
-            yield torch.cat([p / 1000, noise], -1) @ self.mix
-            yield torch.cat([p + spread * (noise - noise.mean(-1, keepdim=True)), 0 * p], -1)
-
-    fit, test = cfg.sample(g, 100, 0), cfg.sample(g, 60, 1)
-    values = beliefs.belief(g, fit)[3]
-    spread = float(np.sqrt(values.var(0).sum() / 2))
-    torch.manual_seed(0)
-    run = own_run(g, Believer)
-    run.gpt.state_shape = (3, 6)
-    run.untrained = lambda: run
-    r, points = beliefs.measure(run, beliefs.belief, [0, 1, 2], fit, test)
-    assert [r["model"][layer]["r2"][3] for layer in range(3)] == pytest.approx([0, 1, 0.5], abs=0.04)
-    assert points[3][0] == 1 and r["next_row"]["r2"][3] < 0.9
 
 
 @pytest.mark.parametrize("bags", [False, True])
