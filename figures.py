@@ -268,7 +268,7 @@ def _compare_probes(s: Any, folder: Path, runs: Sequence[Any], results: Sequence
     else:
         _show_levels(path, "Probes compared, in %", means)
 
-    curves = {}
+    curves: Results = {}
     for name, by_run in panels.items():
         unit = name.replace(", ", ",\n") + ", %"
         curves[unit] = [{f"NT{level}": 100 * x for level, x in rows["model"].items()} for rows in by_run]
