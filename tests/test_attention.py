@@ -338,3 +338,12 @@ def test_blocking_is_found_in_the_layer_and_at_the_level_that_matter():
     low_ends = np.concatenate([(np.cumsum(tree.deepest == 2) > 0)[tree.deepest == 3] for tree in labels])
     assert after_low_boundary.pop("2.1") == pytest.approx(math.log(2) * low_ends.mean(), rel=1e-4)
     assert list(after_low_boundary.values()) == pytest.approx([0] * 5, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_attention_prints_no_nan(tmp_path, capsys):
+    (tmp_path / "g").write_text("S -> A | A A\nA -> 'a' | 'a' 'b'")
+    helpers.fit(tmp_path, "--grammar", tmp_path / "g")
+    for n in ("2", "20"):
+        attention.main(["--ckpt", str(tmp_path), "--num_samples", n])
+        assert "nan" not in capsys.readouterr().out.replace(str(tmp_path), "")

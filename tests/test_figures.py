@@ -55,3 +55,26 @@ def test_curves_and_tables_hold_the_mean_and_spread_of_seeds(folders, tmp_path, 
         rows = [row for row in csv.DictReader(file) if (row["measure"], row["level"]) == ("kl", "all")]
     found = {f"{row['n_embd']}_{row['seed']}": float(row["value"]) for row in rows}
     assert found == {folder.name: value for folder, value in zip(folders, kl, strict=True)}
+
+
+def test_only_seeds_share_a_row(tmp_path):
+    recipes = [["--model", "examples/lstm.py:LSTM"], [], ["--n_layer", 2, "--canon", "AC"]]
+    runs = [helpers.fit(tmp_path / f"run{k}", *recipes[k // 2], "--seed", k % 2) for k in range(5)]
+    found = {group.model(): group.members for group in figures.groups(runs)}
+    assert found == {"LSTM n_layer=1": [0, 1], "rot n_layer=1 canon=none": [2, 3], "rot n_layer=2 canon=AC": [4]}
+    assert len(figures.groups([runs[0], runs[0]])) == 2
+
+
+def test_two_grammars_of_one_name_do_not_share_a_row(tmp_path):
+    runs = []
+    for seed, text in enumerate(("S -> a b", "S -> b a")):
+        (tmp_path / "g").write_text(text)
+        runs.append(helpers.fit(tmp_path / str(seed), "--grammar", tmp_path / "g", "--seed", seed))
+    assert len({group.label for group in figures.groups(runs)}) == 2
+
+
+def test_a_run_with_no_record_of_either_is_a_seed_of_todays_default(tmp_path):
+    old, new = helpers.fit(tmp_path / "old"), helpers.fit(tmp_path / "new", "--seed", 1)
+    del old.settings["grams"], old.settings["root_loss"]
+    groups = figures.groups([old, new, helpers.fit(tmp_path / "grams", "--grams", 2)])
+    assert [(group.members, group.settings) for group in groups] == [([0, 1], {"grams": 1}), ([2], {"grams": 2})]

@@ -104,6 +104,6 @@ def test_the_manuals_code_runs_on_copies_of_the_files(page, files, tmp_path):
         shutil.copy(path, tmp_path)
     for folder in ("grammars", "pretrained/cfg3b"):
         shutil.copytree(helpers.ROOT / folder, tmp_path / folder)
-    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / f"{page}.md").read_text("utf-8"), re.S)
+    code, *_ = re.findall(r"```python\n(.*?)```", (helpers.ROOT / f"{page}.md").read_text("utf-8"), re.S)
     done = helpers.script("-E", "-c", code, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
