@@ -424,7 +424,8 @@ def _blocking_table(found: Results, side: str) -> str:
     digits = max(4, 2 - math.floor(math.log10(min(largest, 1))))  # a model may hardly notice any of it
     rows = [["blocked in layer", *(f"NT{level}" for level in found["blocking"])]]
     for layer, by_level in rises.items():
-        rows.append([str(layer), *(report.plus_minus(*x, f"+z.{digits}f", f".{digits}f") for x in by_level)])
+        cells = [report.plus_minus(mean, error, f"+z.{digits}f", f".{digits}f") for mean, error in by_level]
+        rows.append([str(layer), *cells])
     return report.table(rows)
 
 

@@ -349,7 +349,7 @@ def _compare(s: Settings, runs: Sequence[checkpoint.Run], results: Sequence[Resu
     rows = [["model", *names]]
     for group in groups:
         spreads = [figures.spread([peaks[k].get(name, math.nan) for k in group.members]) for name in names]
-        rows.append([group.label, *(report.plus_minus(*spread, "z.2f") for spread in spreads)])
+        rows.append([group.label, *(report.plus_minus(mean, spread, "z.2f") for mean, spread in spreads)])
     title = "The share of a swap's effect at the last token, in the layer where it is largest"
     print(f"{title}\n{report.table(rows)}" + (figures.SPREAD if len(groups) < len(runs) else ""))
 

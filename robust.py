@@ -367,9 +367,13 @@ def show(folder: Path, s: Settings, runs: list[Results]) -> None:
     report.say(f"the intervals are in {folder / 'robust.txt'}; the figures are {folder / 'robust'}*.{s.figures}")
 
 
+def _model(r: Results) -> str:
+    return str(r.get("model", r["variant"]))
+
+
 def _short_names(runs: Sequence[Results]) -> tuple[dict[str, str], str]:
     """A short name for each model, and the lines of a title that explain the letters: by settings or by folders."""
-    models = dict.fromkeys(r.get("model", r["variant"]) for r in runs)
+    models = dict.fromkeys(map(_model, runs))
     names = {name: "ideal" if name == _IDEAL else name for name in models}
     too_long = [name for name in models if len(names[name]) > 10]
     key = ""
@@ -395,7 +399,7 @@ def _series(runs: Sequence[Results]) -> dict[tuple[str, str], list[Results]]:
     found: dict[tuple[str, str], list[Results]] = {}
     for kind, r in product(kinds, runs):
         if r["perturb"] in (kind, "clean"):
-            found.setdefault((kind, r.get("model", r["variant"])), []).append(r)
+            found.setdefault((kind, _model(r)), []).append(r)
     return found
 
 
@@ -404,7 +408,7 @@ def _draw_robustness(path: Path, runs: Sequence[Results], rows: Sequence[str], g
     names, key = _short_names(runs)
     grammars = ", ".join(dict.fromkeys(r["grammar"] for r in runs))
     below = "its 95% interval" + (", or ± between seeds" if any(r.get("seeds", 1) > 1 for r in runs) else "")
-    columns = [names[r.get("model", r["variant"])] + "\n" + _data(r).replace(", ", "\n") for r in runs]
+    columns = [names[_model(r)] + "\n" + _data(r).replace(", ", "\n") for r in runs]
     size = (1.5 + 0.75 * len(runs), 0.7 + 0.3 * len(rows))
     with report.page(path, f"Accuracy on {grammars} in %, over {below}{key}", (1, 1), size) as ((ax,),):
         report.heat_map(ax, grid, rows, columns, ".1f", notes="\n" + intervals, vmin=0, vmax=100)
@@ -463,7 +467,7 @@ def robust(s: Settings) -> None:
     if len(runs) > 1:
         figures.write_runs(top / "robust_runs.csv", runs, [_tidy(r) for r in results])
     if len({r["gamma"] for r in results}) == 1:  # the runs may differ in another number
-        panels = {
+        panels: Results = {
             f"accuracy, % ({name})": [{f"τ = {t:g}": 100 * x for t, x in r["accuracy"][kind].items()} for r in results]
             for kind, name in _PREFIXES.items()
         }
