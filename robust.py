@@ -141,7 +141,7 @@ def _training_grammar(g: cfg.Grammar, perturb: str, gamma: float) -> cfg.Grammar
 
     # A digit after each symbol keeps the copies apart.
     both_rules: cfg.Rules = {"root": {}}
-    both_bags = {}
+    both_bags: dict[str, dict[str, float]] = {}
     for digit, share, (its_rules, its_bags) in (("0", 1 - gamma, (g.rules, bags)), ("1", gamma, noisy)):
         if not share:
             continue
@@ -305,8 +305,8 @@ def _columns(s: Settings, runs: Sequence[checkpoint.Run], results: list[Results]
 
 def _tidy(r: Results) -> list[Results]:
     rows = []
-    for who, found in (("model", r), ("ideal", r.get("ideal"))):
-        for kind, by_temperature in found["accuracy"].items() if found else ():
+    for who, found in (("model", r), ("ideal", r.get("ideal", {}))):
+        for kind, by_temperature in found.get("accuracy", {}).items():
             for temperature, value in by_temperature.items():
                 low, high = found["accuracy_interval"][kind][temperature]
                 row = {"step": r["step"], "perturb": r["perturb"], "gamma": r["gamma"], "who": who, "prefix": kind}
