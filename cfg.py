@@ -656,27 +656,18 @@ class Binarised:
         self.empty = np.concatenate([[0], empty_weights(g, logw, mode != "sum")[1:], np.zeros(len(pairs))])
         for node in pairs:
             self.empty[node] = self.empty[self.left[node]] + self.empty[self.right[node]]
+        self.completes = Links(whole, g.lhs, logw, self.size)
         if g.layered:
-            self.lift = Links(whole, g.lhs, logw, self.size)
+            self.lift = self.completes
         else:  # everything that an item becomes without growing: by whole rules, and beside empty symbols
             weights = np.concatenate([logw, self.empty[right], self.empty[left]])
             sources = np.concatenate([whole, left, right])
             targets = np.concatenate([g.lhs, pairs, pairs])
             self.lift = closure(sources, targets, weights, self.size, mode != "sum")
 
-        # What `Chart.by_width` reads. Where nothing is empty, it needs only the links of `lift` that end at a symbol.
-        self.completes = None
-        if g.arity.all():
-            source = np.repeat(np.arange(self.size), self.lift.count)
-            done = self.lift.target < len(g.symbols)
-            self.completes = Links(source[done], self.lift.target[done], self.lift.logw[done], self.size)
+        # A prefix, and the longer ones that it makes with a nonterminal.
         inner = right >= g.root
         self.waits = Links(left[inner], pairs[inner], np.zeros(inner.sum()), self.size)
-
-    def _nonterminals(self, items: Items) -> Items:
-        """Those of the items that are nonterminals, which are here numbered from 0."""
-        done = items.take(np.flatnonzero((items.node >= self.g.root) & (items.node < len(self.g.symbols))))
-        return done._replace(node=done.node - self.g.root)
 
 
 class _Waiting:
@@ -694,11 +685,10 @@ class _Waiting:
         self.cell, self.target, self.reach = np.zeros((3, 0), np.int64)
         self.logp: Array = np.zeros(0)
 
-    def file(self, items: Items) -> None:
+    def file(self, done: Items, items: Items) -> None:
         width = self.filed = self.filed + 1
         nodes = self.nodes
         positions = len(self.room)
-        done = nodes._nonterminals(items)
         self.inside[(width * positions + done.start) * self.kinds + done.node] = done.logp
         owner, node, logp = nodes.waits.follow(items.node, items.logp)
         start = items.start.take(owner)
@@ -844,20 +834,27 @@ class Chart:
         count = np.bincount(leaves.start, minlength=len(self.tokens))
         for width in range(len(found) + 1, until + 1):
             for items in found[waiting.filed :]:
-                waiting.file(items)
+                done = items.take(np.flatnonzero((items.node >= self.g.root) & (items.node < len(self.g.symbols))))
+                waiting.file(done._replace(node=done.node - self.g.root), items)
             prefixes = concat([waiting.joined(width), self.extend(found[-1], leaves, count)])
             self.reserve(len(found[-1].node))
             found.append(self._with_nonterminals(prefixes, width))
 
     def _with_nonterminals(self, prefixes: Items, width: int) -> Items:
-        """`lifted`, for distinct prefixes of one width. Unless something can be empty, that needs no sort."""
-        if self.nodes.completes is None or self.budget < math.inf:
+        """`lifted`, for distinct prefixes of one width. Unless something can be empty, only whole rules need it."""
+        if not self.g.arity.all() or self.budget < math.inf:
             return self.lifted(prefixes)
         size = len(self.g.symbols)
         owner, node, logp = self.nodes.completes.follow(prefixes.node, prefixes.logp)
-        keys, logp = merge((prefixes.start * size).take(owner) + node, logp, self.best)
-        start, node = np.divmod(keys, size)
-        return concat([prefixes, Items(start, start + width, node, logp)])
+        cells = prefixes.start.take(owner) * size + node
+        if self.best:  # lift the best rules themselves, since ties between trees turn on how the sum is rounded
+            top = np.full(len(self.tokens) * size, -np.inf)
+            np.maximum.at(top, cells, logp)
+            lifted = self.lifted(prefixes.take(owner[logp > top.take(cells) - 1e-9]))
+            return concat([prefixes, lifted.take(np.flatnonzero(lifted.node < size))])
+        cells, logp = merge(cells, logp)
+        start, node = np.divmod(cells, size)
+        return concat([prefixes, self.lifted(Items(start, start + width, node, logp))])
 
 
 def over_charts(

@@ -114,15 +114,15 @@ def root_ahead(chart: cfg.Chart) -> Array:
 def sweep(chart: cfg.Chart) -> Array:
     """`ahead` for every symbol of a grammar without levels, one position at a time from the left."""
     g = chart.g
-    corners = predictions(chart.nodes)[1]
-    items = cfg.concat(chart.layers[0])
+    after, corners = predictions(chart.nodes)
+    items = cfg.concat([part.take(np.flatnonzero(after.count.take(part.node))) for part in chart.layers[0]])
     size = len(g.symbols)
-    offset = items.end - chart.first[chart.string[items.end]]
+    offset = (np.arange(len(chart.tokens)) - chart.first[chart.string]).astype(np.int16).take(items.end)
     ahead = np.full((len(chart.tokens), size), -np.inf)
     at = chart.first
     b = np.full(len(chart.first), g.root)
     logp = np.zeros(len(chart.first))
-    for i, index in enumerate(cfg.pieces(offset.argsort(), np.bincount(offset, minlength=1))):
+    for i, index in enumerate(cfg.pieces(offset.argsort(kind="stable"), np.bincount(offset, minlength=1))):
         if i:
             at, b, logp = continuations(chart, items.take(index), ahead, 0)
         keys, logp = cfg.merge(at * size + b, logp)
@@ -271,17 +271,24 @@ class Lookup:
     def __init__(self, chart: cfg.Chart) -> None:
         self.chart = chart
         self.nodes = chart.nodes
-        items = cfg.concat([part for layer in chart.layers for part in layer])
-        keys, self.logp = cfg.merge(chart.key(items.start, items.end, items.node), items.logp)
-        self.keys = np.append(keys, np.iinfo(np.int64).max)  # so that every search lands on an entry
-        symbols = items.take(np.flatnonzero(items.node < len(chart.g.symbols)))
+        parts = [items for layer in chart.layers for items in layer]
+        symbols = cfg.concat([items.take(np.flatnonzero(items.node < len(chart.g.symbols))) for items in parts])
+        parts = [cfg.concat(parts)] if chart.g.layered else parts  # without levels, each part is one width
+        keys, logp = zip(*(cfg.merge(self._key(*items[:3]), items.logp) for items in parts), strict=True)
+        self.keys = np.concatenate([*keys, [np.iinfo(np.int64).max]])  # so that every search lands on an entry
+        self.logp = np.concatenate(logp)
         endings = symbols.end * self.nodes.size + symbols.node
         order = endings.argsort(kind="stable")
         self.endings = endings.take(order)
         self.starts = symbols.start.take(order)
 
+    def _key(self, start: Array, end: Array, node: Array) -> Array:
+        if self.chart.g.layered:
+            return self.chart.key(start, end, node)
+        return ((end - start) * len(self.chart.tokens) + start) * self.nodes.size + node
+
     def inside(self, start: Array, end: Array, node: Array) -> Array:
-        keys = self.chart.key(start, end, node)
+        keys = self._key(start, end, node)
         at = self.keys.searchsorted(keys)
         found = self.keys.take(at) == keys
         logp = np.where(start == end, self.nodes.empty.take(node), -np.inf)
@@ -537,57 +544,110 @@ _TRIAL = 12  # the widths that show whether a chart is full
 class _Dense:
     """`cfg._Waiting` as a table, in which a sum over splits is the dot product of two rows.
 
-    Sums are of plain probabilities over exp(rate * width). `file` refuses any whose products could underflow.
+    A join is a start and a node that a prefix there may make with a nonterminal.
+    Sums are of plain probabilities over exp(rate * width). `_scaled` refuses any whose products could underflow.
     """
 
-    def __init__(self, nodes: cfg.Binarised, room: Array, best: bool, rate: float) -> None:
-        self.nodes = nodes
+    def __init__(self, chart: cfg.Chart, room: Array, rate: float) -> None:
+        self.nodes = nodes = chart.nodes
         self.room = room
-        self.best = best
+        self.best = chart.best
         self.rate = rate
         self.filed = 0
-        self.zero = -np.inf if best else 0.0
+        self.zero = -np.inf if self.best else 0.0
         self.longest = int(room.max())
-        self.row_of = np.zeros((len(room), nodes.size), np.int32)  # by the start and node to be made; 0 for none yet
-        self.start, self.node = np.zeros((2, 1), np.int64)  # (rows,)
+        self.kinds = len(chart.g.nonterminals)
         self.left = np.full((1, self.longest + 1), self.zero)  # [row, the prefix's width]
-        shape = (len(room), len(nodes.g.nonterminals), self.longest + 1)
-        self.right = np.full(shape, self.zero)  # [end, nonterminal, longest - its width]
+        self.right = np.full((len(room), self.kinds, self.longest + 1), self.zero)  # [end, kind, longest - its width]
+        self.first_join = np.full((len(room), nodes.size), -1, np.int32)  # by a prefix's start and node
+        self.row, self.start, self.node = np.zeros((3, 0), np.int64)  # (joins,)
 
-    def file(self, items: cfg.Items) -> None:
+        # A prefix that ends in a rare token would leave its row nearly empty. It has row 0, and goes in a list.
+        last = np.where(nodes.right > 0, nodes.right, np.arange(nodes.size))
+        is_rare = np.bincount(chart.tokens, minlength=nodes.size).take(last) < len(room) / 5
+        self.has_row = ~is_rare | (last >= chart.g.root) | bool(chart.g.bags)
+        self.inside = np.full((self.longest + 1, len(room), self.kinds), self.zero)  # `right` by [width, start, kind]
+        self.cell, self.join = np.zeros((2, 0), np.int64)
+        self.value: Array = np.zeros(0)
+
+    def _scaled(self, logp: Array, width: int) -> Array:
+        if self.best:
+            return logp
+        if np.abs(logp - self.rate * width).max(initial=0) > 330:
+            raise FloatingPointError
+        return np.exp(logp - self.rate * width)
+
+    def _add_joins(self, start: Array, node: Array) -> None:
+        """Few prefixes can begin at any one position, so rows and joins are handed out as they turn up."""
+        count = self.nodes.waits.count.take(node)
+        self.first_join[start, node] = len(self.start) + count.cumsum() - count
+        has_row = self.has_row.take(node)
+        row = has_row * (len(self.left) - 1 + has_row.cumsum())
+        self.left.resize((len(self.left) + has_row.sum(), self.longest + 1), refcheck=False)  # nothing has a view of it
+        self.left[row] = self.zero
+        owner, made, _ = self.nodes.waits.follow(node, np.zeros(len(node)))
+        self.row = np.append(self.row, row.take(owner))
+        self.start = np.append(self.start, start.take(owner))
+        self.node = np.append(self.node, made)
+
+    def file(self, done: cfg.Items, items: cfg.Items) -> None:
         width = self.filed = self.filed + 1
-        if not self.best:
-            scaled = items.logp - self.rate * width
-            if np.abs(scaled).max(initial=0) > 330:
-                raise FloatingPointError
-            items = items._replace(logp=np.exp(scaled))
-        done = self.nodes._nonterminals(items)
-        self.right[done.end, done.node, self.longest - width] = done.logp
+        value = self._scaled(done.logp, width)
+        self.right[done.end, done.node, self.longest - width] = self.inside[width, done.start, done.node] = value
 
-        # Few prefixes can begin at any one position, so rows are handed out as they turn up.
-        owner, node, value = self.nodes.waits.follow(items.node, items.logp)
-        start = items.start.take(owner)
-        fresh = np.flatnonzero(self.row_of[start, node] == 0)
-        self.row_of[start[fresh], node[fresh]] = len(self.start) + np.arange(len(fresh))
-        self.start = np.append(self.start, start[fresh])
-        self.node = np.append(self.node, node[fresh])
-        self.left.resize((len(self.start), self.longest + 1), refcheck=False)  # in place: nothing holds a view of it
-        self.left[len(self.start) - len(fresh) :] = self.zero
-        self.left[self.row_of[start, node], width] = value
+        start, end, node, logp = items.take(np.flatnonzero(self.nodes.waits.count.take(items.node) > 0))
+        value = self._scaled(logp, width)
+        place = start * self.nodes.size + node
+        fresh = np.flatnonzero(self.first_join.take(place) < 0)
+        self._add_joins(start.take(fresh), node.take(fresh))
+        first = self.first_join.take(place)
+        row = self.row.take(first)
+        self.left[row, width] = value
+
+        listed = np.flatnonzero(row == 0)
+        owner, join = cfg.ranges(first.take(listed), self.nodes.waits.count.take(node.take(listed)))
+        kind = self.nodes.right.take(self.node.take(join)) - self.nodes.g.root
+        self.cell = np.append(self.cell, (end.take(listed[owner]) - width * len(self.room)) * self.kinds + kind)
+        self.join = np.append(self.join, join)
+        self.value = np.append(self.value, value.take(listed[owner]))
+
+    def _from_list(self, width: int, alive: Array) -> Array:
+        """The value of each join, as far as the list gives it."""
+        if width % 8 == 0:
+            keep = np.flatnonzero(alive.take(self.join))
+            self.cell, self.join, self.value = self.cell.take(keep), self.join.take(keep), self.value.take(keep)
+        right = self.inside.take(self.cell + width * self.inside[0].size)
+        values = np.full(len(alive), self.zero)
+        if self.best:
+            np.maximum.at(values, self.join, self.value + right)
+        else:
+            np.add.at(values, self.join, self.value * right)
+        return values
 
     def joined(self, width: int) -> cfg.Items:
-        rows = 1 + np.flatnonzero(self.room.take(self.start[1:]) >= width)
-        start, node = self.start.take(rows), self.node.take(rows)
-        needs = (start + width) * self.right.shape[1] + self.nodes.right.take(node) - self.nodes.g.root
+        alive = self.room.take(self.start) >= width
+        values = self._from_list(width, alive)
+
+        joins = np.flatnonzero(alive & (self.row > 0))
+        rows = self.row.take(joins)
+        kind = self.nodes.right.take(self.node.take(joins)) - self.nodes.g.root
+        needs = (self.start.take(joins) + width) * self.kinds + kind
+        lefts = self.left[:, 1:width]
         rights = self.right.reshape(-1, self.longest + 1)[:, self.longest - width + 1 : self.longest]
-        values = np.empty(len(rows))
-        step = 1 + 60_000 // width  # as many rows as the processor's cache holds
-        for first in range(0, len(rows), step):
+        step = 1 + 40_000 // width  # as many rows as the processor's cache holds
+        for first in range(0, len(joins), step):
             part = slice(first, first + step)
-            left, right = self.left[rows[part], 1:width], rights[needs[part]]  # each (step, splits)
-            values[part] = np.add(left, right, out=left).max(1) if self.best else np.vecdot(left, right)
-        items = cfg.Items(start, start + width, node, values).take(np.flatnonzero(values > self.zero))
-        return items if self.best else items._replace(logp=np.log(items.logp) + self.rate * width)
+            left, right = lefts[rows[part]], rights[needs[part]]  # each (step, splits)
+            if self.best:
+                left += right
+                values[joins[part]] = left[np.arange(len(left)), left.argmax(1)]  # numpy's max is slower
+            else:
+                values[joins[part]] = np.vecdot(left, right)
+
+        found = np.flatnonzero(values > self.zero)
+        start = self.start.take(found)
+        logp = values.take(found) if self.best else np.log(values.take(found)) + self.rate * width
+        return cfg.Items(start, start + width, self.node.take(found), logp)
 
 
 def _widen_if_full(chart: cfg.Chart, found: list[cfg.Items], leaves: cfg.Items, waiting: cfg._Waiting) -> None:
@@ -606,7 +666,7 @@ def _widen_if_full(chart: cfg.Chart, found: list[cfg.Items], leaves: cfg.Items, 
     if fits and is_full and len(shorter) and len(longer):
         rate = (np.median(longer) - np.median(shorter)) / half  # what one more token costs
         with contextlib.suppress(FloatingPointError):
-            chart._widen(found, leaves, _Dense(chart.nodes, waiting.room, chart.best, rate), longest)
+            chart._widen(found, leaves, _Dense(chart, waiting.room, rate), longest)
 
 
 # ------------------------------------------------------------------------------------ command line
