@@ -458,26 +458,53 @@ def emit(g: Grammar, terminals: Array, lengths: Array, rng: np.random.Generator)
     return pieces(tokens, lengths)
 
 
-def sample_trees(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> tuple[list[Array], Trees]:
+def _redraw_short(g: Grammar, n: int, rng: np.random.Generator, longest: int) -> Trees:
+    """n trees of at most `longest` tokens: the first that fit, of more than are needed."""
+    for spare in (n // 10 + 10, 10 * n + 100):
+        generations = derive(g, n + spare, rng)
+        keep = assemble(g, generations).lengths <= longest
+        if keep.sum() >= n:
+            break
+    else:
+        raise GrammarError(f"{g.name}: too few of its strings have {longest:,} tokens or fewer")
+    warnings.warn(f"{g.name}: strings of over {longest:,} tokens are left out, and others drawn", stacklevel=1)
+
+    # A node stays if its parent does.
+    keep &= keep.cumsum() <= n
+    kept = []
+    for symbols, parent in generations:
+        place = keep.cumsum() - 1
+        keep = keep.take(parent)
+        kept.append((symbols[keep], place.take(parent[keep])))
+    return assemble(g, kept)
+
+
+def sample_trees(
+    g: Grammar, n: int, seed: int | np.random.Generator = 0, longest: int | None = None
+) -> tuple[list[Array], Trees]:
     """n strings and their trees. The strings are those of `sample` for the same seed."""
     rng = np.random.default_rng(seed)
-    generations = derive(g, n, rng)
-    trees = assemble(g, generations)
-    terminals = generations[-1][0]
-    if not g.layered:  # they may be in any generation
+    trees = assemble(g, derive(g, n, rng))
+    if longest is not None and trees.lengths.max(initial=0) > longest:
+        trees = _redraw_short(g, n, rng, longest)
+    terminals = trees.symbol[len(trees.symbol) - trees.lengths.sum() :]
+    if not g.layered:  # they may be in any generation, and not only in the last
         leaves = np.flatnonzero(trees.symbol < g.root)
         terminals = np.empty_like(leaves)
         terminals[trees.start[leaves]] = trees.symbol[leaves]
     return emit(g, terminals, trees.lengths, rng), trees
 
 
-def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> list[Array]:
-    """n strings, each an array of token ids."""
+def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0, longest: int | None = None) -> list[Array]:
+    """n strings, each an array of token ids. Any of over `longest` tokens are replaced, with a warning."""
     rng = np.random.default_rng(seed)
     if not g.layered:
         nodes = g.counts.sum()
         chunk = max(1, n if nodes <= 20 * (g.mean_length + 1) else int(1_000_000 / nodes))  # most nodes may be empty
-        return [string for done in range(0, n, chunk) for string in sample_trees(g, min(chunk, n - done), rng)[0]]
+        sizes = [min(chunk, n - done) for done in range(0, n, chunk)]
+        return [string for size in sizes for string in sample_trees(g, size, rng, longest)[0]]
+    if longest is not None and g.length_range[1] > longest:
+        return sample_trees(g, n, rng, longest)[0]
     generations = derive(g, n, rng)
     ends = np.arange(n + 1)
     for _, parent in generations[1:]:  # the last generation is the strings, in order
