@@ -626,7 +626,7 @@ def study(s: Settings, run: checkpoint.Run, folder: Path) -> Results:
 
     # Fresh strings with the trees that made them, cut to the block.
     room = run.gpt.config.block_size - 1
-    whole, trees = cfg.sample_trees(g, s.num_samples, data.random_stream(s.seed, "test"))
+    whole, trees = cfg.sample_trees(g, s.num_samples, data.random_stream(s.seed, "test"), cfg.MAX_LENGTH)
     strings, labels = [], []
     for string, tree in zip(whole, trees.labels(g).split(trees.lengths), strict=True):
         if len(string):

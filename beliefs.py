@@ -228,7 +228,7 @@ def _regress_run(s: probe.Settings, run: checkpoint.Run, folder: Path) -> Result
     if s.save:
         probe.save_states(Path(s.save), run, layers, test)
     enough = max(500, math.ceil(200 * width / g.mean_length))  # 200 tokens for each weight
-    fit = cfg.sample(g, s.fit_samples or enough, data.random_stream(s.seed, "probe"))
+    fit = cfg.sample(g, s.fit_samples or enough, data.random_stream(s.seed, "probe"), g.max_length)
     found, points = measure(run, TARGETS[s.target], layers, fit, test.strings)
     r = {"grammar": g.name, "variant": run.variant, "step": run.step, **found}
 

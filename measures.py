@@ -201,7 +201,7 @@ class Scorecard:
         self.add_verdicts(0, correct)
 
         # As many true strings go through the same parser, to compare with.
-        true = cfg.sample(self.g, len(strings), self.rng)
+        true = cfg.sample(self.g, len(strings), self.rng, self.g.max_length)
         self._survey("model", strings, [strings[k] for k in np.flatnonzero(correct).tolist()])
         self._survey("truth", true, true)
         if bits is not None:

@@ -72,7 +72,7 @@ class Pair(NamedTuple):
 
 def _subtrees(g: cfg.Grammar, level: int, n: int, rng: np.random.Generator) -> list[tuple[int, Array, int, int]]:
     """(symbol, string, start, end) for each node of this level in n fresh trees. Levels are those of Trees.labels."""
-    strings, trees = cfg.sample_trees(g, n, rng)
+    strings, trees = cfg.sample_trees(g, n, rng, cfg.MAX_LENGTH)
     leaves = np.flatnonzero(trees.symbol < g.root)
     nodes = leaves
     for _ in range(g.levels - level):

@@ -119,7 +119,7 @@ class Examples(NamedTuple):
 
 
 def draw(g: cfg.Grammar, n: int, rng: np.random.Generator) -> Examples:
-    strings, trees = cfg.sample_trees(g, n, rng)
+    strings, trees = cfg.sample_trees(g, n, rng, g.max_length)
     return Examples(strings, trees.labels(g).split(trees.lengths))
 
 
@@ -416,7 +416,7 @@ WINDOW = 100  # steps over which accuracy is averaged to see whether it has sett
 
 def whiteners(s: Settings, run: checkpoint.Run, layers: Sequence[int]) -> dict[int, tuple[Tensor, Tensor]]:
     n = math.ceil(max(4000, 10 * run.gpt.state_shape[1]) / run.g.mean_length)
-    strings = cfg.sample(run.g, n, data.random_stream(s.seed, "whiten"))
+    strings = cfg.sample(run.g, n, data.random_stream(s.seed, "whiten"), run.g.max_length)
     return {layer: readout.whitener(x) for layer, x in _unpadded(run, strings, layers).items()}
 
 

@@ -61,7 +61,7 @@ def _prefixes(s: Settings, g: cfg.Grammar) -> tuple[dict[str, list[Array]], np.r
     """The prefixes of each kind, and the random stream that goes on from them."""
     rng = data.random_stream(s.seed, "robust")
     cut = s.cut or judge.default_cut(g)
-    clean = [string[:cut] for string in cfg.sample(g, s.num_samples, rng)]
+    clean = [string[:cut] for string in cfg.sample(g, s.num_samples, rng, cfg.MAX_LENGTH)]
     corrupted = [data.randomise(prefix, g, s.noise, rng) for prefix in clean]
     return {"none": [prefix[:0] for prefix in clean], "clean": clean, "corrupted": corrupted}, rng
 

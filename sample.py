@@ -92,7 +92,7 @@ def _test_strings(s: Settings, run: checkpoint.Run, given: Sequence[Array]) -> I
         elif run.source and run.source.corpus:
             yield count, cfg._beside("generalise")._held_out(run, count, rng), None
         else:
-            strings, trees = cfg.sample_trees(run.g, count, rng)
+            strings, trees = cfg.sample_trees(run.g, count, rng, run.g.max_length)
             yield count, strings, trees.labels(run.g).split(trees.lengths)
 
 
