@@ -981,7 +981,7 @@ def read_strings(g: Grammar, path: str | Path, chunk: int = 4096) -> Iterator[li
 
 def _lines(text: str, name: str) -> list[_Line]:
     lines = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         found = list(TOKEN.finditer(line))
         comment = found.pop()[0][1:] if found and found[-1].lastgroup == "comment" else None
         if tokens := [(str(m.lastgroup), m[str(m.lastgroup)]) for m in found]:
@@ -1100,11 +1100,10 @@ def _parse_own(text: str, name: str) -> Grammar:
 
 def parse(text: str, name: str = "grammar", notation: str | None = None) -> Grammar:
     """Read a grammar. Our notation is NLTK's, and formats.py reads the others; see docs/grammars.md."""
-    text = unicodedata.normalize("NFC", text).lstrip("\ufeff")
-    if notation and notation != "nltk":
-        return _beside("formats").read(text, name, notation=notation)
+    text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text)).lstrip("\ufeff")
     try:
-        return _parse_own(text, name)
+        if notation in (None, "nltk"):
+            return _parse_own(text, name)
     except GrammarError as error:
         if not _is_beside("formats"):
             raise GrammarError(f"{error}. For other notations, copy formats.py from nanoCFG beside cfg.py") from None

@@ -135,7 +135,7 @@ class _Reader:
             self.todo = body[:0:-1]
             if self.head in self.rules and self.notation in ("gbnf", "lark"):
                 raise self.error(self.last, f"{self.head} is defined twice: join its rules with |")
-            if self.peek() == "|" and self.todo[-1].line > self.last.line:
+            if self.peek().text == "|" and self.peek().line > self.last.line:
                 self.note("|", body[1], "nothing before this | is an empty rule: drop the | or, to keep it, write ε")
             is_class = [token.kind for token in self.todo] == ["class"] and self.heads[self.head] == 1
             if not self.chosen and not is_class:
@@ -144,7 +144,7 @@ class _Reader:
             for side in self.atom() if is_class else self.alternatives():  # a lone class needs no helper
                 weights[side] = weights.get(side, 0) + 1
             if self.todo:
-                raise self.error(self.todo[-1], f"{self.todo[-1].text} closes nothing")
+                raise self.error(self.peek(), f"{self.peek().text} closes nothing")
 
     def doubt_weights(self, body: list[_Token]) -> None:
         ends = [a for a, b in pairwise(body) if b.text == "|"] + body[-1:]  # of the alternatives
@@ -201,11 +201,8 @@ class _Reader:
                 return other
         return g
 
-    def peek(self) -> str:
-        return self.todo[-1].text if self.todo else ""
-
-    def next_is(self, kind: str) -> bool:
-        return bool(self.todo) and self.todo[-1].kind == kind
+    def peek(self, ahead: int = 1) -> _Token:
+        return self.todo[-ahead] if ahead <= len(self.todo) else _Token("end", "", 0, True)
 
     def take(self) -> _Token:
         if not self.todo:
@@ -217,10 +214,8 @@ class _Reader:
     def fresh(self) -> str:
         """A new helper, named after the rule that it is in."""
         stem, end = (self.head[:-1], ">") if self.head[0] == "<" else (self.head, "")
-        number = 1
-        while (name := f"{stem}.{number}{end}") in self.rules or name in self.heads:
-            number += 1
-        return name
+        names = (f"{stem}.{number}{end}" for number in range(1, len(self.rules) + len(self.heads) + 2))
+        return next(name for name in names if name not in self.rules and name not in self.heads)
 
     def choice(self, sides: list[_Side]) -> _Side:
         """What stands for any one of these sides."""
@@ -244,19 +239,19 @@ class _Reader:
 
     def alternatives(self) -> list[_Side]:
         sides = [self.sequence()]
-        while self.peek() == "|":
+        while self.peek().text == "|":
             self.take()
             sides.append(self.sequence())
         return sides
 
     def sequence(self) -> _Side:
         items: list[list[_Side]] = []
-        while self.peek() not in ("", "|", ")", "]", "}"):
-            if self.peek() == "," and self.defines == "=":
+        while self.peek().text not in ("", "|", ")", "]", "}"):
+            if self.peek().text == "," and self.defines == "=":
                 self.take()
-            elif self.peek() == "," and self.defines == "::=" and self.notation == "ebnf" and items:
+            elif self.peek().text == "," and self.defines == "::=" and self.notation == "ebnf" and items:
                 self.note(",", self.take(), "a comma only joins: quote a terminal")
-            elif self.peek() == "->" and self.defines == ":":  # Lark's name for an alternative
+            elif self.peek().text == "->" and self.defines == ":":  # Lark's name for an alternative
                 self.take()
                 self.take()
             else:
@@ -266,11 +261,11 @@ class _Reader:
     def item(self) -> list[_Side]:
         """An atom with the counts that follow it."""
         sides = self.atom()
-        while self.next_is("count"):
+        while self.peek().kind == "count":
             after_group = self.last.text in _CLOSES.values()
             sign = self.take()
-            if self.wary and self.todo and sign.text in "?*+":
-                after = self.todo[-1]
+            after = self.peek()
+            if self.wary and sign.text in "?*+":
                 if sign.text == "*" and sign.spaced and not after.spaced and after.text not in "|)]},":
                     raise self.error(sign, "a * before its item is ABNF's: write it after, as in x*")
                 is_operand = after.kind == "name" or (after.kind == "text" and after.spaced)
@@ -296,15 +291,15 @@ class _Reader:
         raise self.error(token, f"{cause}. If {token.text} is a terminal, quote it: every terminal must be quoted")
 
     def symbol(self, token: _Token) -> _Side:
-        if token.text.isdecimal() and self.peek() == "*" and token.text not in self.heads:  # ISO's 3 * x
-            if not self.take().spaced and self.notation != "iso" and self.todo and not self.todo[-1].spaced:
+        if token.text.isdecimal() and self.peek().text == "*" and token.text not in self.heads:  # ISO's 3 * x
+            if not self.take().spaced and self.notation != "iso" and not self.peek().spaced:
                 raise self.error(token, f"{token.text}*x is ABNF's 'at least': write x+, or {token.text} * x")
             return self.repeated(self.choice(self.atom()), int(token.text), int(token.text))
 
         # ISO's names may hold spaces: take the longest that has a rule.
         words = [token.text]
-        while self.defines == "=" and len(words) <= len(self.todo) and self.todo[-len(words)].kind == "name":
-            words.append(self.todo[-len(words)].text)
+        while self.defines == "=" and self.peek(len(words)).kind == "name":
+            words.append(self.peek(len(words)).text)
         while words and "_".join(words) not in self.heads:
             words.pop()
         if not words and token.text not in ("ε", "ϵ"):
@@ -314,9 +309,9 @@ class _Reader:
         return ("_".join(words),) if words else ()
 
     def group(self, opening: _Token, opens_rule: bool) -> list[_Side]:
-        one_name = self.next_is("name") and [token.text for token in self.todo[-2:-1]] == [")"]
+        one_name = self.peek().kind == "name" and self.peek(2).text == ")"
         sides = self.alternatives()
-        if self.peek() != _CLOSES[opening.text]:
+        if self.peek().text != _CLOSES[opening.text]:
             raise self.error(opening, f"this {opening.text} is not closed: quote it if it is a terminal")
         self.take()
         has_arrows = self.defines in ("->", "-->", "→")
@@ -325,21 +320,20 @@ class _Reader:
         if opening.text == "{":
             if self.wary and has_arrows:  # linguists write a choice so
                 raise self.error(opening, "{ } has three readings: write ( )* to repeat, ( | ) to choose, or quotes")
-            at_least_one = self.peek() == "-" and (len(self.todo) == 1 or self.todo[-2].text in ",|)]}")  # ISO's {x}-
+            at_least_one = self.peek().text == "-" and self.peek(2).text in ("", *",|)]}")  # ISO's {x}-
             if at_least_one:
                 self.take()
             return [self.repeated(self.choice(sides), int(at_least_one), None)]
-        is_idle = len(sides) == 1 and not self.next_is("count")
+        is_idle = len(sides) == 1 and self.peek().kind != "count"
         if self.wary and is_idle and (has_arrows or (one_name and (self.todo or not opens_rule))):
             raise self.error(opening, "these ( ) group nothing: write ( )? for optional, or quote or drop them")
         return sides
 
     def unescaped(self, token: _Token, text: str) -> str:
         def character(found: re.Match[str]) -> str:
-            letter, digits = found[0][1], found[0][2:]
-            if digits:
+            if digits := found[0][2:]:
                 return chr(min(int(digits, 16), 0x10FFFF))
-            return {"n": "\n", "r": "\r", "t": "\t", "f": "\f"}.get(letter, letter)
+            return found[0][1].translate(str.maketrans("nrtf", "\n\r\t\f"))
 
         left = re.search(r"\\.", re.sub(self.patterns["escape"], "", text))
         if left and self.notation == "gbnf":
@@ -367,9 +361,9 @@ class _Reader:
         def value(t: _Token) -> str:
             return self.unescaped(t, t.text[1:-1] if t.kind == "text" else t.text)
 
-        if self.peek() == "i" and not self.todo[-1].spaced and (self.defines == ":" or "i" not in self.heads):
+        if self.peek().text == "i" and not self.peek().spaced and (self.defines == ":" or "i" not in self.heads):
             raise self.error(token, f"{token.text}i stands for every letter case: list the spellings with |")
-        if self.next_is("range"):
+        if self.peek().kind == "range":
             self.take()
             return [self.choice(self.span(token, value(token), value(self.take())))]
         return [self.terminals(token, value(token))]

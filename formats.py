@@ -309,7 +309,6 @@ def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
 # ---------------------------------------------------------------------------------- which is which
 
 _PLAIN = "S -> 'up' S 'down' [0.25]"
-_DICT = r"""^\s*(\w+\s*=\s*)?\{?\s*(?!.(all|idx|children).:)(["'])[^"']+\3\s*:\s*[\[({]"""
 _FOREIGN = {  # a sign in some line -> what the file seems to be, and what to do
     r"^Grammar with \d+ productions": "what NLTK prints: make this line %start S",
     r"^\s*public <\w+>\s*=": "JSGF: keep the rules alone, with ::= for = and the words in quotes",
@@ -319,7 +318,7 @@ _FOREIGN = {  # a sign in some line -> what the file seems to be, and what to do
     r"->\s*\[.*\]\s*:\s*[\d.]": f"EarleyX: write {_PLAIN}, with quotes in place of each _",
     r"^\s*\w+\[[^\]]*[=+?-].*->|->[^'\"]*\w\[\w+=": "a feature grammar: make a symbol for each value, as in N_sg and N_pl",
     r'"origin"\s*:|^\s*\{?\s*"\w+"\s*:.*#\w+#': f"Tracery: write each expansion as a rule, as in {_PLAIN}",
-    _DICT: f"a Python or JSON dict of rules: write one rule a line, as in {_PLAIN}",
+    r"""^\s*(\w+\s*=\s*)?\{?\s*(?!.(all|idx|children).:)(["'])[^"']+\3\s*:\s*[\[({]""": f"a Python or JSON dict of rules: write one rule a line, as in {_PLAIN}",
     r"^\s*[\w-]+\s*(<-|←)": "a PEG, whose ordered choice is not context-free: if order plays no part, write ::= and |",
     r"^\s*[\w-]+\s*=/|=.*\s%[xd]\d": 'ABNF: write | for /, x* for *x, and "a" for %x61',
     r"^\s*\(\s*\(?\s*[A-Z][\w-]*\s+[(\w]": "a treebank: make a grammar of it with cfg.py induce --input",
@@ -333,7 +332,7 @@ def _may_be_ebnf(text: str) -> bool:
     weight = r"\[\s*(?!0\d)[-+−]?[\d.,][\d.,/%]*([eE][-+]?\d+)?\s*\]"
     quoted = r""""[^"\n]*"|'[^'\n]*'|‘[^’\n]*’|“[^”\n]*”"""
     code = re.sub(rf"({quoted}|\#x\w+)|\#.*", lambda found: "''" if found[1] else "", text)
-    has_class = re.search(r"\[(\d\d+|[^\s\]]*\w-[\w\\#][^\s\]]*)\]|::=.*\[[^\s\d\]<]+\]", code)
+    has_class = re.search(r"\[(\d\d+|[^\s\]]*\w-[\w\\#][^\s\]]*)\]|::=.*\[[^\s\d\]<]+\]|::=.*\[\w*[^\W\d]\w*\]", code)
     has_signs = re.search(r"[(?*+{]", re.sub(weight, "", code))
     if "''" not in code and not has_class:
         return False
@@ -358,7 +357,6 @@ def _unnamed(text: str, name: str) -> cfg.Grammar:
 
 def read(text: str, name: str, error: cfg.GrammarError | None = None, notation: str | None = None) -> cfg.Grammar:
     """The grammar in a text. If it has none, and is in no notation that we can name, `error` may replace ours."""
-    text = re.sub(r"\r\n?", "\n", text)
     if notation and notation.lower() == "nltk":
         return _plain(text, name, chosen=True)
     if notation:

@@ -79,13 +79,6 @@ def _nodes(name: str, lines: list[str], escapes: bool) -> list[_Node]:
     return nodes
 
 
-def _read(name: str, lines: list[str]) -> list[_Node]:
-    try:
-        return _nodes(name, lines, escapes=True)
-    except cfg.GrammarError:
-        return _nodes(name, lines, escapes=False)  # (SYM \) holds a backslash
-
-
 def _unwrap_words(nodes: list[_Node]) -> None:
     """(N (owls)) is (N owls). If most words stand in such brackets, then so do those of (N (barn owls))."""
     phrases = {node.label for node in nodes if node.subtrees}
@@ -132,7 +125,12 @@ def _drop_annotation(nodes: list[_Node], dropped: Counter[str]) -> list[_Node]:
 def count_rules(files: Mapping[str, Iterable[str]], words: bool = False, dropped: Counter[str] | None = None) -> Rules:
     """Count the rules under ROOT. Traces, notes and empty brackets are left out, and tallied in `dropped`."""
     dropped = Counter() if dropped is None else dropped
-    nodes = [node for name, lines in files.items() for node in _read(name, list(lines))]
+    nodes = []
+    for name, lines in zip(files, map(list, files.values()), strict=True):
+        try:
+            nodes += _nodes(name, lines, escapes=True)
+        except cfg.GrammarError:
+            nodes += _nodes(name, lines, escapes=False)  # (SYM \) holds a backslash
     _unwrap_words(nodes)
     inner = {child for node in nodes for child in node.subtrees}
     nodes = _drop_annotation([node for node in nodes if node.outermost or node in inner], dropped)
@@ -149,14 +147,11 @@ def count_rules(files: Mapping[str, Iterable[str]], words: bool = False, dropped
         dropped.update(f"empty {node.label}" for node in empty)
         warnings.warn(f"{empty[0].where}: ({empty[0].label}) has no word, and is dropped", stacklevel=2)
 
-    def terminal(word: str) -> str:
-        return "'" + (word.replace("-LRB-", "(").replace("-RRB-", ")") if mixed else word)
-
     counts: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter, ROOT=Counter())
     names: dict[_Node, str] = {}  # each node that counts, as a symbol
     for node in nodes:
-        rhs = tuple(terminal(x) if isinstance(x, str) else names.get(x, "") for x in node.children)
-        rhs = tuple(filter(None, rhs))
+        parts = ["'" + x if isinstance(x, str) else names.get(x, "") for x in node.children]
+        rhs = tuple(b.replace("-LRB-", "(").replace("-RRB-", ")") if mixed and b[0] == "'" else b for b in parts if b)
         if not rhs and not (mixed and node.label):
             continue
         name = "ROOT" if node.label in (None, "TOP") else symbol(str(node.label))

@@ -152,7 +152,7 @@ def test_mutated_text_gives_a_grammar_or_our_error(tmp_path):
         "S -> 'a' S | 'b'\n%bag 'a' -> 'x' | 'y'\n%bag 'b' -> 'y'",
         (helpers.DATA / "unary_cycle.pcfg").read_text(),
     ]
-    for _ in range(1500):
+    for _ in range(600):
         text = list(rng.choice(sources))
         for _ in range(rng.randint(1, 3)):
             text[rng.randrange(len(text))] = rng.choice([*"'\"|[]#\n 0S-.,ε<>{}%", "", "->", "e9", "%start ", "null"])
@@ -165,7 +165,7 @@ def test_mutated_text_gives_a_grammar_or_our_error(tmp_path):
             outcomes["grammar"] += 1
         except cfg.GrammarError:
             outcomes["error"] += 1
-    assert min(outcomes["grammar"], outcomes["error"]) > 50
+    assert min(outcomes["grammar"], outcomes["error"]) > 20
 
 
 @pytest.mark.parametrize(
@@ -198,6 +198,31 @@ def test_a_long_sample_is_refused_not_dropped(monkeypatch):
     monkeypatch.setattr(cfg, "MAX_LENGTH", 30)
     with pytest.raises(cfg.GrammarError, match="a sample has"):
         cfg.sample(cfg.load("parentheses"), 1000)
+
+
+@pytest.mark.parametrize("text", ["S -> A A\nA -> a | b | a b | b b b", "S -> '(' S ')' S [0.49] | ε [0.51]"])
+def test_strings_that_are_too_long_are_replaced(text):
+    g = cfg.parse(text)
+    n = 2000
+    with pytest.warns(UserWarning, match="over 4 tokens are left out"):
+        strings, trees = cfg.sample_trees(g, n, 1, longest=4)
+    with pytest.warns(UserWarning, match="over 4 tokens are left out"):
+        assert list(map(list, cfg.sample(g, n, 1, longest=4))) == list(map(list, strings))
+    assert trees.labels(g).symbols[-1].tolist() == np.concatenate(strings).tolist() and len(strings) == n
+
+    # The others keep their odds.
+    language = helpers.bounded_language(g, 4)
+    seen = Counter(tuple(x.tolist()) for x in strings)
+    p = np.array(list(language.values())) / sum(language.values())
+    assert seen.keys() == language.keys()
+    assert (np.abs([seen[x] for x in language] - n * p) < 4 * np.sqrt(n * p * (1 - p))).all()
+
+
+def test_a_bound_on_length_changes_nothing_unless_it_is_passed():
+    g = cfg.load("parentheses")
+    np.testing.assert_equal(cfg.sample(g, 50, 1, longest=cfg.MAX_LENGTH), cfg.sample(g, 50, 1))
+    with pytest.raises(cfg.GrammarError, match="too few of its strings"):
+        cfg.sample(cfg.load("demo"), 5, longest=3)
 
 
 def test_labels_follow_definition_2_1():

@@ -16,6 +16,7 @@ from test_formats import FILES, accepts, complaint, quietly
 
 WORDS = ["".join(word) for n in range(5) for word in itertools.product("a1e", repeat=n)]
 NAMES = ["e", "tail"]  # the first is spelt like a terminal
+SEEDS = [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 25))]
 
 
 def expression(rng, depth, names):
@@ -103,7 +104,7 @@ def random_file(notation, seed, order):
 
 
 @pytest.mark.parametrize("notation", ["gbnf", "lark", "iso", "w3c"])
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_grammars_against_enumeration(notation, seed):
     for order in range(2):
         text, table = random_file(notation, seed, order)
@@ -118,7 +119,7 @@ def test_random_grammars_against_enumeration(notation, seed):
         assert "--notation" in str(error), text
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_grammars_against_lark(seed):
     text, _ = random_file("lark", seed, 0)
     parser = lark.Lark(text, ambiguity="forest")

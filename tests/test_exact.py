@@ -156,12 +156,6 @@ def test_a_reading_that_was_negligible_survives():
     assert exact.next_rows(g, [string])[0][-1].tolist() == [1, 0, 0, 0]
 
 
-def test_full_chart_matches_catalan_numbers():
-    n = 200
-    expected = math.log2(math.comb(2 * n - 2, n - 1) // n) - (2 * n - 1)
-    assert cfg.log2p(cfg.parse("S -> S S | 'a'"), [np.ones(n, int)])[0] == pytest.approx(expected, abs=1e-9)
-
-
 def test_limits(monkeypatch):
     g = cfg.load("cfg3f")
     with pytest.raises(cfg.GrammarError, match="limit is 10,000"):
@@ -197,6 +191,7 @@ def test_commands(tmp_path, capsys):
 FULL = {
     "plain": "S -> S S [3] | S A S [1] | 'a' [6] | 'b' [4]\nA -> A S [1] | 'b' [3] | S [1]",
     "empty": "S -> S S [3] | S A S [1] | 'a' [6] | 'b' [4]\nA -> A S [1] | 'b' [3] | ε [1]",
+    "rare tokens": "S -> S S [3] | S 'c' S [1] | 'c' S S [1] | 'a' [6] | 'b' [4] | T [1]\nT -> S 'b' S [1] | S [1]",
     "underflows": "S -> S S [3] | 'a' [6] | 'b' [1e-60]",
 }
 
@@ -205,10 +200,10 @@ FULL = {
 @pytest.mark.parametrize("mode", ["sum", "best", "edits"])
 def test_dense_tables_give_the_sparse_chart(name, mode, monkeypatch):
     g = cfg.parse(FULL[name])
-    strings = [g.encode(text) for text in ("a " * 60 + "b " * 14 + "a " * 9, "a b a " * 9, "a", "a " * 20 + "c a")]
+    strings = [g.encode(text) for text in ("a " * 60 + "b " * 14 + "a " * 9, "a b a " * 9, "a", "a a c " * 7 + "a")]
     filed = []
     file = exact._Dense.file
-    monkeypatch.setattr(exact._Dense, "file", lambda table, items: file(table, items) or filed.append(table.filed))
+    monkeypatch.setattr(exact._Dense, "file", lambda table, *items: file(table, *items) or filed.append(table.filed))
     dense = cfg.Chart(g, strings, mode)
     assert (len(filed) == len(strings[0]) - 1) == (name != "underflows" or mode != "sum") and filed
 
@@ -218,6 +213,17 @@ def test_dense_tables_give_the_sparse_chart(name, mode, monkeypatch):
     for column in range(3):
         np.testing.assert_array_equal(ours[column], theirs[column])
     np.testing.assert_allclose(ours.logp, theirs.logp, rtol=0, atol=1e-10 if mode == "sum" else 0)
+
+
+@pytest.mark.parametrize("name", ["plain", "rare tokens"])
+def test_best_values_are_rounded_as_if_every_prefix_were_lifted(name, monkeypatch):
+    """Otherwise ties between trees would go another way."""
+    g = cfg.parse(FULL[name])
+    strings = cfg.sample(cfg.parse("S -> T T T T\nT -> U U U U\nU -> 'a' | 'a' 'b' | 'b' 'b' 'a'"), 5)
+    trees = exact.parse(g, strings)
+    values = cfg.Chart(g, strings, "best").whole
+    monkeypatch.setattr(cfg.Chart, "_with_nonterminals", lambda chart, prefixes, _: chart.lifted(prefixes))
+    assert exact.parse(g, strings) == trees and cfg.Chart(g, strings, "best").whole.tolist() == values.tolist()
 
 
 def test_a_full_chart_counts_catalan_trees():

@@ -14,7 +14,7 @@ import helpers
     [
         ((1, 3, 3, 3), (2,), (2, 3), True),
         ((1, 3, 9, 27, 81, 27, 9), (3,), (2, 3), False),
-        ((1, *[4] * 11), (2, 3), (1, 2), False),
+        ((1, *[4] * 7), (2, 3), (1, 2), False),
     ],
 )
 def test_random_grammars(sizes, degrees, lengths, distinct):

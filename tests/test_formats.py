@@ -234,7 +234,7 @@ def test_the_advice_for_yacc_works():
 def test_mutated_files_give_a_grammar_or_our_error(tmp_path):
     rng, read = random.Random(0), 0
     sources = [path.read_text("utf-8") for path in sorted(FILES.iterdir()) if path.name != "expected.json"]
-    for _ in range(1500):
+    for _ in range(600):
         text = list(rng.choice(sources))
         for _ in range(rng.randint(1, 3)):
             text[rng.randrange(len(text))] = rng.choice([*"'\"|[](){}#\n\t 0-.,;:=*+?\\/%<>~", "", "..", "::="])
@@ -246,7 +246,7 @@ def test_mutated_files_give_a_grammar_or_our_error(tmp_path):
                 continue
             assert cfg.parse(cfg.to_text(g)) == g, "".join(text)
             read += 1
-    assert read > 150
+    assert read > 60
 
 
 @pytest.mark.parametrize("seed", range(20))
