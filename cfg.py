@@ -105,7 +105,11 @@ def _beside(name: str) -> Any:
     """A file of the project, imported late so that a copy of this one needs only those that it uses."""
     if not _is_beside(name):
         raise GrammarError(f"this needs {name}.py: copy it from nanoCFG beside cfg.py")
-    return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+    try:
+        return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+    except ModuleNotFoundError as error:
+        lost = error.name
+        raise GrammarError(f"{name}.py needs {lost}: copy {lost}.py from nanoCFG, or install that package") from None
 
 
 def __getattr__(name: str) -> Any:

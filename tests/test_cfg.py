@@ -1,5 +1,6 @@
 """Reading, writing, building and sampling grammars."""
 
+import importlib
 import json
 import pickle
 import random
@@ -200,7 +201,7 @@ def test_a_long_sample_is_refused_not_dropped(monkeypatch):
         cfg.sample(cfg.load("parentheses"), 1000)
 
 
-@pytest.mark.parametrize("text", ["S -> A A\nA -> a | b | a b | b b b", "S -> '(' S ')' S [0.49] | ε [0.51]"])
+@pytest.mark.parametrize("text", ["S -> A A\nA -> a | b | a b | b b b", "S -> '(' S ')' S [0.4] | ε [0.6]"])
 def test_strings_that_are_too_long_are_replaced(text):
     g = cfg.parse(text)
     n = 2000
@@ -223,6 +224,26 @@ def test_a_bound_on_length_changes_nothing_unless_it_is_passed():
     np.testing.assert_equal(cfg.sample(g, 50, 1, longest=cfg.MAX_LENGTH), cfg.sample(g, 50, 1))
     with pytest.raises(cfg.GrammarError, match="too few of its strings"):
         cfg.sample(cfg.load("demo"), 5, longest=3)
+
+
+@pytest.mark.slow
+def test_a_run_on_a_heavy_tail_can_be_analysed(tmp_path, monkeypatch):
+    monkeypatch.setattr(cfg, "MAX_LENGTH", 60)  # one string in eleven is longer
+    monkeypatch.setattr(cfg, "MAX_CELLS", 50**2)
+    (tmp_path / "g").write_text("S -> '(' S ')' S [0.49] | ε [0.51]")
+    helpers.fit(tmp_path, "--grammar", tmp_path / "g", "--max_length", 10)
+    stages = {
+        "sample": "--num_samples 100",
+        "probe": "--num_samples 100 --fit_samples 100 --layers last --masks diagonal",
+        "attention": "--num_samples 100 --intervene_samples 0",
+        "patch": "--num_samples 2 --levels 4",
+        "robust": "--num_samples 100 --temperatures 1",
+    }
+    for stage, flags in stages.items():
+        with pytest.warns(UserWarning, match="tokens are left out"):
+            importlib.import_module(stage).main(["--ckpt", str(tmp_path), *flags.split()])
+    lengths = json.loads((tmp_path / "sample.json").read_text())["length_counts"]["truth"]
+    assert sum(lengths) == 100 and len(lengths) <= 51
 
 
 def test_labels_follow_definition_2_1():
@@ -307,7 +328,7 @@ def test_our_own_notation_needs_no_other_file(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("configurator", [None, "raise SystemExit('a foreign configurator.py was run')"])
+@pytest.mark.parametrize("configurator", [None, "raise SystemExit('it was run')"])
 def test_copies_work_beside_any_configurator(configurator, tmp_path):
     for name in ("cfg.py", "exact.py"):
         shutil.copy(helpers.ROOT / name, tmp_path)
@@ -324,6 +345,9 @@ def test_copies_work_beside_any_configurator(configurator, tmp_path):
     for flags, cause in ("--mean_length 9", "needs lengths.py"), ("--sed 1", "--sed"), ("--labels maybe", "maybe"):
         done = run(f"cfg.py sample {flags}")
         assert done.returncode and cause in done.stderr and done.stderr.count("\n") == 1, done.stderr
+
+    shutil.copy(helpers.ROOT / "conditional.py", tmp_path)
+    assert run("cfg.py sample --length 50").stderr.startswith("error: conditional.py needs lengths: copy lengths.py")
 
     code = "import cfg, exact; w = exact.Worker(cfg.load('parentheses')); print(len(w.next_rows(['( ) ' * 20])[0]))"
     assert helpers.script("-E", "-c", code, cwd=tmp_path).stdout == "41\n"

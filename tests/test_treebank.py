@@ -28,6 +28,7 @@ def test_induce(tmp_path, capsys):
     assert "trees:2: this tree is never closed" in helpers.refusal(cfg.main, "induce", "--input", tmp_path / "trees")
 
 
+@pytest.mark.slow
 def test_a_real_treebank_accepts_its_own_sentences(capsys):
     files = sorted(helpers.outside("treebank").glob("*.ptb"))
     cfg.main(["induce", "--input", *map(str, files)])
