@@ -233,7 +233,7 @@ def _nonterminal(word: str) -> str:
 def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
     """Eisner's `1 S NP VP` in columns, Johnson's `1 S --> NP VP` and genlm's `0.5: S -> NP VP`. None for other files."""
     rows = []
-    comments = {}
+    comments: dict[str, str] = {}
     start = None
     for number, line in enumerate(lines, 1):
         where = f"{name}:{number}"
