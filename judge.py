@@ -221,7 +221,7 @@ def _held_out_evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], 
     strings, share = run.source._held_out(n, data.random_stream(seed, "evaluate"))
     if share < 0.1:
         different = len({string.tobytes() for string in strings})
-        report.say(f"note: the training set covers {1 - share:.2%} of draws; the loss is on {different} other strings")
+        report.say(f"note: the training set covers {1 - share:.2%} of draws; different strings held out: {different}")
     targets = sum(len(string) + 1 for string in strings)
     logp = run.source.log2p(strings) * math.log(2)
     limit = length_limit(run.g)
@@ -242,6 +242,8 @@ def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, 
 
     The strings are drawn now, so that whatever is wrong with them shows before the run begins.
     """
+    if n == 0:
+        return dict
     if not run.gpt.config.causal:
         return _masked_evaluator(run, n, seed)
     if run.source:

@@ -1,4 +1,4 @@
-# cfg3f with the fast recipe, sized for about ten minutes on one H100. UNTESTED: it has never run on a GPU,
+# cfg3f with the canon recipe, sized for about ten minutes on one H100. UNTESTED: it has never run on a GPU,
 # and its values are scaled up from CPU runs on cfg3b.
 grammar = "cfg3f"
 out_dir = "out/cfg3f_fast"

@@ -82,3 +82,8 @@ def test_every_setting_has_help_and_gets_past_torchrun(stage):
     for field, line in zip(dataclasses.fields(cls), lines, strict=True):
         assert line.startswith(f"  --{field.name} ") and re.search(r"[a-zA-Z]", line[36:])
         assert not any(option.startswith(f"--{field.name}") for option in reserved)
+
+
+def test_a_bug_keeps_its_traceback():
+    with pytest.raises(ValueError, match="a bug"):
+        configurator.run(train.Settings, lambda _: int("a bug"), [])
