@@ -105,7 +105,11 @@ def _beside(name: str) -> Any:
     """A file of the project, imported late so that a copy of this one needs only those that it uses."""
     if not _is_beside(name):
         raise GrammarError(f"this needs {name}.py: copy it from nanoCFG beside cfg.py")
-    return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+    try:
+        return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+    except ModuleNotFoundError as error:
+        lost = error.name
+        raise GrammarError(f"{name}.py needs {lost}: copy {lost}.py from nanoCFG, or install that package") from None
 
 
 def __getattr__(name: str) -> Any:
@@ -458,26 +462,53 @@ def emit(g: Grammar, terminals: Array, lengths: Array, rng: np.random.Generator)
     return pieces(tokens, lengths)
 
 
-def sample_trees(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> tuple[list[Array], Trees]:
+def _redraw_short(g: Grammar, n: int, rng: np.random.Generator, longest: int) -> Trees:
+    """n trees of at most `longest` tokens: the first that fit, of more than are needed."""
+    for spare in (n // 10 + 10, 10 * n + 100):
+        generations = derive(g, n + spare, rng)
+        keep = assemble(g, generations).lengths <= longest
+        if keep.sum() >= n:
+            break
+    else:
+        raise GrammarError(f"{g.name}: too few of its strings have {longest:,} tokens or fewer")
+    warnings.warn(f"{g.name}: strings of over {longest:,} tokens are left out, and others drawn", stacklevel=1)
+
+    # A node stays if its parent does.
+    keep &= keep.cumsum() <= n
+    kept = []
+    for symbols, parent in generations:
+        place = keep.cumsum() - 1
+        keep = keep.take(parent)
+        kept.append((symbols[keep], place.take(parent[keep])))
+    return assemble(g, kept)
+
+
+def sample_trees(
+    g: Grammar, n: int, seed: int | np.random.Generator = 0, longest: int | None = None
+) -> tuple[list[Array], Trees]:
     """n strings and their trees. The strings are those of `sample` for the same seed."""
     rng = np.random.default_rng(seed)
-    generations = derive(g, n, rng)
-    trees = assemble(g, generations)
-    terminals = generations[-1][0]
-    if not g.layered:  # they may be in any generation
+    trees = assemble(g, derive(g, n, rng))
+    if longest is not None and trees.lengths.max(initial=0) > longest:
+        trees = _redraw_short(g, n, rng, longest)
+    terminals = trees.symbol[len(trees.symbol) - trees.lengths.sum() :]
+    if not g.layered:  # they may be in any generation, and not only in the last
         leaves = np.flatnonzero(trees.symbol < g.root)
         terminals = np.empty_like(leaves)
         terminals[trees.start[leaves]] = trees.symbol[leaves]
     return emit(g, terminals, trees.lengths, rng), trees
 
 
-def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0) -> list[Array]:
-    """n strings, each an array of token ids."""
+def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0, longest: int | None = None) -> list[Array]:
+    """n strings, each an array of token ids. Any of over `longest` tokens are replaced, with a warning."""
     rng = np.random.default_rng(seed)
     if not g.layered:
         nodes = g.counts.sum()
         chunk = max(1, n if nodes <= 20 * (g.mean_length + 1) else int(1_000_000 / nodes))  # most nodes may be empty
-        return [string for done in range(0, n, chunk) for string in sample_trees(g, min(chunk, n - done), rng)[0]]
+        sizes = [min(chunk, n - done) for done in range(0, n, chunk)]
+        return [string for size in sizes for string in sample_trees(g, size, rng, longest)[0]]
+    if longest is not None and g.length_range[1] > longest:
+        return sample_trees(g, n, rng, longest)[0]
     generations = derive(g, n, rng)
     ends = np.arange(n + 1)
     for _, parent in generations[1:]:  # the last generation is the strings, in order
@@ -656,27 +687,18 @@ class Binarised:
         self.empty = np.concatenate([[0], empty_weights(g, logw, mode != "sum")[1:], np.zeros(len(pairs))])
         for node in pairs:
             self.empty[node] = self.empty[self.left[node]] + self.empty[self.right[node]]
+        self.completes = Links(whole, g.lhs, logw, self.size)
         if g.layered:
-            self.lift = Links(whole, g.lhs, logw, self.size)
+            self.lift = self.completes
         else:  # everything that an item becomes without growing: by whole rules, and beside empty symbols
             weights = np.concatenate([logw, self.empty[right], self.empty[left]])
             sources = np.concatenate([whole, left, right])
             targets = np.concatenate([g.lhs, pairs, pairs])
             self.lift = closure(sources, targets, weights, self.size, mode != "sum")
 
-        # What `Chart.by_width` reads. Where nothing is empty, it needs only the links of `lift` that end at a symbol.
-        self.completes = None
-        if g.arity.all():
-            source = np.repeat(np.arange(self.size), self.lift.count)
-            done = self.lift.target < len(g.symbols)
-            self.completes = Links(source[done], self.lift.target[done], self.lift.logw[done], self.size)
+        # A prefix, and the longer ones that it makes with a nonterminal.
         inner = right >= g.root
         self.waits = Links(left[inner], pairs[inner], np.zeros(inner.sum()), self.size)
-
-    def _nonterminals(self, items: Items) -> Items:
-        """Those of the items that are nonterminals, which are here numbered from 0."""
-        done = items.take(np.flatnonzero((items.node >= self.g.root) & (items.node < len(self.g.symbols))))
-        return done._replace(node=done.node - self.g.root)
 
 
 class _Waiting:
@@ -694,11 +716,10 @@ class _Waiting:
         self.cell, self.target, self.reach = np.zeros((3, 0), np.int64)
         self.logp: Array = np.zeros(0)
 
-    def file(self, items: Items) -> None:
+    def file(self, done: Items, items: Items) -> None:
         width = self.filed = self.filed + 1
         nodes = self.nodes
         positions = len(self.room)
-        done = nodes._nonterminals(items)
         self.inside[(width * positions + done.start) * self.kinds + done.node] = done.logp
         owner, node, logp = nodes.waits.follow(items.node, items.logp)
         start = items.start.take(owner)
@@ -844,20 +865,27 @@ class Chart:
         count = np.bincount(leaves.start, minlength=len(self.tokens))
         for width in range(len(found) + 1, until + 1):
             for items in found[waiting.filed :]:
-                waiting.file(items)
+                done = items.take(np.flatnonzero((items.node >= self.g.root) & (items.node < len(self.g.symbols))))
+                waiting.file(done._replace(node=done.node - self.g.root), items)
             prefixes = concat([waiting.joined(width), self.extend(found[-1], leaves, count)])
             self.reserve(len(found[-1].node))
             found.append(self._with_nonterminals(prefixes, width))
 
     def _with_nonterminals(self, prefixes: Items, width: int) -> Items:
-        """`lifted`, for distinct prefixes of one width. Unless something can be empty, that needs no sort."""
-        if self.nodes.completes is None or self.budget < math.inf:
+        """`lifted`, for distinct prefixes of one width. Unless something can be empty, only whole rules need it."""
+        if not self.g.arity.all() or self.budget < math.inf:
             return self.lifted(prefixes)
         size = len(self.g.symbols)
         owner, node, logp = self.nodes.completes.follow(prefixes.node, prefixes.logp)
-        keys, logp = merge((prefixes.start * size).take(owner) + node, logp, self.best)
-        start, node = np.divmod(keys, size)
-        return concat([prefixes, Items(start, start + width, node, logp)])
+        cells = prefixes.start.take(owner) * size + node
+        if self.best:  # lift the best rules themselves, since ties between trees turn on how the sum is rounded
+            top = np.full(len(self.tokens) * size, -np.inf)
+            np.maximum.at(top, cells, logp)
+            lifted = self.lifted(prefixes.take(owner[logp > top.take(cells) - 1e-9]))
+            return concat([prefixes, lifted.take(np.flatnonzero(lifted.node < size))])
+        cells, logp = merge(cells, logp)
+        start, node = np.divmod(cells, size)
+        return concat([prefixes, self.lifted(Items(start, start + width, node, logp))])
 
 
 def over_charts(
@@ -957,7 +985,7 @@ def read_strings(g: Grammar, path: str | Path, chunk: int = 4096) -> Iterator[li
 
 def _lines(text: str, name: str) -> list[_Line]:
     lines = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         found = list(TOKEN.finditer(line))
         comment = found.pop()[0][1:] if found and found[-1].lastgroup == "comment" else None
         if tokens := [(str(m.lastgroup), m[str(m.lastgroup)]) for m in found]:
@@ -1076,11 +1104,10 @@ def _parse_own(text: str, name: str) -> Grammar:
 
 def parse(text: str, name: str = "grammar", notation: str | None = None) -> Grammar:
     """Read a grammar. Our notation is NLTK's, and formats.py reads the others; see docs/grammars.md."""
-    text = unicodedata.normalize("NFC", text).lstrip("\ufeff")
-    if notation and notation != "nltk":
-        return _beside("formats").read(text, name, notation=notation)
+    text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text)).lstrip("\ufeff")
     try:
-        return _parse_own(text, name)
+        if notation in (None, "nltk"):
+            return _parse_own(text, name)
     except GrammarError as error:
         if not _is_beside("formats"):
             raise GrammarError(f"{error}. For other notations, copy formats.py from nanoCFG beside cfg.py") from None

@@ -92,7 +92,7 @@ def _test_strings(s: Settings, run: checkpoint.Run, given: Sequence[Array]) -> I
         elif run.source and run.source.corpus:
             yield count, cfg._beside("generalise")._held_out(run, count, rng), None
         else:
-            strings, trees = cfg.sample_trees(run.g, count, rng)
+            strings, trees = cfg.sample_trees(run.g, count, rng, run.g.max_length)
             yield count, strings, trees.labels(run.g).split(trees.lengths)
 
 
@@ -288,8 +288,8 @@ def _draw_scorecard(path: Path, title: str, r: Results) -> None:
 
         if first_errors.sum():
             ax = next(axes)
-            edges = np.arange(0, top + 3 + top // 30, 1 + top // 30) - 0.5
-            ax.hist(np.arange(len(first_errors)), edges, weights=first_errors, color="C3")
+            bins = np.arange(0, top + 3 + top // 30, 1 + top // 30) - 0.5
+            ax.hist(np.arange(len(first_errors)), bins, weights=first_errors, color="C3")
             ax.set(xlabel="position of the first error", ylabel="invalid samples")
             ax.locator_params(axis="y", integer=True)
 
@@ -418,7 +418,7 @@ def _judge_run(s: Settings, run: checkpoint.Run, folder: Path, lines: Sequence[s
     drawn: list[Array] = []
     given = cfg._beside("generalise")._score_given(run, lines, folder / "sample_strings.jsonl") if s.input else []
     errors = list(score_run(s, run, card, examples, given, drawn))
-    r = card.results() | {"step": run.step, "variant": run.variant}
+    r: Results = card.results() | {"step": run.step, "variant": run.variant}
     rows = _tidy(r)
     print(report.table([_HEADING, *_main_lines(r)]))
 
