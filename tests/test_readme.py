@@ -43,7 +43,7 @@ def test_the_readmes_commands(tmp_path, monkeypatch, capsys):
             stage = words[0].removesuffix(".py")
             importlib.import_module(stage).main([*words[1:], *SMALLER.get(stage, "").split()])
     assert "ancestors at all positions, full, %" in capsys.readouterr().out
-    made = ["demo/probe.png", "mine/sample_compare.png", "look/probe.png", "look/attention.png", "look/patch.png"]
+    made = ["demo/probe.png", "demo/sample_compare.png", "look/probe.png", "look/attention.png", "look/patch.png"]
     assert all((tmp_path / "out" / name).exists() for name in made)
 
 
