@@ -466,9 +466,10 @@ def _tidy(r: Results) -> list[Results]:
     rows = []
 
     def add(who: str, measure: str, means: Any, errors: Any, **axes: Any) -> None:
+        step = 0 if who == "untrained" else r["step"]
         for place, value, error in zip(product(*axes.values()), np.ravel(means), np.ravel(errors), strict=True):
             where = dict(zip(axes, place, strict=True))
-            rows.append({"model": who, "measure": measure, **where, "value": value, "error": error})
+            rows.append({"step": step, "model": who, "measure": measure, **where, "value": value, "error": error})
 
     n_layer, n_head, n_levels, _ = r["model"]["a"]["by_head"].shape
     levels = range(2, 2 + n_levels)

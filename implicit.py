@@ -136,7 +136,10 @@ def study(s: Settings, run: checkpoint.Run, folder: Path) -> dict[str, Any]:
 
 
 def _tidy(r: dict[str, Any]) -> list[dict[str, Any]]:
-    return [{"who": who, "measure": key, "value": x} for who in _WHO for key, x in r.get(who, {}).items()]
+    rows = []
+    for who, step in zip(_WHO, (r["step"], 0), strict=True):
+        rows += [{"step": step, "who": who, "measure": key, "value": x} for key, x in r.get(who, {}).items()]
+    return rows
 
 
 def _table(by_label: dict[str, list[dict[str, Any]]]) -> str:

@@ -417,7 +417,10 @@ class LanguageModel(nn.Module):
 
     def hidden(self, idx: Tensor, layers: Sequence[int], lengths: Tensor | None = None) -> Tensor:
         """Hidden states (layers, B, T, C), from the same contexts. Negative layers count from the last."""
-        wanted = [range(self.state_shape[0])[layer] for layer in layers]
+        count = self.state_shape[0]
+        if not all(-count <= layer < count for layer in layers):
+            raise IndexError(f"the layers are 0 to {count - 1}, or -1 for the last, not {list(layers)}")
+        wanted = [layer % count for layer in layers]
         parts = []
         for start, covered, window in self._contexts(idx):
             states = self.states(window, None if lengths is None else lengths - start)

@@ -301,6 +301,8 @@ def _tidy(r: Results) -> list[Results]:
             if who not in found:
                 continue
             case = {"model": who, "symbol": kind, "measure": score, "level": level, "pairs": found["pairs"]}
+            if who == "untrained":
+                case["step"] = 0
             means, errors = (found[who][score][part][place] for part in ("mean", "error"))
             for layer in np.flatnonzero(~np.isnan(means)):
                 rows.append(case | {"tokens": place, "layer": layer, "value": means[layer], "error": errors[layer]})

@@ -21,6 +21,7 @@ import cfg, model
 
 # Level 1 is the root, and level 4 the tokens. Each symbol takes one of its rules at random.
 # A, B and C are the same three words in other orders.
+# This script needs levels: each rule leads one level down, so there is no recursion.
 # The model sees only the tokens: no brackets say where a subtree ends, or what symbol is at its top.
 GRAMMAR = """
 S -> A B | B C A | C A B | A C B
