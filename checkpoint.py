@@ -328,6 +328,10 @@ def _to_resume(folder: Path, s: Any, g: cfg.Grammar) -> Run | None:
     if differences:
         cure = "give another --out_dir, or --overwrite true"
         raise configurator.Mistake(f"{folder} holds a different run ({'; '.join(differences)}): {cure}")
+
+    for entry in run.log if run.source else ():  # with limited data, a lone `floor` is the grammar's loss
+        if "floor" in entry and "grammar_loss" not in entry:
+            entry["grammar_loss"] = entry.pop("floor")
     return run
 
 
@@ -389,8 +393,11 @@ class Keeper:
         loss = self._loss()
         rise = f"the loss went from {self.loss:.3g} at step {self.step} to {loss:.3g} at step {run.step}"
         guessing = math.log(run.vocabulary.size)
-        if not loss <= 2 * max(guessing, self.loss):
+        exploded = loss > 2 * max(guessing, self.loss)
+        if not math.isfinite(loss) or (exploded and self.step):
             raise configurator.Mistake(f"{rise}; the checkpoint of step {self.step} is kept: lower the learning rate")
+        if exploded:  # step 0 can be made again, and without a warm-up the first steps do overshoot
+            report.say(f"note: {rise}. If it stays high, lower the learning rate")
         if self.step and loss > 1.25 * self.loss + 0.1:  # it may yet recover
             report.say(f"note: {rise}, so the older checkpoint is kept as {keep_copy(run.folder, self.step)}")
         _set_aside(run.folder, [*_ANALYSES, "hf/*"], f"step{self.step}")

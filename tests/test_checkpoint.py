@@ -52,6 +52,21 @@ def test_a_finite_explosion_does_not_replace_the_checkpoint(tmp_path, monkeypatc
     assert checkpoint.load(tmp_path).step == 2
 
 
+def test_first_steps_that_overshoot_are_saved_with_a_note(tmp_path, monkeypatch, capsys):
+    spoil_at(monkeypatch, 1, -1000)
+    assert fit(tmp_path, "--max_iters", 2).step == 2
+    assert "If it stays high" in capsys.readouterr().err
+
+
+def test_a_resumed_log_does_not_mix_two_kinds_of_floor(tmp_path):
+    flags = ["--train_strings", 20, "--eval_samples", 4]
+    run = fit(tmp_path, *flags)
+    grammar_loss = run.log[0]["floor"] = run.log[0].pop("grammar_loss")
+    checkpoint.save(run, tmp_path / "ckpt.pt")
+    old, new = fit(tmp_path, *flags, "--max_iters", 5).log
+    assert "floor" not in old and old["grammar_loss"] == new["grammar_loss"] == grammar_loss
+
+
 def test_a_spike_keeps_a_copy(tmp_path, monkeypatch):
     spoil_at(monkeypatch, 59, -0.3)
     assert fit(tmp_path, "--eval_interval", 30, "--max_iters", 60).step == 60
