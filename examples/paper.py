@@ -30,7 +30,8 @@ class Settings:
 
 
 Results = dict[str, Any]
-VARIANTS = [f"plain_{variant}" for variant in sample.VARIANTS]  # one shape and one token budget
+VARIANTS = [f"cfg3b_{variant}" for variant in sample.VARIANTS]  # with Canon layers: one shape and one token budget
+PLAIN = ["plain_rel", "plain_rot", "plain_pos"]  # the same shape without them, on half the tokens
 ROBUST = ["cfg3b_rot", "cfg3b_perturbed"]  # a clean run, and the same going on with errors
 LEVELS = ["6", "5", "4", "3", "2"]
 # The paper's figures for NT6 to NT2, in %. Those at boundaries are second-hand, as replications quote them.
@@ -58,6 +59,7 @@ def jobs(s: Settings) -> dict[str, list[str]]:
     local_probe = ["--layers", "last", "--masks", "diagonal", *count(200), *count(400, "fit_samples")]
     return {
         "figure3": ["sample", *runs(*VARIANTS), *count(300)],
+        "plain": ["sample", *runs(*PLAIN), *count(400)],
         "figure8": ["robust", *runs(*ROBUST), *count(200), "--temperatures", "0.1", "1", "--ideal", "true"],
         "figure4": ["probe", *runs("plain_rel", "cfg3b_encoder"), *probe],
         "figure6": ["attention", *runs("plain_rel"), *count(300), *count(20, "intervene_samples")],
@@ -114,7 +116,8 @@ def by_level(scores: Results, key: str) -> list[str]:
 def figure_3(s: Settings, out: Path) -> list[str]:
     rows = [["Model", "Tokens", "Accuracy, %", "From 50 tokens", "KL, 10⁻³ nats", "Entropy, bits", "The grammar's"]]
     rows[0] += ["Paper: accuracy", "Paper: KL"]
-    sources = {name: out / "figure3" / f"{k}_{name}" for k, name in enumerate(VARIANTS, 1)}
+    sources = {name: out / "plain" / f"{k}_{name}" for k, name in enumerate(PLAIN, 1)}
+    sources |= {name: out / "figure3" / f"{k}_{name}" for k, name in enumerate(VARIANTS, 1)}
     sources |= {"cfg3i_rot": out / "figure3_cfg3i", "untrained": out / "figure3_untrained"}
     for name, folder in sources.items():
         r = read(folder / "sample.json")
@@ -127,8 +130,8 @@ def figure_3(s: Settings, out: Path) -> list[str]:
         run = checkpoint.load(f"{s.models}/{name}")
         accuracy, kl = (figures[sample.VARIANTS.index(run.variant)] for figures in sample.PAPER[run.g.name])
         tokens = f"{run.log[-1]['tokens'] / 1e6:.1f}M" + " more" * bool(run.parent)
-        rows.append([f"`{run.variant}` on {run.g.name}", tokens, *cells, str(accuracy), f"{1000 * kl:.2f}"])
-    return ["## Generation", "![](figure3/sample_compare.png)", "![](figure3/sample_compare_log.png)", table(rows)]
+        rows.append([f"`{name}`", tokens, *cells, str(accuracy), f"{1000 * kl:.2f}"])
+    return ["## Generation", "![](figure3/sample_compare.png)", "![](plain/sample_compare_log.png)", table(rows)]
 
 
 def _over_time(out: Path) -> list[str]:
