@@ -26,6 +26,12 @@ SMALLER = {
 }
 
 
+@pytest.fixture(autouse=True)
+def empty_figures(monkeypatch):
+    """Rendering would take most of the time, and each stage's own tests do it."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
+
+
 def test_the_readmes_commands(tmp_path, monkeypatch, capsys):
     for folder in ("config", "examples", "pretrained/plain_rel"):
         shutil.copytree(helpers.ROOT / folder, tmp_path / folder)
@@ -42,7 +48,7 @@ def test_the_readmes_commands(tmp_path, monkeypatch, capsys):
         else:
             stage = words[0].removesuffix(".py")
             importlib.import_module(stage).main([*words[1:], *SMALLER.get(stage, "").split()])
-    assert "ancestors at all positions, full, %" in capsys.readouterr().out
+    assert "ancestors at all positions, diagonal, %" in capsys.readouterr().out
     made = ["demo/probe.png", "demo/sample_compare.png", "look/probe.png", "look/attention.png", "look/patch.png"]
     assert all((tmp_path / "out" / name).exists() for name in made)
 
