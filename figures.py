@@ -341,7 +341,8 @@ def _tabulate(folder: Path, runs: Sequence[Results], found: Sequence[Group]) -> 
     rows = [["grammar", "model", "seeds", "accuracy, %", "from a prefix", "entropy", "KL", "paper, %", "paper, KL"]]
     for line in lines:
         cells = [_cell(line, key) for key in _AVERAGED]
-        rows.append([line["grammar"], line["model"], line["seeds"], *cells, line["paper_accuracy"], line["paper_kl"]])
+        paper_kl = line["paper_kl"] and f"{line['paper_kl']:.5f}"
+        rows.append([line["grammar"], line["model"], line["seeds"], *cells, line["paper_accuracy"], paper_kl])
     print(report.table(rows) + (SPREAD if len(lines) < len(runs) else ""))
     report.write_csv(folder / "sample_compare.csv", [list(lines[0]), *(list(line.values()) for line in lines)])
     return lines
