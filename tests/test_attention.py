@@ -207,7 +207,7 @@ def test_the_stage_with_the_cores_files_alone(trained, tmp_path):
     rows = tidy(tmp_path / "out/attention.csv")
 
     def value(measure, model="model", **where):
-        wanted = {"step": 400, "measure": measure, "model": model, **where}
+        wanted = {"step": 0 if model == "untrained" else 400, "measure": measure, "model": model, **where}
         (row,) = [row for row in rows if all(row[key] == str(x) for key, x in wanted.items())]
         return float(row["value"])
 
