@@ -49,7 +49,7 @@ class Settings:
     batch_size: int = 8  # rows in a training step
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the training steps
     device: str = "auto"  # cpu, cuda or mps
-    our_steps: tuple[int, ...] = (200, 300, 400, 600, 800, 1200)  # the runs that `learn` tries, until one reaches 99%
+    our_steps: tuple[int, ...] = (300, 400, 500, 600, 800, 1200)  # the runs that `learn` tries, until one reaches 99%
     their_steps: tuple[int, ...] = (6000, 12_000, 24_000, 48_000)  # and nanoGPT's
 
     def __post_init__(self) -> None:

@@ -7,5 +7,5 @@ canon = "AC"
 grams = 5
 root_loss = True
 muon_rate = 0.01
-max_iters = 400
+max_iters = 500
 decay_fraction = 0.9
