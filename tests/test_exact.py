@@ -77,6 +77,7 @@ def tree_value(g, tree):
 
 @pytest.mark.filterwarnings("ignore:BottomUpChartParser")
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_best_parse_of_general_grammars(seed):
     g = helpers.random_general(seed)
     strings = helpers.arrays(words(4))

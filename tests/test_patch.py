@@ -77,6 +77,7 @@ def test_a_model_that_leans_on_the_wrong_token_shows_added_kl():
 
 @pytest.mark.parametrize("same", [True, False])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_pairs_and_their_rows_against_enumeration(seed, same, trained):
     g = helpers.small_layered(seed) if seed else checkpoint.load(trained).g
     language = helpers.language(g)

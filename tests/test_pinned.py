@@ -142,6 +142,7 @@ def assert_same(found, pinned, within=2e-5):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_as_released(case):
     pinned = json.loads((FOLDER / "results.json").read_text(encoding="utf-8"))
     assert_same(report.plain(CASES[case]()), pinned[case])
