@@ -164,7 +164,10 @@ def swept(runs: Sequence[Any]) -> tuple[str, list[float]] | None:
     """If the groups of these runs differ in one number and no other setting: its name, and its value in each group."""
     found = groups(runs)
     keys = {key for group in found for key in group.settings}
-    if len(keys) != 1:
+    kinds = {(group.grammar, group.variant) for group in found}
+    if len(keys) != 1 or len(kinds) == len(
+        found
+    ):  # a number that comes with the variant, as uni's heads do, is no sweep
         return None
     (key,) = keys
     values = [runs[group.members[0]].step if key == "stopped_at" else group.settings.get(key) for group in found]
@@ -187,21 +190,19 @@ def sweep(path: Path, title: str, runs: Sequence[Any], panels: dict[str, Sequenc
     if any(len(group.members) > 1 for group in cells):
         title += "\nBands: the standard deviation between seeds"
 
-    columns = min(3, len(panels))
-    with report.page(path, title, (math.ceil(len(panels) / columns), columns), (2.3, 2.3)) as axes:
-        for ax in axes.flat[len(panels) :]:
-            ax.axis("off")
-        for ax, (unit, values) in zip(axes.flat, panels.items(), strict=False):
-            lines = dict.fromkeys(line for by_line in values for line in by_line)
-            for (k, kind), (colour, line) in product(enumerate(kinds), enumerate(lines)):
-                along = sorted((j for j, group in enumerate(cells) if group[:2] == kind), key=xs.__getitem__)
-                points = [spread([values[i].get(line, math.nan) for i in cells[j].members]) for j in along]
-                label = ", ".join(filter(None, [names[k] if len(kinds) > 1 else "", line]))
-                hue = "black" if line == "all tokens" else f"C{colour}"
-                style = {"label": label, "color": hue, "linestyle": ("-", "--", ":", "-.")[k % 4]}
-                report.curve(ax, [xs[j] for j in along], *zip(*points, strict=True), **style)
-            ax.set(xlabel=axis, ylabel=unit)
-            _sweep_axis(ax, sorted(set(xs)))
+    # A row of panels for each grammar and variant.
+    with report.page(path, title, (len(kinds), len(panels)), (2.3, 2.3), sharey="col") as axes:
+        for row, kind, name in zip(axes, kinds, names, strict=True):
+            along = sorted((j for j, group in enumerate(cells) if group[:2] == kind), key=xs.__getitem__)
+            for ax, (unit, values) in zip(row, panels.items(), strict=True):
+                for colour, line in enumerate(dict.fromkeys(line for by_line in values for line in by_line)):
+                    points = [spread([values[i].get(line, math.nan) for i in cells[j].members]) for j in along]
+                    style = {"label": line, "color": "black" if line == "all tokens" else f"C{colour}"}
+                    report.curve(ax, [xs[j] for j in along], *zip(*points, strict=True), **style)
+                ax.set(xlabel=axis, ylabel=f"{name}\n{unit}" if len(kinds) > 1 else unit)
+                _sweep_axis(ax, sorted(set(xs)))
+
+        for ax, unit in zip(axes[0], panels, strict=True):
             if unit.startswith("KL"):
                 report.log_scale(ax, "y")
             if len(ax.lines) > 1:

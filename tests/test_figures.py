@@ -34,6 +34,12 @@ def test_the_one_number_that_differs_is_the_axis(folders):
     assert figures.swept(runs) is None
 
 
+def test_a_number_that_comes_with_the_variant_is_no_sweep():
+    runs = [checkpoint.load(helpers.ROOT / "pretrained" / name) for name in ("cfg3b_rot", "cfg3b_uni")]
+    assert [group.settings for group in figures.groups(runs)] == [{"n_head": 3}, {"n_head": 8}]
+    assert figures.swept(runs) is None
+
+
 def test_curves_and_tables_hold_the_mean_and_spread_of_seeds(folders, tmp_path, monkeypatch):
     drawn = {}
     curve = report.curve
