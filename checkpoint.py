@@ -329,8 +329,8 @@ def _to_resume(folder: Path, s: Any, g: cfg.Grammar) -> Run | None:
         cure = "give another --out_dir, or --overwrite true"
         raise configurator.Mistake(f"{folder} holds a different run ({'; '.join(differences)}): {cure}")
 
-    for entry in run.log if run.source else ():  # with limited data, a lone `floor` is the grammar's loss
-        if "floor" in entry and "grammar_loss" not in entry:
+    for entry in run.log:  # limited data has no `kl`, and there a lone `floor` is the grammar's loss
+        if entry.keys() & {"floor", "kl", "grammar_loss"} == {"floor"}:
             entry["grammar_loss"] = entry.pop("floor")
     return run
 

@@ -243,7 +243,7 @@ def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, 
     The strings are drawn now, so that whatever is wrong with them shows before the run begins.
     """
     if n == 0:
-        return dict
+        return lambda: {}
     if not run.gpt.config.causal:
         return _masked_evaluator(run, n, seed)
     if run.source:

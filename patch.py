@@ -21,9 +21,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, exact, judge, measures, report
+    import cfg, checkpoint, configurator, exact, figures, judge, measures, report
 else:
-    from . import cfg, checkpoint, configurator, exact, judge, measures, report
+    from . import cfg, checkpoint, configurator, exact, figures, judge, measures, report
 
 
 @dataclass(frozen=True)
@@ -340,7 +340,6 @@ def _draw_patches(path: Path, title: str, r: Results) -> None:
 
 def _compare(s: Settings, runs: Sequence[checkpoint.Run], results: Sequence[Results], folder: Path) -> None:
     """One number a level for each group of seeds; and curves, if the runs differ in one number."""
-    figures = cfg._beside("figures")
     peaks = []
     for r in results:
         by_level = {level: found["model"]["moved"]["mean"]["last token"] for level, found in r["another"].items()}
