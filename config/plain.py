@@ -1,6 +1,6 @@
 # cfg3b with the paper's own attention: no Canon layers and no grams. pretrained/plain_rel is
 #     python train.py config/plain.py --attention rel --out_dir out/plain_rel
-# and likewise plain_rot and plain_pos. For uni, also give --n_head 8.
+# and likewise plain_abs, plain_rot, plain_pos and plain_uni. For uni, also give --n_head 8.
 grammar = "cfg3b"
 out_dir = "out/plain_rel"
 attention = "rel"
