@@ -30,9 +30,9 @@ class Settings:
 
 
 Results = dict[str, Any]
-VARIANTS = [f"cfg3b_{variant}" for variant in sample.VARIANTS]  # with Canon layers: one shape and one token budget
-PLAIN = ["plain_rel", "plain_rot", "plain_pos"]  # the same shape without them, on half the tokens
-ROBUST = ["cfg3b_rot", "cfg3b_perturbed"]  # a clean run, and the same going on with errors
+VARIANTS = [f"plain_{variant}" for variant in sample.VARIANTS]  # one shape and one token budget
+ROBUST = ["plain_rot", "plain_gamma10", "plain_gamma50"]  # a clean run, and the same going on with errors
+_BAGS = {"overlapping": "plain_bags", "disjoint": "cfg3b_implicit"}
 LEVELS = ["6", "5", "4", "3", "2"]
 # The paper's figures for NT6 to NT2, in %. Those at boundaries are second-hand, as replications quote them.
 FIGURE_4 = {
@@ -58,19 +58,19 @@ def jobs(s: Settings) -> dict[str, list[str]]:
     snapshots = ["--snapshots", "true"]
     local_probe = ["--layers", "last", "--masks", "diagonal", *count(200), *count(400, "fit_samples")]
     return {
-        "figure3": ["sample", *runs(*VARIANTS), *count(300)],
-        "plain": ["sample", *runs(*PLAIN), *count(400)],
         "figure8": ["robust", *runs(*ROBUST), *count(200), "--temperatures", "0.1", "1", "--ideal", "true"],
+        "figure3": ["sample", *runs(*VARIANTS), *count(400)],
         "figure4": ["probe", *runs("plain_rel", "cfg3b_encoder"), *probe],
-        "figure6": ["attention", *runs("plain_rel"), *count(300), *count(20, "intervene_samples")],
-        "patch": ["patch", *runs("plain_rel"), *count(50), "--levels", "6", "5", "4", "3"],
-        "canon": ["attention", *runs("cfg3b_rel"), *count(10), *count(10, "intervene_samples")],
-        "kl_over_time": ["sample", *runs("plain_rel"), *snapshots, *count(50)],
         "probe_over_time": ["probe", *runs("plain_rel"), *snapshots, *local_probe],
+        "patch": ["patch", *runs("plain_rel"), *count(50), "--levels", "6", "5", "4", "3"],
+        "figure6": ["attention", *runs("plain_rel"), *count(300), *count(20, "intervene_samples")],
         "figure3_cfg3i": ["sample", *runs("cfg3i_rot"), *count(300)],
+        "kl_over_time": ["sample", *runs("plain_rel"), *snapshots, *count(50)],
+        "canon": ["attention", *runs("cfg3b_rel"), *count(10), *count(10, "intervene_samples")],
         "belief": ["probe", *runs("plain_rel"), "--target", "belief", *count(200), *count(300, "fit_samples")],
-        "figure7_samples": ["sample", *runs("cfg3b_implicit"), *count(100)],
-        "figure7": ["implicit", *runs("cfg3b_implicit")],
+        "overlapping_samples": ["sample", *runs(_BAGS["overlapping"]), *count(100)],
+        "disjoint_samples": ["sample", *runs(_BAGS["disjoint"]), *count(100)],
+        "figure7": ["implicit", *runs(*_BAGS.values())],
         "figure3_untrained": ["sample", "--ckpt", f"{s.out_dir}/untrained", *count(50)],
     }
 
@@ -116,8 +116,7 @@ def by_level(scores: Results, key: str) -> list[str]:
 def figure_3(s: Settings, out: Path) -> list[str]:
     rows = [["Model", "Tokens", "Accuracy, %", "From 50 tokens", "KL, 10⁻³ nats", "Entropy, bits", "The grammar's"]]
     rows[0] += ["Paper: accuracy", "Paper: KL"]
-    sources = {name: out / "plain" / f"{k}_{name}" for k, name in enumerate(PLAIN, 1)}
-    sources |= {name: out / "figure3" / f"{k}_{name}" for k, name in enumerate(VARIANTS, 1)}
+    sources = {name: out / "figure3" / f"{k}_{name}" for k, name in enumerate(VARIANTS, 1)}
     sources |= {"cfg3i_rot": out / "figure3_cfg3i", "untrained": out / "figure3_untrained"}
     for name, folder in sources.items():
         r = read(folder / "sample.json")
@@ -131,7 +130,7 @@ def figure_3(s: Settings, out: Path) -> list[str]:
         accuracy, kl = (figures[sample.VARIANTS.index(run.variant)] for figures in sample.PAPER[run.g.name])
         tokens = f"{run.log[-1]['tokens'] / 1e6:.1f}M" + " more" * bool(run.parent)
         rows.append([f"`{name}`", tokens, *cells, str(accuracy), f"{1000 * kl:.2f}"])
-    return ["## Generation", "![](figure3/sample_compare.png)", "![](plain/sample_compare_log.png)", table(rows)]
+    return ["## Generation", "![](figure3/sample_compare.png)", "![](figure3/sample_compare_log.png)", table(rows)]
 
 
 def _over_time(out: Path) -> list[str]:
@@ -191,29 +190,35 @@ def blocking(out: Path) -> list[str]:
 
 
 def figure_7(out: Path) -> list[str]:
-    r = read(out / "figure7" / "implicit.json")
-    samples = read(out / "figure7_samples" / "sample.json")
     keys = ("within", "between", "neighbour", "neighbour_chance")
-    rows = [["", "Correlation within groups", "Between groups", "Nearest token in its group", "By chance"]]
-    rows += [[who, *(f"{r[who][key]:z.2f}" for key in keys)] for who in ("model", "untrained")]
-    valid = within(samples["accuracy"]["0"], samples["accuracy_interval"]["0"])
-    note = (
-        f"These are of one run's weights, so they have no error. Valid samples: {valid}%. The paper shows blocks alone."
-    )
-    return ["## Embeddings, on cfg3b with bags", "![](figure7/implicit.png)", table(rows), note]
+    rows = [["Bags", "Groups", "Correlation within groups", "Between groups", "Nearest token in its group"]]
+    rows[0] += ["By chance", "Valid samples, %"]
+    figures = []
+    for k, (bags, name) in enumerate(_BAGS.items(), 1):
+        r = read(out / "figure7" / f"{k}_{name}" / "implicit.json")
+        samples = read(out / f"{bags}_samples" / "sample.json")
+        valid = within(samples["accuracy"]["0"], samples["accuracy_interval"]["0"])
+        groups = str(len(r["groups"]))
+        rows.append([bags, groups, *(f"{r['model'][key]:z.2f}" for key in keys), valid])
+        rows.append([f"{bags}, untrained", groups, *(f"{r['untrained'][key]:z.2f}" for key in keys), ""])
+        figures.append(f"![](figure7/{k}_{name}/implicit.png)")
+    note = "The correlations are of one run's weights, so they have no error. The paper shows blocks alone."
+    return ["## Embeddings, on cfg3b with bags", *figures, table(rows), note]
 
 
 def figure_8(out: Path) -> list[str]:
-    clean, perturbed = (read(out / "figure8" / f"{k}_{name}" / "robust.json") for k, name in enumerate(ROBUST, 1))
-    runs = [clean, perturbed, perturbed["ideal"]]
-    gamma = f"γ = {perturbed['gamma']:g}"
-    rows = [["Accuracy, %", "Clean data", gamma, f"Ideal predictor, {gamma}", "Paper, second-hand: clean, and γ = 0.1"]]
+    clean, *perturbed = (read(out / "figure8" / f"{k}_{name}" / "robust.json") for k, name in enumerate(ROBUST, 1))
+    columns = {"Clean data": clean}
+    columns |= {f"γ = {r['gamma']:g}": r for r in perturbed}
+    columns |= {f"Ideal, γ = {r['gamma']:g}": r["ideal"] for r in perturbed}
+
+    rows = [["Accuracy, %", *columns, "Paper, second-hand: clean, and γ = 0.1"]]
     paper = {("corrupted", "0.1"): "about 30, and 80", ("none", "1.0"): "about 100, and 90"}
-    for kind, by_temperature in runs[0]["accuracy"].items():
+    for kind, by_temperature in clean["accuracy"].items():
         for t in by_temperature:
-            cells = [within(r["accuracy"][kind][t], r["accuracy_interval"][kind][t]) for r in runs]
+            cells = [within(r["accuracy"][kind][t], r["accuracy_interval"][kind][t]) for r in columns.values()]
             rows.append([f"{'no' if kind == 'none' else kind} prefix, τ = {t}", *cells, paper.get((kind, t), "")])
-    return ["## Robustness, on cfg3b", "![](figure8/robust.png)", table(rows)]
+    return ["## Robustness, on cfg3b", "![](figure8/robust_gamma.png)", table(rows)]
 
 
 def patching(out: Path) -> list[str]:

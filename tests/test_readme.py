@@ -69,6 +69,6 @@ def test_the_page_of_the_papers_figures(tmp_path, monkeypatch):
     paper.paper(s)
     page = (tmp_path / "page/README.md").read_text(encoding="utf-8")
     figures = re.findall(r"!\[\]\((.*)\)", page)
-    assert len(figures) == 12 and all((tmp_path / "page" / figure).exists() for figure in figures)
-    r = json.loads((tmp_path / "page/plain/1_plain_rel/sample.json").read_text(encoding="utf-8"))
+    assert len(figures) == 13 and all((tmp_path / "page" / figure).exists() for figure in figures)
+    r = json.loads((tmp_path / "page/figure3/2_plain_rel/sample.json").read_text(encoding="utf-8"))
     assert re.search(rf"`plain_rel` .* {1000 * r['kl']:.3f} ± .* 99.8 \| 0.11 \|", page)
