@@ -2,14 +2,15 @@
 # This is pretrained/plain_gamma50. For plain_gamma10, give --gamma 0.1 --max_iters 9100 --out_dir out/plain_gamma10.
 extends = "plain.py"
 out_dir = "out/plain_gamma50"
-init_from = "pretrained/plain_rot"
-attention = "rot"
+init_from = "pretrained/plain_uni"
+attention = "uni"
+n_head = 8
 gamma = 0.5
 exact_targets = False
 root_loss = False
 
 batch_size = 16
-max_iters = 4000
+max_iters = 12_000
 learning_rate = 0.002
 muon_rate = 0.004
 warmup_iters = 50

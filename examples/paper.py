@@ -31,7 +31,7 @@ class Settings:
 
 Results = dict[str, Any]
 VARIANTS = [f"plain_{variant}" for variant in sample.VARIANTS]  # one shape and one token budget
-ROBUST = ["plain_rot", "plain_gamma10", "plain_gamma50"]  # a clean run, and the same going on with errors
+ROBUST = ["plain_uni", "plain_gamma10", "plain_gamma50"]  # a clean run, and the same going on with errors
 _BAGS = {"overlapping": "plain_bags", "disjoint": "cfg3b_implicit"}
 LEVELS = ["6", "5", "4", "3", "2"]
 # The paper's figures for NT6 to NT2, in %. Those at boundaries are second-hand, as replications quote them.
@@ -218,7 +218,7 @@ def figure_8(out: Path) -> list[str]:
         for t in by_temperature:
             cells = [within(r["accuracy"][kind][t], r["accuracy_interval"][kind][t]) for r in columns.values()]
             rows.append([f"{'no' if kind == 'none' else kind} prefix, τ = {t}", *cells, paper.get((kind, t), "")])
-    return ["## Robustness, on cfg3b", "![](figure8/robust_gamma.png)", table(rows)]
+    return ["## Robustness, on cfg3b", "![](figure8/robust.png)", table(rows)]
 
 
 def patching(out: Path) -> list[str]:
