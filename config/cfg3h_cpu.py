@@ -1,4 +1,4 @@
-# The best recipe that we know for a hard grammar on a CPU. It does not learn cfg3h: see docs/performance.md.
+# The grams recipe on a hard grammar, for a CPU. It does not learn cfg3h: see docs/performance.md.
 grammar = "cfg3h"
 out_dir = "out/cfg3h_cpu"
 n_layer = 6
