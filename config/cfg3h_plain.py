@@ -1,4 +1,4 @@
-# cfg3h from scratch, with the attention of the paper. It takes two hours on 2 cores, with --compile true.
+# cfg3h from scratch, with the paper's own attention. It gets part of the way: see docs/performance.md.
 extends = "plain.py"
 grammar = "cfg3h"
 out_dir = "out/cfg3h_plain"
