@@ -1,0 +1,84 @@
+"""The numbers of every analysis, on shipped models and few strings, so that no rewrite changes one unseen.
+
+If a result must change, `PYTHONPATH=. python tests/test_analyses_pinned.py CASE ...` records those cases again.
+"""
+
+import csv
+import importlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import helpers
+
+PINS = helpers.DATA / "pinned/analyses.json"
+CASES = {  # the stage, the model, and the flags
+    "sample": "sample cfg3b --num_samples 4 --lengths 200",
+    "sample snapshots": "sample plain_rel --num_samples 2 --cuts 0 --max_length 30 --snapshots true",
+    "probe": "probe cfg3b --num_samples 10 --fit_samples 20 --layers 2 --masks tridiagonal diagonal",
+    "probe adamw": "probe cfg3b --num_samples 5 --solver adamw --max_iters 5 --batch_size 2 --layers 2 --masks full",
+    "probe_belief": "probe cfg3b --target belief --num_samples 5 --fit_samples 10 --layers 2 6",
+    "attention": "attention plain_rot --num_samples 3 --intervene_samples 2",
+    "patch": "patch cfg3b --num_samples 3 --levels 5 --max_start 20",
+    "robust": "robust plain_gamma50 --num_samples 6 --temperatures 0.1 1 --ideal true",
+    "implicit": "implicit plain_bags",
+}
+
+
+def key_of(row):
+    """What a row of a stage's CSV measures: its snapshot, who, measure, case, x, layer, head and level."""
+    get = lambda *names: next((row[name] for name in names if row.get(name)), "")  # noqa: E731
+    who, measure, level = get("who", "model", "of") or "model", get("measure") or "accuracy", get("level")
+    case = get("mask", "prefix") or (row["tokens"] if "pairs" in row else get("symbol"))
+    x = get("cut", "length", "temperature", "to_level", "r", "end_from_query", "end_from_key")
+    if measure == "kl":
+        measure, level = ("kl", "") if level == "all" else ("kl_by_level", level)
+    if measure.startswith("effect_"):
+        measure, case = "effect", measure.removeprefix("effect_")
+    if measure == "panel_b":
+        case = f"key {row['end_from_key']}"
+    if measure == "panel_c":
+        case = f"query NT{row['query_level']}"
+    if who == "valid_under_grammar":
+        who, measure = "model", "bits_of_valid"
+    step = row["step"] if who == "snapshot" else ""
+    return ",".join([step, who.replace("truth", "grammar"), measure, case, x, get("layer"), get("head"), level])
+
+
+def measured(case):
+    """key -> [value, error], for all that is defined."""
+    stage, name, *flags = CASES[case].split()
+    with tempfile.TemporaryDirectory() as folder:
+        run = ["--ckpt", str(helpers.ROOT / "pretrained" / name), "--out_dir", folder]
+        importlib.import_module(stage).main(run + flags)
+        with open(Path(folder, case.split()[0] + ".csv"), encoding="utf-8") as file:
+            rows = [row for row in csv.DictReader(file) if row["value"]]
+    return {key_of(row): [float(row[key]) for key in ("value", "error") if row.get(key)] for row in rows}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_as_released(case, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # a GPU draws other samples
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    found = measured(case)
+    for key, pinned in json.loads(PINS.read_text(encoding="utf-8"))[case].items():
+        _, who, measure, *_ = key.split(",")
+        is_solved = case == "probe" and who in ("model", "untrained", "margin")
+        if is_solved and measure in ("precision", "recall"):  # of a handful of boundaries
+            continue
+        within = 0.06 if is_solved else 2e-5  # a change in the last digit sends L-BFGS another way
+        assert found[key] == pytest.approx(pinned, rel=1e-4, abs=within), key
+
+
+if __name__ == "__main__":
+    pins = json.loads(PINS.read_text(encoding="utf-8"))
+    for case in sys.argv[1:]:
+        rows = list(measured(case).items())
+        pins[case] = {key: [float(f"{x:.7g}") for x in values] for key, values in rows[:: 1 + len(rows) // 300 * 2]}
+    lines = [f"{json.dumps(case)}: {json.dumps(rows)}" for case, rows in pins.items()]
+    PINS.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
