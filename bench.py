@@ -8,6 +8,7 @@ Run it on a quiet machine, under Linux or macOS.
 """
 
 import importlib.util
+import io
 import json
 import multiprocessing
 import os
@@ -22,15 +23,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
-if TYPE_CHECKING or not __package__:
-    import cfg, configurator, exact, report
-else:
-    from . import cfg, configurator, exact, report
+from nanocfg import ROOT, cfg, configurator, exact
 
 Work = Literal["sample", "labels", "check", "rows", "step", "generate", "data", "learn"]
 
@@ -68,7 +65,7 @@ def timed(work: Callable[[], Any]) -> float:
 
 def _stage(name: str) -> list[str]:
     """Python's arguments for one of our scripts, in a checkout or installed."""
-    return ["-m", f"{__package__}.{name}"] if __package__ else [str(Path(__file__).resolve().with_name(f"{name}.py"))]
+    return ["-m", "nanocfg", name] if __package__ else [str(ROOT / f"{name}.py")]
 
 
 def _run(*words: object, **options: Any) -> None:
@@ -144,45 +141,39 @@ def _model(s: Settings, variant: str, exact_targets: bool = False) -> _Model:
     """One of our variants, or nanoGPT of the same shape."""
     import torch  # here, so that the grammars' memory is measured without it
 
-    if TYPE_CHECKING or not __package__:
-        import checkpoint, data, train
-    else:
-        from . import checkpoint, data, train
+    from nanocfg import data, devices, model
 
-    device, g = checkpoint.pick_device(s.device), cfg.load(s.grammar)
+    device, g = devices.pick(s.device), cfg.load(s.grammar)
+    v = data.Vocabulary.compact(g)
+    stream = data.Stream(g, v, s.batch_size, s.block_size, exact_targets=exact_targets)
+    batch = stream.get_batch(0).share(0, 1, device)
+    columns = torch.tensor(v.ids, device=device)
     shape: dict[str, Any] = {key: getattr(s, key) for key in ("n_layer", "n_head", "n_embd", "block_size")}
-    kind: Any = "abs" if variant == "nanoGPT" else variant
-    recipe = train.Settings(
-        attention=kind, activation="gelu", muon_rate=0, rotary_fraction=0.25, dtype=s.dtype, **shape
-    )
-    run = train.new_run(recipe, g)
-    run.gpt.to(device)
-    stream = data.Stream(g, run.vocabulary, s.batch_size, s.block_size, exact_targets=exact_targets)
-    learner = train.Learner(recipe, run, stream.scale)
-    batch = stream.make(0)[0].share(0, 1, device)
-    bos = run.vocabulary.bos
-    if variant != "nanoGPT":
-        return _Model(
-            step=lambda: learner.step(batch, 0).item(),
-            generate=lambda n: run.gpt.eval().generate([[bos]] * n, 251, batch_size=_rows(s)),
-            stream=stream,
-        )
-
-    module = peer(str(s.nanogpt), "model.py")
-    theirs = module.GPT(module.GPTConfig(vocab_size=run.vocabulary.size, bias=False, **shape)).to(device)
-    optimizer = theirs.configure_optimizers(0.0, 3e-3, (0.9, 0.98), device.type)
+    if variant == "nanoGPT":
+        module = peer(str(s.nanogpt), "model.py")
+        gpt = module.GPT(module.GPTConfig(vocab_size=v.size, bias=False, **shape)).to(device)
+        optimizer = gpt.configure_optimizers(0.0, 3e-3, (0.9, 0.98), device.type)
+    else:
+        gpt = model.GPT(model.GPTConfig(v.size, attention=variant, bias=False, **shape)).to(device)
+        optimizer = torch.optim.AdamW(gpt.parameters(), 3e-3, (0.9, 0.98), weight_decay=0.0, fused=True)
+    dtype = devices.pick_dtype(s.dtype, gpt)
 
     def step() -> float:
-        with torch.autocast(device.type, learner.dtype, enabled=learner.dtype != torch.float32):
-            _, loss = theirs(batch.x, batch.y)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            if variant == "nanoGPT":
+                _, loss = gpt(batch.x, batch.y)
+            else:
+                loss = batch.loss(gpt(batch.x), columns) / stream.scale
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(gpt.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss.item()
 
     def generate(n: int) -> Any:
-        return theirs.eval().generate(torch.full((n, 1), bos, device=device), 250).tolist()
+        if variant == "nanoGPT":
+            return gpt.eval().generate(torch.full((n, 1), v.bos, device=device), 250).tolist()
+        return gpt.eval().generate([[v.bos]] * n, 251, batch_size=_rows(s))
 
     return _Model(step, generate, stream)
 
@@ -206,7 +197,6 @@ def _steps_in_turn(s: Settings, variant: str, n: int) -> tuple[float, float]:
 
     They take turns, because a virtual machine's pace can drift by a quarter within seconds, which is more than they differ.
     """
-    sys.stdout = sys.stderr
     ours, theirs = _model(s, variant), _model(s, "nanoGPT")
     seconds = [(timed(ours.step), timed(theirs.step)) for _ in range(3 + n)]
     our_rate, their_rate = ours.stream.tokens / np.median(seconds[3:], 0)
@@ -230,7 +220,7 @@ def _cpu_seconds(*words: object, cwd: str | None = None) -> float:
 
 
 def _train_ours(s: Settings, steps: int, folder: Path) -> float:
-    config = Path(__file__).with_name("config") / "demo_fast.py"
+    config = ROOT / "config/demo_fast.py"
     flags = f"--max_iters {steps} --eval_interval {steps} --eval_samples 0 --device cpu --dtype float32".split()
     return _cpu_seconds(*_stage("train"), config, *flags, "--out_dir", folder / "run")
 
@@ -245,26 +235,22 @@ def _train_theirs(s: Settings, steps: int, folder: Path) -> float:
     return seconds
 
 
-def _time_to_learn(s: Settings) -> str:
+def _time_to_learn(s: Settings) -> None:
     """Ever longer runs on the demo, each from scratch with a whole schedule, and each judged on 2,000 samples."""
     learners = {"nanoCFG": (_train_ours, s.our_steps)}
     if s.nanogpt:
         learners["nanoGPT"] = (_train_theirs, s.their_steps)
 
-    rows: list[list[Any]] = [["time to learn the demo", "steps", "CPU seconds", "valid samples, %", "first to reach"]]
+    _show("time to learn", "steps", "CPU seconds", "valid samples, %")
     for name, (learn, lengths) in learners.items():
-        goals = [95, 99]
-        for steps in tqdm(sorted(lengths), desc=name, leave=False, disable=None):
+        for steps in sorted(lengths):
             with tempfile.TemporaryDirectory() as folder:
                 seconds = learn(s, steps, Path(folder))
                 _run(*_stage("sample"), "--ckpt", Path(folder, "run"), "--num_samples", 2000, "--cuts", 0)
                 valid = 100 * json.loads(Path(folder, "run", "sample.json").read_bytes())["accuracy"]["0"]
-            reached = [goal for goal in goals if valid >= goal]
-            rows.append([name, steps, f"{seconds:.0f}", f"{valid:.2f}", ", ".join(f"{goal}%" for goal in reached)])
-            goals = goals[len(reached) :]
-            if not goals:
+            _show(name, steps, f"{seconds:.0f}", f"{valid:.2f}")
+            if valid >= 99:
                 break
-    return report.table(rows)
 
 
 # --------------------------------------------------------------------------------------- the table
@@ -279,14 +265,18 @@ class Result(NamedTuple):
 def with_memory(job: Callable[..., Timing], *arguments: Any) -> Result:
     import resource  # late: Windows lacks it
 
-    sys.stdout = sys.stderr  # peers print as they please
     seconds, units = job(*arguments)
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return Result(seconds, units / seconds, peak / (1e6 if sys.platform == "darwin" else 1e3))
 
 
+def _mute() -> None:
+    """Peers print as they please."""
+    sys.stdout = io.StringIO()
+
+
 def _in_new_process(job: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _mute) as process:
         return process.submit(job, *arguments).result()
 
 
@@ -320,18 +310,22 @@ def compared(s: Settings, work: str) -> Iterator[list[str]]:
         yield [f"{work} {variant}", f"{rate:,.0f} {unit}/s", *sizes, *beside]
 
 
+def _show(*cells: object) -> None:
+    print("".join(f"{cell!s:22}" for cell in cells).rstrip(), flush=True)
+
+
 def bench(s: Settings) -> None:
-    rows = [["work", "rate", "seconds at 1x, 10x", "peak MB at 1x, 10x", "peer's rate", "ratio"]]
-    for work in tqdm(s.only, leave=False, disable=None):
-        if work == "data":
+    if set(s.only) - {"learn"}:
+        _show("work", "rate", "seconds at 1x, 10x", "peak MB at 1x, 10x", "peer's rate", "ratio")
+    for work in s.only:
+        if work == "learn":
+            _time_to_learn(s)
+        elif work == "data":
             found = apart(model_work, s, work, "rot", 100)
-            rows.append(["waiting for data", f"{1 / found.rate:.1%} of a step", "", f"{found.megabytes:.0f}", "", ""])
-        elif work != "learn":
-            rows += compared(s, work)
-    if rows[1:]:
-        print(report.table(rows))
-    if "learn" in s.only:
-        print(_time_to_learn(s))
+            _show("waiting for data", f"{1 / found.rate:.1%} of a step", "", f"{found.megabytes:.0f}")
+        else:
+            for row in compared(s, work):
+                _show(*row)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

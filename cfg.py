@@ -8,7 +8,7 @@
     python cfg.py induce  --input treebank/*.ptb
     python cfg.py bags    --grammar cfg3b --bags overlap
 
-This file needs numpy alone, and grammars/ for the built-in names. A feature that needs another file names it.
+This file needs numpy alone, and grammars/ for the built-in names. Other notations and new grammars need nanocfg/.
 A string is an array of token ids that count from 1. So id t is also column t of a next-token row, whose column 0
 is the end of the string.
 
@@ -22,7 +22,10 @@ is the end of the string.
 
 import argparse
 import ast
-import importlib.util
+import difflib
+import filecmp
+import inspect
+import io
 import json
 import math
 import os
@@ -33,12 +36,13 @@ import unicodedata
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache, cached_property, partial
 from itertools import islice, pairwise, repeat
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 import numpy as np
 
@@ -79,6 +83,7 @@ MAX_NODES = 20_000_000  # in trees that are drawn together, beyond 20 for each t
 MAX_CHART = 100_000_000  # entries in the chart of one string
 MAX_CELLS = 40_000_000  # for a grammar without levels: a string's length squared, times the nonterminals
 EOS = "<eos>"
+_GET_PACKAGE = "copy nanoCFG's folder nanocfg/ beside cfg.py, or install it"
 
 Array = np.ndarray
 Strings = Sequence[Array | str]  # each as token ids, or as text
@@ -95,27 +100,6 @@ class GrammarError(ValueError):
 
 class ChartTooLarge(GrammarError):
     pass
-
-
-def _is_beside(name: str) -> bool:
-    return Path(__file__).with_name(f"{name}.py").exists()
-
-
-def _beside(name: str) -> Any:
-    """A file of the project, imported late so that a copy of this one needs only those that it uses."""
-    if not _is_beside(name):
-        raise GrammarError(f"this needs {name}.py: copy it from nanoCFG beside cfg.py")
-    try:
-        return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
-    except ModuleNotFoundError as error:
-        lost = error.name
-        raise GrammarError(f"{name}.py needs {lost}: copy {lost}.py from nanoCFG, or install that package") from None
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("parse_json", "LOOSE_WEIGHT"):
-        return getattr(_beside("formats"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 # ---------------------------------------------------------------------------------------- grammars
@@ -701,7 +685,7 @@ class Binarised:
         self.waits = Links(left[inner], pairs[inner], np.zeros(inner.sum()), self.size)
 
 
-class _Waiting:
+class Waiting:
     """The prefixes that wait for a nonterminal, and the nonterminals found so far. It takes each width in turn."""
 
     def __init__(self, nodes: Binarised, room: Array, best: bool) -> None:
@@ -741,6 +725,18 @@ class _Waiting:
         keys, logp = merge(self.target.take(hit), logp.take(hit), self.best)
         start, node = np.divmod(keys, self.nodes.size)
         return Items(start, start + width, node, logp)
+
+
+def _exact() -> Any:
+    """exact.py, which fills a chart faster where nearly every span has items. A lone copy of this file does without."""
+    try:
+        if TYPE_CHECKING or not __package__:
+            import exact
+        else:
+            from . import exact
+    except ImportError:
+        return None
+    return exact
 
 
 class Chart:
@@ -853,14 +849,14 @@ class Chart:
         longest = int(self.lengths.max())
         positions = len(self.tokens)
         self.reserve(longest * positions * len(self.g.nonterminals) // 4)  # a cell takes a quarter of an item's bytes
-        waiting = _Waiting(self.nodes, self.last[self.string] - np.arange(positions), self.best)
+        waiting = Waiting(self.nodes, self.last[self.string] - np.arange(positions), self.best)
         found = [self.lifted(leaves)]
-        if _is_beside("exact"):  # it gets the same items faster where nearly every span has some
-            _beside("exact")._widen_if_full(self, found, leaves, waiting)
-        self._widen(found, leaves, waiting, longest)
+        if exact := _exact():
+            exact.widen_if_full(self, found, leaves, waiting)
+        self.widen(found, leaves, waiting, longest)
         return found
 
-    def _widen(self, found: list[Items], leaves: Items, waiting: Any, until: int) -> None:
+    def widen(self, found: list[Items], leaves: Items, waiting: Any, until: int) -> None:
         """Add the items of each further width to `found`. An item ends in a nonterminal or in a token."""
         count = np.bincount(leaves.start, minlength=len(self.tokens))
         for width in range(len(found) + 1, until + 1):
@@ -940,17 +936,17 @@ TOKEN = re.compile(
     | (?P<stray>\S)""",
     re.X,
 )
-_Tokens = list[tuple[str, str]]  # each is (its group in TOKEN, its text)
+Tokens = list[tuple[str, str]]  # each is (its group in TOKEN, its text)
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     where: str
-    tokens: _Tokens
+    tokens: Tokens
     text: str  # without the comment
     comment: str | None
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     """One alternative, as it is written."""
 
     lhs: str  # 'x in the bag of the terminal x
@@ -969,31 +965,47 @@ def read_lines(path: str | Path) -> Iterator[str]:
             yield line
 
 
-def read_strings(g: Grammar, path: str | Path, chunk: int = 4096) -> Iterator[list[tuple[int, str, Array]]]:
-    """A file's strings as (line number, text, ids), a chunk at a time. Blank lines are skipped."""
+def read_strings(
+    g: Grammar, path: str | Path, chunk: int = 4096, blank_lines: str = "warn", lines: Iterable[str] | None = None
+) -> Iterator[list[tuple[int, str, Array]]]:
+    """The strings in a file, or in its `lines`, as (line number, text, ids), a chunk at a time.
 
-    def read(number: int, line: str) -> tuple[int, str, Array]:
-        if len(string := g.encode(line)) > g.max_length:
-            raise GrammarError(f"{path}:{number}: the string has {len(string):,} tokens; the limit is {g.max_length:,}")
-        return number, line, string
+    A blank line may be the empty string or mean nothing. `blank_lines` is empty, skip, refuse, or warn (and skip).
+    """
 
-    blank = re.compile(r"\s*" if "," in g.ids else r"[\s,]*")  # a spreadsheet saves an empty row as commas
-    rows = (read(number, line) for number, line in enumerate(read_lines(path), 1) if not blank.fullmatch(line))
+    def read() -> Iterator[tuple[int, str, Array]]:
+        blank = re.compile(r"\s*" if "," in g.ids else r"[\s,]*")  # a spreadsheet saves an empty row as commas
+        skipped = []
+        for number, line in enumerate(read_lines(path) if lines is None else lines, 1):
+            if blank.fullmatch(line) and blank_lines != "empty":
+                skipped.append(number)
+                continue
+            if skipped and blank_lines == "refuse":  # those at the end of a file are the editor's
+                cure = "give --blank_lines empty if it is the empty string, or --blank_lines skip"
+                raise GrammarError(f"{path}:{skipped[0]}: the line is blank: {cure}")
+            string = g.encode("" if blank.fullmatch(line) else line)
+            if len(string) > g.max_length:
+                raise GrammarError(f"{path}:{number}: it has {len(string):,} tokens; the limit is {g.max_length:,}")
+            yield number, line, string
+        if skipped and skipped != [number] and blank_lines != "skip":
+            warnings.warn(f"{path}: {len(skipped)} blank lines are skipped: write ε for an empty string", stacklevel=2)
+
+    rows = read()
     while part := list(islice(rows, chunk)):
         yield part
 
 
-def _lines(text: str, name: str) -> list[_Line]:
+def tokenised(text: str, name: str) -> list[Line]:
     lines = []
     for number, line in enumerate(text.split("\n"), 1):
         found = list(TOKEN.finditer(line))
         comment = found.pop()[0][1:] if found and found[-1].lastgroup == "comment" else None
         if tokens := [(str(m.lastgroup), m[str(m.lastgroup)]) for m in found]:
-            lines.append(_Line(f"{name}:{number}", tokens, line[: found[-1].end()], comment))
+            lines.append(Line(f"{name}:{number}", tokens, line[: found[-1].end()], comment))
     return lines
 
 
-def alternatives(tokens: _Tokens, where: str) -> Iterator[tuple[tuple[str, ...], float | None]]:
+def alternatives(tokens: Tokens, where: str) -> Iterator[tuple[tuple[str, ...], float | None]]:
     """The right sides in what follows an arrow, each with its weight if it has one."""
     rhs: list[str] = []
     weight = None
@@ -1025,9 +1037,9 @@ def alternatives(tokens: _Tokens, where: str) -> Iterator[tuple[tuple[str, ...],
             rhs.append(text)
 
 
-def _rules(lines: list[_Line]) -> tuple[list[_Rule], tuple[str, str] | None]:
+def written_rules(lines: list[Line]) -> tuple[list[Rule], tuple[str, str] | None]:
     """The alternatives in these lines, and any start symbol with its place."""
-    rules: list[_Rule] = []
+    rules: list[Rule] = []
     start = None
     for where, tokens, text, _ in lines:
         kinds, words = zip(*tokens, strict=True)
@@ -1045,11 +1057,11 @@ def _rules(lines: list[_Line]) -> tuple[list[_Rule], tuple[str, str] | None]:
         for rhs, weight in alternatives(body, where):
             if lhs[0] == "'" and [b[0] for b in rhs] != ["'"]:
                 raise GrammarError(f"{where}: each alternative of a bag is one quoted token")
-            rules.append(_Rule(lhs, rhs, weight, where))
+            rules.append(Rule(lhs, rhs, weight, where))
     return rules, start
 
 
-def _build(written: list[_Rule], start: tuple[str, str] | None, name: str) -> Grammar:
+def build(written: list[Rule], start: tuple[str, str] | None, name: str) -> Grammar:
     """The grammar of these rules, in which whatever has no rule is a terminal."""
     first = {rule.lhs: rule for rule in reversed(written)}
     table: Rules = {}
@@ -1076,8 +1088,8 @@ def _build(written: list[_Rule], start: tuple[str, str] | None, name: str) -> Gr
 
 def _parse_own(text: str, name: str) -> Grammar:
     """Our own notation. Whatever means something else in another is refused."""
-    lines = _lines(text, name)
-    written, start = _rules(lines)
+    lines = tokenised(text, name)
+    written, start = written_rules(lines)
     rules = [rule for rule in written if rule.lhs[0] != "'"]
     defined = {rule.lhs for rule in rules}
     symbols = defined.union(*(rule.rhs for rule in rules))
@@ -1099,19 +1111,26 @@ def _parse_own(text: str, name: str) -> Grammar:
             is_empty = len(rhs) == 1 and re.fullmatch("e|eps|(var)?epsilon|empty|lambda|nil|null|none|nothing", b)
             if is_quoted or not has_capitals or not is_plain or is_empty:
                 raise GrammarError(f"{where}: {b} has no rule: mend its spelling, or quote the terminals")
-    return _build(written, start, name)
+    g = build(written, start, name)
+    if g.unreachable and not is_quoted and not start:  # a terminal may be its name, misspelt
+        raise GrammarError(f"{lines[0].where}: {g.start} never reaches {g.unreachable[0]}: quote the terminals")
+    return g
 
 
 def parse(text: str, name: str = "grammar", notation: str | None = None) -> Grammar:
-    """Read a grammar. Our notation is NLTK's, and formats.py reads the others; see docs/grammars.md."""
+    """Read a grammar. Our notation is NLTK's, and the package reads the others; see docs/grammars.md."""
     text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text)).lstrip("\ufeff")
+    doubt = f"{name} is in {notation}'s notation"
     try:
         if notation in (None, "nltk"):
             return _parse_own(text, name)
     except GrammarError as error:
-        if not _is_beside("formats"):
-            raise GrammarError(f"{error}. For other notations, copy formats.py from nanoCFG beside cfg.py") from None
-    return _beside("formats").read(text, name, notation=notation)
+        doubt = str(error)
+    try:
+        from nanocfg.grammar import formats
+    except ImportError:
+        raise GrammarError(f"{doubt}. For other notations, {_GET_PACKAGE}") from None
+    return formats.read(text, name, notation)
 
 
 def load(name: str | Path, mean_length: float | None = None, notation: str | None = None) -> Grammar:
@@ -1128,7 +1147,15 @@ def load(name: str | Path, mean_length: float | None = None, notation: str | Non
         g = parse("".join(read_lines(name)), str(name), notation or by_extension)
         if g.unreachable:
             warnings.warn(f"{name}: {g.start} never reaches {', '.join(g.unreachable)}", stacklevel=2)
-    return g if mean_length is None else _beside("lengths").tilt(g, mean_length)
+    return _tilted(g, mean_length)
+
+
+def _tilted(g: Grammar, mean_length: float | None) -> Grammar:
+    if mean_length is None:
+        return g
+    from nanocfg.grammar import lengths
+
+    return lengths.tilt(g, mean_length)
 
 
 def to_text(g: Grammar) -> str:
@@ -1195,8 +1222,10 @@ def _chunks(g: Grammar, n: int, length: int | None, rng: np.random.Generator) ->
         size = _chunk_size(g)
         draw = partial(sample, g, size, rng)
     else:
+        from nanocfg import conditional
+
         size = max(1, 20_000 // (max(length, 0) + 1))
-        draw = partial(_beside("conditional").ByLength(g, length).sample, [length] * size, rng)
+        draw = partial(conditional.ByLength(g, length).sample, [length] * size, rng)
     return (draw()[: n - done] for done in range(0, n, size))
 
 
@@ -1204,16 +1233,16 @@ def _chunk_size(g: Grammar) -> int:
     return max(1, int(min(50_000 / (g.mean_length + 1), 1_000_000 / g.counts.sum())))  # bounded in tokens and in nodes
 
 
-def _write_ids(g: Grammar, chunks: Iterator[list[Array]], path: str | Path) -> None:
+def _write_ids(g: Grammar, chunks: Iterator[list[Array]], path: Path) -> None:
     """BOS, a string, EOS and so on, as the uint16 that nanoGPT reads."""
     bos = len(g.columns)
     if bos >= 1 << 16:
-        raise GrammarError(f"{path}: uint16 holds at most 65,534 distinct tokens")
+        raise GrammarError(f"{path.name}: uint16 holds at most 65,534 distinct tokens")
     with open(path, "wb") as file:
         for strings in chunks:
             parts = [part for string in strings for part in ([bos], string, [0])]
             file.write(np.concatenate(parts).astype("<u2").tobytes())
-        print(f"{path}: {file.tell() // 2:,} ids; vocab_size {bos + 1}, EOS is 0, BOS is {bos}", file=sys.stderr)
+        print(f"{path.name}: {file.tell() // 2:,} ids; vocab_size {bos + 1}, EOS is 0, BOS is {bos}", file=sys.stderr)
 
 
 def sample_command(s: Settings) -> None:
@@ -1228,30 +1257,50 @@ def sample_command(s: Settings) -> None:
             for string, labels in zip(strings[: n - done], trees.labels(g).split(trees.lengths), strict=False):
                 print(_labelled(g, string, labels))
     elif s.tokens:
-        _write_ids(g, _chunks(g, n, s.length, rng), s.tokens)
+        path = Path(s.tokens)
+        with TemporaryDirectory(dir=path.parent) as new:  # so that a refusal leaves an older file whole
+            _write_ids(g, _chunks(g, n, s.length, rng), Path(new, path.name))
+            Path(new, path.name).replace(path)
     else:
         for strings in _chunks(g, n, s.length, rng):
             print("\n".join(map(g.decode, strings)))
 
 
-def _prepare_command(s: Settings) -> None:
+def prepare_command(s: Settings) -> None:
     if not s.out_dir or s.num_samples == 0:
         raise GrammarError("prepare needs a folder and some strings, as in --out_dir data/mine --num_samples 100000")
     g = load(s.grammar, s.mean_length, s.notation)
     n = s.num_samples or 100_000
     train = _chunks(g, n, s.length, np.random.default_rng(s.seed))
     val = _chunks(g, max(n // 10, 1000), s.length, random_stream(s.seed, "val.bin"))
-    folder = Path(s.out_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    _write_ids(g, train, folder / "train.bin")
-    _write_ids(g, val, folder / "val.bin")
 
     # nanoGPT's sample.py prompts with a newline, and prints the `itos` of each id. So it writes a string a line.
     bos = len(g.columns)
     stoi = {EOS: 0, **g.ids, "\n": bos}
     itos = {0: "\n", **{i: token + " " for token, i in g.ids.items()}, bos: ""}
     meta = {"vocab_size": bos + 1, "stoi": stoi, "itos": itos, "grammar": to_text(g)}
-    (folder / "meta.pkl").write_bytes(pickle.dumps(meta))
+
+    # The folder may hold an older data set. Ours has a meta.pkl with its grammar, and any other is not ours to move.
+    folder = Path(s.out_dir)
+    names = ("train.bin", "val.bin", "meta.pkl")
+    old = [folder / name for name in names if (folder / name).exists()]
+    if old and not (old[-1].name == "meta.pkl" and b"grammar" in old[-1].read_bytes()):
+        raise GrammarError(f"{old[0]} is not from cfg.py prepare: move it, or give another --out_dir")
+
+    # Write the new set whole. Only then move the old one, if it differs.
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder) as new:
+        _write_ids(g, train, Path(new, "train.bin"))
+        _write_ids(g, val, Path(new, "val.bin"))
+        Path(new, "meta.pkl").write_bytes(pickle.dumps(meta))
+        if not all(filecmp.cmp(path, Path(new, path.name), shallow=False) for path in old):
+            earlier = folder / "earlier" / f"data{1 + len(list(folder.glob('earlier/*')))}"
+            earlier.mkdir(parents=True)
+            for path in old:
+                path.replace(earlier / path.name)
+            print(f"the earlier data set is now in {earlier}", file=sys.stderr)
+        for name in names:
+            Path(new, name).replace(folder / name)
 
 
 def check_command(s: Settings) -> None:
@@ -1270,40 +1319,96 @@ def check_command(s: Settings) -> None:
     print(f"{good:,} of {total:,} strings are valid", file=sys.stderr)
 
 
-def _new_grammar_command(add_on: str, function: str, s: Settings) -> None:
-    g = getattr(_beside(add_on), function)(s)
-    print(to_text(g if s.mean_length is None else _beside("lengths").tilt(g, s.mean_length)), end="")
+def random_command(s: Settings) -> None:
+    from nanocfg.grammar import families
+
+    if not s.rhm:
+        rules = families.layered(s.sizes, s.degrees, s.rule_lengths, s.distinct_rules, s.distinct_symbols, s.seed)
+    elif len(s.rhm) == 4:
+        rules = families.random_hierarchy(*s.rhm, s.seed)
+    else:
+        raise GrammarError("--rhm takes four numbers, v m s L, as in --rhm 16 4 2 3")
+    print(to_text(_tilted(Grammar(rules), s.mean_length)), end="")
 
 
-def _flags(settings: type, commands: Iterable[str], argv: Sequence[str] | None) -> dict[str, Any]:
-    """The command and the settings that were given, for a copy of this file without our configurator.py."""
+def induce_command(s: Settings) -> None:
+    from nanocfg.grammar import treebank
+
+    g = treebank.induce(s.input, s.words, s.min_count)
+    print(to_text(_tilted(g, s.mean_length)), end="")
+
+
+def bags_command(s: Settings) -> None:
+    from nanocfg.grammar import families
+
+    g = load(s.grammar, s.mean_length, s.notation)
+    print(to_text(families.with_bags(g, s.bags, s.bag_tokens, s.bag_weights, s.seed)), end="")
+
+
+# This file reads its own flags, since it must work in nanoGPT's folder, where configurator.py is another's.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise GrammarError(message)
+
+
+def _whole(word: str) -> int:
+    """Also 1e4."""
+    if word.isdecimal():
+        return int(word)
+    if not float(word).is_integer():
+        raise ValueError
+    return int(float(word))
+
+
+def _switch(word: str) -> bool:
+    return ["false", "true", "no", "yes", "0", "1"].index(word.lower()) % 2 == 1
+
+
+def _flags(settings: Any, commands: Iterable[str], argv: Sequence[str] | None) -> dict[str, Any]:
+    """The command, and a value for each field of the dataclass."""
     about = sys.modules[settings.__module__].__doc__
-    parser = argparse.ArgumentParser(None, argparse.SUPPRESS, about, formatter_class=argparse.RawTextHelpFormatter)
+    parser = _Parser(None, argparse.SUPPRESS, about, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
     parser.add_argument("command", choices=list(commands))
-    for key, kind in get_type_hints(settings).items():
-        inner = get_args(kind) or (kind,)  # int for int | None and tuple[int, ...]
-        options: dict[str, Any] = {"type": inner[0], "nargs": "+" if get_origin(kind) is tuple else None}
+    comments = dict(re.findall(r"(\w+): .*  # (.*)", inspect.getsource(settings)))
+    for field in fields(settings):
+        kind = (get_args(field.type) or [field.type])[0]  # int for int | None, and for tuple[int, ...]
+        options: dict[str, Any] = {"type": _whole if kind is int else kind}
         if kind is bool:
-            options = {"type": lambda word: bool(["false", "true"].index(word.lower())), "nargs": "?", "const": True}
-        elif get_origin(kind) is Literal:
-            options = {"choices": inner}
-        parser.add_argument(f"--{key}", default=argparse.SUPPRESS, **options)
-    return vars(parser.parse_args(argv))
+            options = {"type": _switch, "nargs": "?", "const": True}
+        elif get_origin(field.type) is Literal:
+            options = {"choices": get_args(field.type)}
+        elif get_origin(field.type) is tuple:
+            options["nargs"] = "+"
+        about = f"{comments[field.name]} (%(default)s)"
+        parser.add_argument(f"--{field.name}", default=field.default, metavar="X", help=about, **options)
+
+    flags, unknown = parser.parse_known_args(argv)
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0].strip("-").partition("=")[0], comments, 1, 0.75)
+        parser.error(f"unknown setting {unknown[0]}: " + (f"did you mean --{nearest[0]}?" if nearest else "see --help"))
+    return {key: tuple(x) if isinstance(x, list) else x for key, x in vars(flags).items()}
 
 
-def _run(settings: type, commands: dict[str, Any], argv: Sequence[str] | None) -> None:
-    """Run a command. nanoGPT has a configurator.py too, which runs as it is imported: so read before importing."""
-    spec = importlib.util.find_spec(f"{__package__}.configurator" if __package__ else "configurator")
-    if spec and spec.origin and b"class Mistake(" in Path(spec.origin).read_bytes():
-        importlib.import_module(spec.name).run(settings, commands, argv)
-        return
-    flags = _flags(settings, commands, argv)
+def run(settings: type, commands: dict[str, Any], argv: Sequence[str] | None) -> None:
+    """Run the command that the first word names. A mistake gets one line."""
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results are often sent to a file that we must read back
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
+        flags = _flags(settings, commands, argv)
         commands[flags.pop("command")](settings(**flags))
+        sys.stdout.flush()
     except BrokenPipeError:  # as in `cfg.py sample | head`
         os._exit(0)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except ModuleNotFoundError:
+        raise SystemExit(f"error: this needs more than cfg.py: {_GET_PACKAGE}") from None
     except (GrammarError, OSError) as error:
+        if os.environ.get("NANOCFG_DEBUG"):
+            raise
         raise SystemExit(f"error: {error}") from None
 
 
@@ -1312,14 +1417,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         "show": show_command,
         "sample": sample_command,
         "check": check_command,
-        "prepare": _prepare_command,
-        "random": partial(_new_grammar_command, "families", "_random"),
-        "induce": partial(_new_grammar_command, "treebank", "_induce"),
-        "bags": partial(_new_grammar_command, "families", "_with_bags"),
+        "prepare": prepare_command,
+        "random": random_command,
+        "induce": induce_command,
+        "bags": bags_command,
     }
-    _run(Settings, commands, argv)
+    run(Settings, commands, argv)
 
 
 if __name__ == "__main__":
-    sys.modules.setdefault(f"{__package__}.cfg" if __package__ else "cfg", sys.modules[__name__])  # not a second copy
+    sys.modules["cfg"] = sys.modules["nanocfg.cfg"] = sys.modules[__name__]  # so that nothing loads a second copy
     main()

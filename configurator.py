@@ -16,7 +16,7 @@ import sys
 import types
 import typing
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -34,10 +34,10 @@ class Mistake(ValueError):
     is_mistake = True
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.4)
+def _unknown(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
     advice = f"did you mean {nearest[0]!r}?" if nearest else "see --help"
-    return f"unknown {kind} {name!r}: {advice}"
+    return f"unknown setting {name!r}: {advice}"
 
 
 def _number(value: Any, kind: type) -> Any:
@@ -65,7 +65,7 @@ def convert(value: Any, kind: Any) -> Any:
         values = value if isinstance(value, list | tuple) else [value]
         if options[0] is not str:  # a path may hold a comma; a number may not
             values = [part for v in values for part in re.findall(r"[^\s,()\[\]]+", str(v))]
-        return tuple(convert(v, options[0]) for v in values)
+        return tuple(dict.fromkeys(convert(v, options[0]) for v in values))  # a repeat would be counted twice
     if origin is Literal:
         for option in options:
             if word == option.lower():
@@ -107,17 +107,23 @@ def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[_Assignment]
 
 
 def describe(cls: type) -> str:
-    """The text of --help: the stage's docstring, then each setting with its default and comment."""
-    comments = dict(re.findall(r"^    (\w+): .*?  # ([^\n]*)", inspect.getsource(cls), re.M | re.S))
+    """The text of --help: the stage's docstring, then each setting with its default and comment, under its heading."""
     kinds = typing.get_type_hints(cls)
     lines = [inspect.getdoc(sys.modules[cls.__module__]) or "", "", "Settings, with their defaults:"]
-    for field in dataclasses.fields(cls):
-        default = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
-        comment = comments.get(field.name, "")
-        if typing.get_origin(kinds[field.name]) is Literal:
-            comment += f" ({' | '.join(typing.get_args(kinds[field.name]))})"
-        flag = f"--{field.name} {default}"
-        lines.append(f"  {flag:34} {comment}")
+    source = "".join(inspect.getsource(part) for part in cls.__mro__[:-1])
+    listed = set()
+    for heading, key, comment in re.findall(r"^    (?:# (.*)|(\w+): .*?  # (.*))", source, re.M):
+        if heading:
+            lines += ["", heading]
+        elif key not in listed:  # a stage may give a shared setting a default of its own
+            listed.add(key)
+            default = getattr(cls, key)
+            if isinstance(default, tuple):
+                default = " ".join(map(str, default))
+            if typing.get_origin(kinds[key]) is Literal:
+                comment += f" ({' | '.join(typing.get_args(kinds[key]))})"
+            flag = f"--{key} {default}"
+            lines.append(f"  {flag:34} {comment}")
     return "\n".join(lines)
 
 
@@ -126,7 +132,7 @@ def _read_flag(words: list[str], kinds: dict[str, Any]) -> _Assignment:
     key, equals, text = words.pop(0)[2:].partition("=")
     key = key.replace("-", "_")
     if key not in kinds:
-        raise Mistake(unknown("setting", key, kinds))
+        raise Mistake(_unknown(key, kinds))
     many = typing.get_origin(kinds[key]) is tuple
     is_switch = kinds[key] in (bool, bool | None)
     values = [text] if equals else []
@@ -162,15 +168,23 @@ def parse(cls: type[S], argv: Sequence[str]) -> S:
             raise Mistake(f"unexpected {words[0]!r}: give config files as x.py and settings as --key value")
 
     # The last assignment wins.
-    settings = {}
+    values = {}
     for where, key, value in from_files + from_flags:
         if key not in kinds:
-            raise Mistake(where + unknown("setting", key, kinds))
+            raise Mistake(where + _unknown(key, kinds))
         try:
-            settings[key] = convert(value, kinds[key])
+            values[key] = convert(value, kinds[key])
         except Mistake as error:
             raise Mistake(f"{where}{key}: {error}") from None
-    return cls(**settings)
+    settings = cls(**values)
+    vars(settings)["_typed"] = {key for _, key, _ in from_flags}
+    return settings
+
+
+def typed(settings: Any) -> set[str]:
+    """The keys that were given as flags. For settings that were made in Python, those that are not at their defaults."""
+    changed = {field.name for field in dataclasses.fields(settings) if getattr(settings, field.name) != field.default}
+    return vars(settings).get("_typed", changed)
 
 
 def require(settings: object, keys: str, low: float, high: float = math.inf) -> None:
@@ -191,24 +205,16 @@ def one_line(error: BaseException) -> str | None:
     return "error: " + " ".join(str(error).splitlines())
 
 
-def run(
-    cls: type[S], job: Callable[[S], object] | Mapping[str, Callable[[S], object]], argv: Sequence[str] | None
-) -> None:
-    """Run a stage, or the command that its first word names. NANOCFG_DEBUG=1 shows a mistake's traceback too."""
+def run(cls: type[S], job: Callable[[S], object], argv: Sequence[str] | None = None) -> None:
+    """Run a stage with the settings of a command line. NANOCFG_DEBUG=1 shows a mistake's traceback too."""
     words = list(sys.argv[1:] if argv is None else argv)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):  # results are often sent to a file that we must read back
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        if isinstance(job, Mapping):
-            if "--help" in words or "-h" in words:
-                parse(cls, words)
-            if not words or words[0] not in job:
-                raise Mistake(f"the first word must be a command: {', '.join(job)}")
-            job = job[words.pop(0)]
         job(parse(cls, words))
         sys.stdout.flush()
-    except BrokenPipeError:  # as in `cfg.py sample | head`
+    except BrokenPipeError:  # as in `sample.py | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         raise SystemExit(130) from None

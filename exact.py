@@ -231,8 +231,7 @@ class Worker:
 
     def _start(self) -> None:
         # Not multiprocessing, which would run the caller's script again, and import torch.
-        name = f"{__package__}.exact" if __package__ else "exact"
-        command = [sys.executable, "-P", "-c", f"import {name}; {name}._serve()"]
+        command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve()"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
@@ -245,7 +244,7 @@ class Worker:
             self._process.wait()
 
 
-def _serve() -> None:
+def serve() -> None:
     """The other end of a Worker."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process; the parent must first save
     try:
@@ -542,7 +541,7 @@ _TRIAL = 12  # the widths that show whether a chart is full
 
 
 class _Dense:
-    """`cfg._Waiting` as a table, in which a sum over splits is the dot product of two rows.
+    """`cfg.Waiting` as a table, in which a sum over splits is the dot product of two rows.
 
     A join is a start and a node that a prefix there may make with a nonterminal.
     Sums are of plain probabilities over exp(rate * width). `_scaled` refuses any whose products could underflow.
@@ -650,12 +649,12 @@ class _Dense:
         return cfg.Items(start, start + width, self.node.take(found), logp)
 
 
-def _widen_if_full(chart: cfg.Chart, found: list[cfg.Items], leaves: cfg.Items, waiting: cfg._Waiting) -> None:
+def widen_if_full(chart: cfg.Chart, found: list[cfg.Items], leaves: cfg.Items, waiting: cfg.Waiting) -> None:
     """Take `Chart.by_width` as far as a table pays and is safe. The list does whatever is left."""
     longest = int(chart.lengths.max())
     if longest <= 2 * _TRIAL:
         return
-    chart._widen(found, leaves, waiting, _TRIAL)
+    chart.widen(found, leaves, waiting, _TRIAL)
 
     # The table must fit, and its rows must be a quarter full.
     rows = len(np.unique(waiting.target))
@@ -666,7 +665,7 @@ def _widen_if_full(chart: cfg.Chart, found: list[cfg.Items], leaves: cfg.Items, 
     if fits and is_full and len(shorter) and len(longer):
         rate = (np.median(longer) - np.median(shorter)) / half  # what one more token costs
         with contextlib.suppress(FloatingPointError):
-            chart._widen(found, leaves, _Dense(chart, waiting.room, rate), longest)
+            chart.widen(found, leaves, _Dense(chart, waiting.room, rate), longest)
 
 
 # ------------------------------------------------------------------------------------ command line
@@ -706,7 +705,7 @@ def _edits_results(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]
 
 def main(argv: Sequence[str] | None = None) -> None:
     jobs = {"next": command(_next_results), "parse": command(_parse_results), "edits": command(_edits_results)}
-    cfg._run(Settings, jobs | {"masked": _masked_command}, argv)
+    cfg.run(Settings, jobs | {"masked": _masked_command}, argv)
 
 
 if __name__ == "__main__":

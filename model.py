@@ -2,6 +2,7 @@
 
 The file needs torch alone. Its weights are named as in nanoGPT.
 To add a kind of attention, give it an entry in VARIANTS and a method `_NAME_scores` in Attention.
+To change what a token may see, edit `GPT._mask`.
 Shapes: B rows, T tokens, C = n_embd = heads * size. A query is at position j, and a key at i.
 """
 
@@ -89,21 +90,31 @@ Edit = Callable[[int, Tensor], Tensor | None]
 
 
 class Cache:
-    """What the layers remember of `length` earlier tokens. It is filled by one pass, then grows a token at a time."""
+    """What the layers remember of `length` earlier tokens. It is filled by one pass, then grows a token at a time.
+
+    Every pass asks for the same things in the same order, so each is known by its turn. A block may thus run twice.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
+        self.turn = 0
         self.store: dict[Any, Tensor] = {}
 
-    def append(self, key: Any, x: Tensor) -> Tensor:
+    def append(self, x: Tensor) -> Tensor:
         """Add x (B, heads, T, size) to a preallocated buffer, and return all that the buffer holds."""
         B, heads, T, size = x.shape
-        if key not in self.store:
-            self.store[key] = x.new_empty(B, heads, self.capacity, size)
+        self.turn += 1
+        if self.turn not in self.store:
+            self.store[self.turn] = x.new_empty(B, heads, self.capacity, size)
         end = self.length + T
-        self.store[key][:, :, self.length : end] = x
-        return self.store[key][:, :, :end]
+        self.store[self.turn][:, :, self.length : end] = x
+        return self.store[self.turn][:, :, :end]
+
+    def advance(self, tokens: int) -> None:
+        """End a pass."""
+        self.length += tokens
+        self.turn = 0
 
     def keep(self, rows: Tensor) -> None:
         self.store = {key: x.index_select(0, rows) for key, x in self.store.items()}
@@ -112,15 +123,25 @@ class Cache:
 # ------------------------------------------------------------------------------------------ layers
 
 
-def _after_earlier(layer: nn.Module, x: Tensor, n: int, cache: Cache | None) -> Tensor:
+class Pass(NamedTuple):
+    """What a layer needs to know of the forward pass, beside the states."""
+
+    layer: int
+    mask: Tensor | None  # to add to the scores: -inf where a query may not see a key
+    is_causal: bool  # each query sees itself and all before it, and so shortcuts can do without the mask
+    relative: Tensor | None  # for `rel`: an embedding of each distance
+    cache: Cache | None
+    hook: Hook | None
+
+
+def _after_earlier(x: Tensor, n: int, cache: Cache | None) -> Tensor:
     """x (B, T, ...) after the n positions that came before it, which are zeros at the start."""
-    if cache and cache.length:
-        earlier = cache.store[layer]
-    else:
-        earlier = x.new_zeros(x.size(0), n, *x.shape[2:])
-    padded = torch.cat([earlier, x], 1)
-    if cache:
-        cache.store[layer] = padded[:, -n:]
+    earlier = x.new_zeros(x.size(0), n, *x.shape[2:])
+    if not cache:
+        return torch.cat([earlier, x], 1)
+    cache.turn += 1
+    padded = torch.cat([cache.store.get(cache.turn, earlier), x], 1)
+    cache.store[cache.turn] = padded[:, -n:]
     return padded
 
 
@@ -133,7 +154,7 @@ class Canon(nn.Module):
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         T = x.size(1)
-        padded = _after_earlier(self, x, 3, cache)  # (B, 3 + T, C)
+        padded = _after_earlier(x, 3, cache)  # (B, 3 + T, C)
         for k in range(4):
             x = x.addcmul(padded[:, k : k + T], self.weight[k].to(x.dtype))
         return x
@@ -152,7 +173,7 @@ class _Grams(nn.Module):
 
     def forward(self, idx: Tensor, cache: Cache | None) -> Tensor:
         T, reach = idx.size(1), len(self.tables)
-        padded = _after_earlier(self, idx, reach, cache)  # (B, reach + T)
+        padded = _after_earlier(idx, reach, cache)  # (B, reach + T)
 
         row = idx  # the last tokens, as the digits of a number
         parts = []
@@ -193,10 +214,9 @@ class Attention(nn.Module):
     swap: Tensor
     window: Tensor
 
-    def __init__(self, config: GPTConfig, layer: int) -> None:
+    def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.layer = layer
         self.variant = VARIANTS[config.attention]
         C = config.n_embd
         width = 3 * C if self.variant.content else C  # queries, keys and values, or values alone
@@ -218,30 +238,28 @@ class Attention(nn.Module):
             windows = [min(2**h - 1, config.block_size) for h in range(1, config.n_head + 1)]
             self.register_buffer("window", torch.tensor(windows), persistent=False)
 
-    def forward(
-        self, x: Tensor, relative: Tensor | None, mask: Tensor | None, cache: Cache | None, hook: Hook | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, now: Pass) -> Tensor:
         B, T, C = x.shape
-        past = cache.length if cache else 0
+        past = now.cache.length if now.cache else 0
         dropout = self.config.dropout if self.training else 0.0
-        q, k, v = self._project(x, cache)  # each (B, heads, T, size)
+        q, k, v = self._project(x, now.cache)  # each (B, heads, T, size)
         fused_is_slow = q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad  # 3 times, in its backward pass
 
         # Average the values. A hook needs the weights; otherwise two shortcuts give the same without them.
-        if self.config.attention == "uni" and not hook:
-            y = self.running_mean(v, cache)
-        elif self.variant.fused and not hook and not fused_is_slow:
-            k, v = self._remember(k, v, cache)
-            is_causal = self.config.causal and mask is not None
-            y = F.scaled_dot_product_attention(q, k, v, None if is_causal else mask, dropout, is_causal)
+        if self.config.attention == "uni" and now.is_causal and not now.hook:
+            y = self.running_mean(v, now.cache)
+        elif self.variant.fused and not now.hook and not fused_is_slow:
+            k, v = self._remember(k, v, now.cache)
+            mask = None if now.is_causal else now.mask
+            y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=now.is_causal and not past)
         else:
-            k, v = self._remember(k, v, cache)
-            scores = self.scores(q, k, relative, past)  # (B, heads, T, past + T)
-            if mask is not None:
-                scores += mask
+            k, v = self._remember(k, v, now.cache)
+            scores = self.scores(q, k, now.relative, past)  # (B, heads, T, past + T)
+            if now.mask is not None:
+                scores += now.mask
             weights = scores.softmax(-1)
-            if hook:
-                weights = hook(self.layer, weights.expand(B, -1, -1, -1))
+            if now.hook:
+                weights = now.hook(now.layer, weights.expand(B, -1, -1, -1))
             y = _weighted_sum(F.dropout(weights, dropout).to(v.dtype), v)
 
         y = y.transpose(1, 2).reshape(B, T, C)  # the heads side by side
@@ -271,14 +289,14 @@ class Attention(nn.Module):
     def _remember(self, k: Tensor, v: Tensor, cache: Cache | None) -> tuple[Tensor, Tensor]:
         """The keys and values of this pass, after those of earlier ones: each (B, heads, past + T, size)."""
         if cache:
-            v = cache.append((self, "v"), v)
-            k = cache.append((self, "k"), k) if self.variant.content else v
+            v = cache.append(v)
+            k = cache.append(k) if self.variant.content else v
         return k, v
 
     def scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
         """The logit from query j to key i: (B, heads, T, past + T), without the B if content plays no part.
 
-        Each variant's method returns a new tensor. The causal mask comes afterwards.
+        Each variant's method returns a new tensor. The mask comes afterwards.
         """
         return getattr(self, f"_{self.config.attention}_scores")(q, k, relative, past)
 
@@ -315,9 +333,9 @@ class Attention(nn.Module):
         B, heads, T, size = v.shape
         past = cache.length if cache else 0
         sums = v.transpose(1, 2).reshape(B, 1, T, -1).float().cumsum(2)  # (B, 1, T, C)
-        if cache and past:
-            sums = sums + cache.store[self][:, :, past - 1 : past]
-        history = cache.append(self, sums) if cache else sums  # (B, 1, past + T, C)
+        history = cache.append(sums) if cache else sums  # (B, 1, past + T, C)
+        if past:
+            sums = history[:, :, past:].add_(history[:, :, past - 1 : past])
 
         # For each position and head, look up the sum of all that lies before its window.
         seen = torch.arange(past + 1, past + T + 1, device=v.device)[:, None]  # (T, 1) tokens so far
@@ -352,38 +370,36 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: GPTConfig, layer: int) -> None:
+    def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.ln_1 = nn.LayerNorm(config.n_embd, bias=config.bias)
-        self.attn = Attention(config, layer)
+        self.attn = Attention(config)
         self.ln_2 = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.mlp = MLP(config)
         self.canon_a = Canon(config.n_embd) if "A" in config.canon else None
         self.canon_c = Canon(config.n_embd) if "C" in config.canon else None
 
-    def forward(
-        self, x: Tensor, relative: Tensor | None, mask: Tensor | None, cache: Cache | None, hook: Hook | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, now: Pass) -> Tensor:
         h = self.ln_1(x)
         if self.canon_a:
-            h = self.canon_a(h, cache)
-        x = x + self.attn(h, relative, mask, cache, hook)
+            h = self.canon_a(h, now.cache)
+        x = x + self.attn(h, now)
 
         h = self.ln_2(x)
         if self.canon_c:
-            h = self.canon_c(h, cache)
-        return x + self.mlp(h, cache)
+            h = self.canon_c(h, now.cache)
+        return x + self.mlp(h, now.cache)
 
 
 # ------------------------------------------------------------------ what any language model can do
 
 
 class LanguageModel(nn.Module):
-    """Generation, and passes over rows of any length. A subclass gives `forward`, `states` and `_next_logits`."""
+    """Generation, and passes over rows of any length. A subclass gives `forward`, `states` and `next_logits`."""
 
     config: Any  # with vocab_size, block_size, n_layer, n_head, n_embd and causal
     states: Callable[..., Iterator[Tensor]]
-    _next_logits: Callable[[Tensor, Cache], Tensor]
+    next_logits: Callable[[Tensor, Cache], Tensor]
 
     @property
     def device(self) -> torch.device:
@@ -485,11 +501,12 @@ class LanguageModel(nn.Module):
             start = self.context_start(t - 1)
             if cache is None or start + cache.length != t - 1:
                 cache = Cache(min(self.config.block_size, max_length))
-            logits = self._next_logits(tokens[rows, start + cache.length : t], cache).float()  # (rows, vocab_size)
+            logits = self.next_logits(tokens[rows, start + cache.length : t], cache).float()  # (rows, vocab_size)
 
             # Draw it, for the rows that are past their prompt and have not stopped.
             logprobs = (logits / max(temperature, 1e-10)).log_softmax(-1)
-            drawn = torch.multinomial(logprobs.exp(), 1, generator=generator)[:, 0]
+            waits = torch.empty_like(logprobs).exponential_(generator=generator)  # the first of a race wins
+            drawn = (logprobs.exp() / waits.clamp(min=1e-30)).argmax(1)  # multinomial has no clamp, and a wait can be 0
             free = (given[rows] <= t) & (lengths[rows] > t)
             tokens[rows, t] = torch.where(free, drawn, tokens[rows, t])
             logp[rows] += torch.where(free, logprobs.gather(1, drawn[:, None])[:, 0], 0)
@@ -525,7 +542,7 @@ class GPT(LanguageModel):
             self.transformer["wpe"] = nn.Embedding(config.block_size, config.n_embd)
         if config.attention == "rel":  # row block_size + d embeds the distance d, for all layers
             self.transformer["wre"] = nn.Embedding(2 * config.block_size, config.n_embd)
-        self.transformer["h"] = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
+        self.transformer["h"] = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.transformer["ln_f"] = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
         if config.tied:
@@ -542,6 +559,14 @@ class GPT(LanguageModel):
                 nn.init.zeros_(module.bias)
         if config.grams > 1:  # last, so that they leave the other weights as they would be
             self.transformer["grams"] = _Grams(config)
+
+        # Shortcuts are allowed only if `_mask` is the usual one.
+        places = torch.arange(config.block_size, device="cpu")
+        self.is_causal = bool((self._mask(places[:, None], places) == (places[:, None] >= places)).all())
+
+    def _mask(self, j: Tensor, i: Tensor) -> Tensor:
+        """What a token may see: True where the query at j may attend to the key at i. Every route obeys this."""
+        return (i <= j) | (not self.config.causal)
 
     def forward(
         self,
@@ -587,28 +612,30 @@ class GPT(LanguageModel):
             relative = F.layer_norm(relative, (c.n_embd,))
 
         # Go up through the blocks.
-        mask = self._mask(x, lengths)
+        mask = self._as_scores(x, past, lengths)
         for layer, block in enumerate(self.transformer.h):
             x = _edited(x, layer, edit)
             yield x
-            x = block(x, relative, mask, cache, hook)
+            x = block(x, Pass(layer, mask, self.is_causal, relative, cache, hook))
         if cache:
-            cache.length += T
+            cache.advance(T)
         yield _edited(self.transformer.ln_f(x), c.n_layer, edit)
 
-    def _mask(self, x: Tensor, lengths: Tensor | None) -> Tensor | None:
-        """What to add to the scores: -inf for the keys to come or, in an encoder, for padding."""
-        T = x.size(1)
+    def _as_scores(self, x: Tensor, past: int, lengths: Tensor | None) -> Tensor | None:
+        """The mask as 0 and -inf, (T, past + T). An encoder's also hides the padding, and is (B, 1, T, T)."""
+        if self.is_causal and past:  # the one new token sees all
+            return None
+        places = torch.arange(past + x.size(1), device=x.device)
+        j, i = places[past:, None], places
+        seen = self._mask(j, i)
+        if not self.config.causal and lengths is not None:
+            ends = lengths[:, None, None, None]
+            seen = (seen & (i < ends)) | ((j >= ends) & (i == 0))  # padding must see something too
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype  # that of the scores
-        if self.config.causal and T > 1:
-            return torch.full((T, T), -math.inf, dtype=dtype, device=x.device).triu(1)
-        if not self.config.causal and lengths is not None:
-            real = torch.arange(T, device=x.device) < lengths.clamp(min=1)[:, None]
-            return real.to(dtype).log()[:, None, None]  # (B, 1, 1, T)
-        return None
+        return torch.where(seen, 0.0, -math.inf).to(dtype)
 
-    def _next_logits(self, idx: Tensor, cache: Cache) -> Tensor:
+    def next_logits(self, idx: Tensor, cache: Cache) -> Tensor:
         """(B, vocab_size) for the token after idx, which follows what the cache holds."""
         *_, x = self.states(idx, cache=cache)
         return self.lm_head(x[:, -1])

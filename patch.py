@@ -12,42 +12,32 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-if TYPE_CHECKING or not __package__:
-    import cfg, checkpoint, configurator, exact, figures, judge, measures, report
-else:
-    from . import cfg, checkpoint, configurator, exact, figures, judge, measures, report
+from nanocfg import cfg, checkpoint, configurator, console, exact, judge, measures
+from nanocfg.analysis import driver, figures, tables
+from nanocfg.analysis.tables import Row, Table, distinct, pick
 
 
 @dataclass(frozen=True)
-class Settings:
-    ckpt: tuple[str, ...] = ("out/demo",)  # runs to test
+class Settings(driver.Settings):
     num_samples: int = 100  # pairs for each level, with the same symbol and with another
     levels: tuple[int, ...] = ()  # of the subtrees; by default all between the root and the terminals
     max_start: int = 64  # a subtree has at most this many tokens before it, which keeps the passes short
     horizon: int = 20  # the most predictions that are scored after it
-    out_dir: str | None = None  # for the results; by default the run's folder
-    seed: int = 0  # for the pairs
-    device: str = "auto"  # cpu, cuda or mps
-    batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
-    model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
-    figures: report.Format = "png"  # png, pdf or svg
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         configurator.require(self, "num_samples levels", 2)
-        configurator.require(self, "horizon batch_mb", 1)
-        configurator.require(self, "max_start seed", 0)
+        configurator.require(self, "horizon", 1)
+        configurator.require(self, "max_start", 0)
 
 
 Array = np.ndarray
-Results = dict[Any, Any]
 PLACES: dict[str, Callable[[int, int], range]] = {  # the tokens to patch, for a subtree from `start` up to `end`
     "last token": lambda start, end: range(end - 1, end),
     "last two": lambda start, end: range(max(start, end - 2), end),
@@ -98,11 +88,12 @@ def minimal_pairs(
     seed: int | np.random.Generator = 0,
     max_start: float = math.inf,
     max_length: float = math.inf,
+    skip: Callable[[Array], bool] = lambda string: False,
 ) -> list[Pair]:
     """Up to n pairs. There may be none: a symbol may have one subtree of each length, or no rival of its length.
 
-    Each receiver comes from a string of its own. Its donor's subtree comes from another tree, and the grammar allows
-    that subtree's symbol in that place.
+    Each receiver comes from a string of its own, but for those to `skip`. Its donor's subtree comes from another tree,
+    and the grammar allows that subtree's symbol in that place.
     """
     _require_level(g, level)
     rng = np.random.default_rng(seed)
@@ -114,6 +105,7 @@ def minimal_pairs(
     for _ in range(10):
         # One subtree at random from each of some fresh strings.
         found = [node for node in _subtrees(g, level, 2 * n, rng) if node[2] <= max_start and node[3] <= max_length]
+        found = [node for node in found if not skip(node[1])]
         receivers = list({id(found[k][1]): found[k] for k in rng.permutation(len(found))}.values())
         expected = exact.next_symbols(g, [string[:start] for _, string, start, _ in receivers])
         for (a, string, start, end), allowed in zip(receivers, expected, strict=True):
@@ -164,7 +156,7 @@ def _moved(trial: Trial, before: Array, after: Array) -> tuple[float, float]:
 def _added_kl(trial: Trial, before: Array, after: Array) -> tuple[float, float]:
     """The KL that the patch adds where the two have the same rows, and how many such rows there are."""
     same = np.abs(trial.donor_rows - trial.receiver_rows).sum(1) / 2 < SAME_ROWS
-    rise = measures.divergence(trial.receiver_rows, after) - measures.divergence(trial.receiver_rows, before)
+    rise = exact.divergence(trial.receiver_rows, after) - exact.divergence(trial.receiver_rows, before)
     return rise[same].sum(), same.sum()
 
 
@@ -198,191 +190,97 @@ def _patches(run: checkpoint.Run, batch: Sequence[Trial]) -> Iterator[tuple[int,
 
 
 @torch.inference_mode()
-def measure(run: checkpoint.Run, some: Sequence[Trial]) -> Results:
-    """score -> "mean" or "error" -> place -> (layers,). The scores are "moved", a share of the way, and "added_kl"."""
-    scorers = {"moved": _moved, "added_kl": _added_kl}
-    tallies = np.zeros((2, len(some), len(scorers), len(PLACES), run.gpt.state_shape[0]))  # sums, and their divisors
+def scores(run: checkpoint.Run, some: Sequence[Trial], same_symbol: bool, **fields: Any) -> list[Row]:
+    """For each place and layer: the KL that a subtree of the same symbol adds, or how far one of another moves the rows."""
+    name, scorer = ("added_kl", _added_kl) if same_symbol else ("moved", _moved)
+    layers = range(run.gpt.state_shape[0])
+    tallies = np.zeros((2, len(some), len(PLACES), len(layers)))  # sums, and their divisors
     for numbers in judge.by_length([t.receiver for t in some], judge.pass_size(run.gpt, run.batch_mb)):
         batch = [some[k] for k in numbers]
         for layer, place, before, after in _patches(run, batch):
-            for (score, scorer), row in product(enumerate(scorers.values()), range(len(batch))):
-                pair = batch[row].pair
-                if PLACES[place](pair.start, len(pair.donor)):  # a pair with nothing to patch there has no say
-                    cell = (numbers[row], score, list(PLACES).index(place), layer)
-                    tallies[:, *cell] = scorer(batch[row], before[row], after[row])
-    tallies[:, :, 0] *= tallies[1, :, 0].sum(0) > 1e-9 * len(some)  # rows that never differ leave no way to go
-    found: Results = {}
-    for name, means, errors in zip(scorers, *measures.ratio(*tallies), strict=True):
-        found[name] = {"mean": dict(zip(PLACES, means, strict=True)), "error": dict(zip(PLACES, errors, strict=True))}
-    return found
+            for k, trial, old, new in zip(numbers, batch, before, after, strict=True):
+                if PLACES[place](trial.pair.start, len(trial.pair.donor)):  # a pair with nothing there has no say
+                    tallies[:, k, list(PLACES).index(place), layer] = scorer(trial, old, new)
+    tallies *= tallies[1].sum(0) > 1e-9 * len(some)  # rows that never differ leave no way to go
+    return tables.grid(name, *measures.ratio(*tallies), case=list(PLACES), layer=layers, n=len(some), **fields)
+
+
+def measure(s: Settings, run: checkpoint.Run) -> list[Row]:
+    g = run.g
+    room = min(run.gpt.config.block_size - 1, g.max_length)
+    models = run.with_twin()
+    leaves_out_seen = not judge.has_seen_all(run)
+    rows = []
+    for same, level in console.progress(product((False, True), s.levels or range(g.levels - 1, 1, -1)), "patching"):
+        rng = cfg.random_stream(s.seed, f"pairs with {'same' if same else 'another'} symbol", level)
+        pairs = minimal_pairs(
+            g, level, s.num_samples, same, rng, s.max_start, room, lambda x: leaves_out_seen and judge.is_seen(run, x)
+        )
+        some = trials(g, pairs, s.horizon, room)
+        for who, subject in models.items():
+            rows += scores(subject, some, same, who=who, level=level)
+    return rows
 
 
 @torch.inference_mode()
-def _require_editable(run: checkpoint.Run) -> None:
-    """With all of another row's states at one layer, a model must give that row's logits. Else it goes round the patch."""
+def check(s: Settings, run: checkpoint.Run) -> None:
+    judge.require_levels(run.g)
+    judge.check_layer_0(run)
+    for level in s.levels:
+        _require_level(run.g, level)
+
+    # With all of another row's states at one layer, a model must give that row's logits. Else it goes round the patch.
     gpt = run.gpt
     v = run.vocabulary
     receiver, donor = torch.tensor([[[v.bos, v.ids[-1]]], [[v.bos, v.ids[0]]]], device=gpt.device)
     wanted = gpt(donor)
-    for layer, state in enumerate(gpt.hidden(donor, range(gpt.state_shape[0]))):
+    for layer, state in enumerate(gpt.hidden(donor, range(gpt.state_shape[0])) if run.is_own else ()):
         miss = gpt.edited(receiver, partial(_swap, layer, state)) - wanted
         if miss.abs().max() > 0.01 * (gpt(receiver) - wanted).abs().max():
-            raise configurator.Mistake(
-                f"a change to state {layer} of {run.variant} does not decide its output: let forward take its last "
-                "state from self.states(idx), and let that go on from each tensor that it yields, as examples/lstm.py does"
-            )
+            cure = gpt.advise("let forward read self.states(idx), which goes on from each tensor that it yields")
+            raise configurator.Mistake(f"a change to state {layer} of {run.variant} does not decide its output: {cure}")
 
 
-def _levels(s: Settings, g: cfg.Grammar) -> Sequence[int]:
-    if g.levels < 3 or not g.mean_length:
-        raise configurator.Mistake(f"{g.name} has no level between the root and the terminals, so no subtree to swap")
-    for level in s.levels:
-        _require_level(g, level)
-    return s.levels or range(g.levels - 1, 1, -1)
+# ---------------------------------------------------------------------------------- what is shown
 
 
-def study(s: Settings, run: checkpoint.Run) -> Results:
-    """Under "another" and "same", for the donor's symbol: level -> the pairs, and `measure` for the model and its twin."""
-    g = run.g
-    room = min(run.gpt.config.block_size - 1, g.max_length)
-    cases = list(product(("another", "same"), _levels(s, g)))
-    models = run.with_twin()
-    r: Results = {"grammar": g.name, "variant": run.variant, "step": run.step, "another": {}, "same": {}}
-    for kind, level in tqdm(cases, str(run.folder), leave=False, disable=None):
-        rng = cfg.random_stream(s.seed, f"pairs with {kind} symbol", level)
-        pairs = minimal_pairs(g, level, s.num_samples, kind == "same", rng, s.max_start, room)
-        some = trials(g, pairs, s.horizon, room)
-        r[kind][level] = {"pairs": len(pairs)} | {who: measure(net, some) for who, net in models.items()}
-    return r
+def all_tables(rows: list[Row]) -> list[Table]:
+    return [
+        Table("another symbol: share of the swap's effect", pick(rows, measure="moved"), digits=2),
+        Table("same symbol: KL added", pick(rows, measure="added_kl"), "nats a token", 4),
+    ]
 
 
-# ------------------------------------------------------------------------------------------ tables
+def headline(rows: list[Row]) -> list[Table]:
+    last = pick(rows, measure="moved", who="model", case="last token")
+    peaks = [max(pick(last, level=level), key=lambda row: row.value) for level in distinct(last, "level")]
+    title = "share of a swap's effect at the last token, in the layer where it is largest"
+    return [Table(title, [row._replace(layer=None) for row in peaks], digits=2)]
 
-_SHOWN = {  # the score that answers each kind of pair
-    "another": ("moved", "z.2f", "A subtree with another symbol: the share of the way to the donor's rows"),
-    "same": ("added_kl", "z.4f", "A subtree with the same symbol: the KL added, in nats a token"),
-}
 
-
-def _summary(r: Results) -> str:
+def summary(result: driver.Result) -> str:
     """Where the symbol is, layer by layer: at the subtree's last token, or in the rest of it."""
-    layers = len(next(iter(r["another"].values()))["model"]["moved"]["mean"]["all of it"])
-    rows = [["level", "pairs", "tokens", "layer 0", *range(1, layers), "largest ±"]]
-    for (level, found), place in product(r["another"].items(), ("last token", "the rest")):
-        moved = found["model"]["moved"]
-        values = [*moved["mean"][place], np.fmax.reduce(moved["error"][place])]
-        rows.append([f"NT{level}", found["pairs"], place, *(report.plus_minus(x, math.nan, "z.2f") for x in values)])
-    return "The share of a swap's effect that the donor's states carry, from 0 to 1\n" + report.table(rows)
+    moved = pick(result.rows, measure="moved", who="model")
+    found = [Table(f"share of a swap's effect: {x}", pick(moved, case=x), digits=2) for x in ("last token", "the rest")]
+    return tables.text(found) or "There are no pairs with another symbol.\n"
 
 
-def _table(kind: str, r: Results) -> str:
-    """Every layer and place, with its standard error, and the twin's figure in brackets if there is a twin."""
-    score, form, title = _SHOWN[kind]
-    rows: list[list[Any]] = [["level", "pairs", "layer", *PLACES]]
-    for level, found in r[kind].items():
-        ours = found["model"][score]
-        if "untrained" in found:
-            rows[0][3:] = [f"{place} (untrained)" for place in PLACES]
-        for layer in range(len(ours["mean"]["all of it"])):
-            rows.append([f"NT{level}", found["pairs"], layer])
-            for place in PLACES:
-                cell = report.plus_minus(ours["mean"][place][layer], ours["error"][place][layer], form)
-                if "untrained" in found and cell != "-":
-                    cell += f" ({found['untrained'][score]['mean'][place][layer]:{form}})"
-                rows[-1].append(cell)
-    return f"{title}\n{report.table(rows)}"
+def draw(page: figures.Page, result: driver.Result) -> None:
+    """A row of panels for each kind of pair, and a column for each place but the check, "before it"."""
+    panels = []
+    for table, place in product(all_tables(pick(result.rows, who="model")), list(PLACES)[:-1]):
+        kind, unit = table.title.split(": ")
+        panels.append(Table(f"{kind}: {place}", pick(table.rows, case=place), unit, across="layer"))
+    figures.curves(
+        page.also("", "The donor's states at one layer and some tokens of a subtree"), panels, 4, sharey="row"
+    )
 
 
-def _tidy(r: Results) -> list[Results]:
-    """Both tables, with one measurement to a row. What is undefined has no row."""
-    rows = []
-    for kind, (score, _, _) in _SHOWN.items():
-        for (level, found), who, place in product(r[kind].items(), ("model", "untrained"), PLACES):
-            if who not in found:
-                continue
-            case = {"model": who, "symbol": kind, "measure": score, "level": level, "pairs": found["pairs"]}
-            if who == "untrained":
-                case["step"] = 0
-            means, errors = (found[who][score][part][place] for part in ("mean", "error"))
-            for layer in np.flatnonzero(~np.isnan(means)):
-                rows.append(case | {"tokens": place, "layer": layer, "value": means[layer], "error": errors[layer]})
-    return rows
-
-
-# ------------------------------------------------------------------------------------------ figure
-
-
-def _draw_patches(path: Path, title: str, r: Results) -> None:
-    """Curves by layer: a row for each kind of pair, and a column for each place but the check, "before it"."""
-    places = [place for place in PLACES if place != "before it"]
-    units = {"another": "another symbol:\nshare of the swap's effect", "same": "same symbol:\nKL added, nats a token"}
-    title += ": the donor's states at one layer and some tokens of a subtree"
-    with report.page(path, title, (2, len(places)), (1.75, 1.8), sharex=True, sharey="row") as axes:
-        for row, (kind, unit) in zip(axes, units.items(), strict=True):
-            score = _SHOWN[kind][0]
-            for (ax, place), (level, found) in product(zip(row, places, strict=True), sorted(r[kind].items())):
-                mean, error = (found["model"][score][part][place] for part in ("mean", "error"))
-                report.curve(ax, range(len(mean)), mean, error, **report.level_style(level))
-                if "untrained" in found:
-                    ax.plot(found["untrained"][score]["mean"][place], ":", color="0.5", linewidth=0.8, zorder=1)
-                ax.set_xticks(range(0, len(mean), 1 + len(mean) // 7))
-            row[0].set_ylabel(unit)
-        for top, bottom, place in zip(*axes, places, strict=True):
-            top.set_title(place)
-            bottom.set_xlabel("layer")
-        if "untrained" in found:
-            axes[0, 0].plot([], ":", color="0.5", label="untrained")
-        report.legend(axes[0, 0])
-
-
-# --------------------------------------------------------------------------------------- the stage
-
-
-def _compare(s: Settings, runs: Sequence[checkpoint.Run], results: Sequence[Results], folder: Path) -> None:
-    """One number a level for each group of seeds; and curves, if the runs differ in one number."""
-    peaks = []
-    for r in results:
-        by_level = {level: found["model"]["moved"]["mean"]["last token"] for level, found in r["another"].items()}
-        peaks.append({f"NT{level}": np.fmax.reduce(by_level[level]) for level in sorted(by_level)})
-
-    names = sorted({name for peak in peaks for name in peak}, key=cfg.natural)
-    groups = figures.groups(runs)
-    rows = [["model", *names]]
-    for group in groups:
-        spreads = [figures.spread([peaks[k].get(name, math.nan) for k in group.members]) for name in names]
-        rows.append([group.label, *(report.plus_minus(mean, spread, "z.2f") for mean, spread in spreads)])
-    title = "The share of a swap's effect at the last token, in the layer where it is largest"
-    print(f"{title}\n{report.table(rows)}" + (figures.SPREAD if len(groups) < len(runs) else ""))
-
-    figures.write_runs(folder / "patch_runs.csv", runs, [_tidy(r) for r in results])
-    figures.sweep(folder / f"patch_compare.{s.figures}", title, runs, {"share": peaks})
-    report.say(f"the comparison is in {folder / 'patch_runs.csv'}")
-
-
-def patch(s: Settings) -> None:
-    runs = checkpoint.load_all(s.ckpt, True, s.model, s.batch_mb)
-    for run in runs:
-        _levels(s, run.g)
-        judge.check_layer_0(run)
-        _require_editable(run)
-
-    folders, top = report.folders([run.folder for run in runs], s.out_dir)
-    results = []
-    for run, folder in zip(checkpoint.in_turn(runs, s.device), folders, strict=True):
-        r = study(s, run)
-        results.append(r)
-        title = f"{run.variant} on {run.g.name}, step {run.step}"
-        tables = [f"{title}. Layer 0 is the embeddings; ± is one standard error", *(_table(kind, r) for kind in _SHOWN)]
-        report.conclude(folder / "patch", s, r, _tidy(r), "\n".join(tables))
-        _draw_patches(folder / f"patch.{s.figures}", title, r)
-        if len(runs) == 1:
-            print(f"{title}\n{_summary(r)}")
-    if len(runs) > 1:
-        _compare(s, runs, results, top)
+STAGE = driver.Stage("patch", measure, all_tables, headline, summary, draw, check)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    configurator.run(Settings, patch, argv)
+    configurator.run(Settings, STAGE.run, argv)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ test)
     install tests/requirements.txt
     ruff check .
     ruff format --check .
-    mypy ./*.py examples/*.py
+    mypy ./*.py nanocfg examples/*.py
     OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist worksteal "${@:2}"
     ;;
 *)

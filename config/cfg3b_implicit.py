@@ -4,6 +4,7 @@ extends = "cfg3b_cpu.py"
 out_dir = "out/cfg3b_implicit"
 bags = "disjoint"
 bag_weights = "linear"
+exact_targets = True
 tied = False
 max_iters = 5000
 eval_interval = 2500

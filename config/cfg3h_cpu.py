@@ -1,16 +1,6 @@
-# The grams recipe on a hard grammar, for a CPU. It does not learn cfg3h: see docs/performance.md.
+# pretrained/cfg3h: the recipe of cfg3f_cpu.py, with a longer decay. It takes 2 hours on one core.
+extends = "cfg3f_cpu.py"
 grammar = "cfg3h"
 out_dir = "out/cfg3h_cpu"
-n_layer = 6
-n_head = 2
-canon = "AC"
-grams = 5
-root_loss = True
-
-batch_size = 8
-max_iters = 40_000
-muon_rate = 0.005
-weight_decay = 0.02
-decay_fraction = 0.3
-
-eval_interval = 2000
+max_iters = 24_000
+decay_fraction = 0.6

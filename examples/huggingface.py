@@ -7,18 +7,15 @@ from typing import Any
 
 import transformers
 
-try:
-    from nanocfg import gpt2
-except ImportError:  # in a checkout
-    import gpt2
+from nanocfg.training import huggingface
 
 
-class Causal(gpt2.Causal):
+class Causal(huggingface.Causal):
     def __init__(self, config: Any, kind: str, **options: Any) -> None:
         shape = {"vocab_size": config.vocab_size, "hidden_size": config.n_embd, "num_hidden_layers": config.n_layer}
         no_special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))  # a pad's embedding would stay 0
         theirs = transformers.AutoConfig.for_model(kind, **shape, **no_special, **options)
-        gpt2.configured(theirs, config.dropout).update(options)  # a dropout among the options wins
+        huggingface.configured(theirs, config.dropout).update(options)  # a dropout among the options wins
         super().__init__(transformers.AutoModelForCausalLM.from_config(theirs))
 
 

@@ -6,12 +6,15 @@ As in Cagnetta and Wyart (2024), the measure is the loss on a string's last toke
 takes it down to the loss of an ideal predictor with a longer window.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-import cfg, checkpoint, configurator, exact, families, judge, measures, report, train
+from nanocfg import cfg, checkpoint, configurator, exact, judge, measures, train
+from nanocfg.analysis import figures, tables
+from nanocfg.grammar import families
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,14 @@ class Settings:
     sizes: tuple[int, ...] = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)  # training strings
     out_dir: str = "out/rhm"  # for the runs and the figure
     seed: int = 0  # for the grammar and the runs
-    figures: report.Format = "png"  # the format of the figure
+    figures: Literal["png", "pdf", "svg"] = "png"  # the format of the figure
 
 
 def ideal_loss(g: cfg.Grammar, strings: list[np.ndarray], window: int) -> tuple[float, float]:
     """The entropy of the last token, given only the `window` tokens before it."""
     hidden = [np.concatenate([0 * x[: -1 - window], x[-1 - window : -1], [0]]) for x in strings]
     rows = np.array([found[-1] for found in exact.masked_rows(g, hidden)])
-    return measures.mean_error(-measures.divergence(rows, np.zeros(1)))
+    return measures.mean_error(-exact.divergence(rows, np.zeros(1)))
 
 
 def last_token_loss(run: checkpoint.Run, strings: list[np.ndarray]) -> tuple[float, float]:
@@ -75,20 +78,20 @@ def sweep(s: Settings) -> None:
         assert run.source
         losses[n] = last_token_loss(run, run.source.held_out(4000, cfg.random_stream(s.seed, "test")))
 
-    rows = [[f"ideal, from {window} tokens", report.plus_minus(*loss, ".3f")] for window, loss in ideal.items()]
-    rows += [[f"trained on {n} strings", report.plus_minus(*loss, ".3f")] for n, loss in losses.items()]
-    print(report.table([["predictor", "loss on the last token, nats"], *rows]))
-    report.write_json(folder / "curve.json", s, {"ideal": ideal, "held_out": losses})
+    rows = [[f"ideal, from {window} tokens", "{:.3f} ± {:.3f}".format(*loss)] for window, loss in ideal.items()]
+    rows += [[f"trained on {n} strings", "{:.3f} ± {:.3f}".format(*loss)] for n, loss in losses.items()]
+    print(tables.aligned([["predictor", "loss on the last token, nats"], *rows]))
+    tables.write_json(folder / "curve.json", {"settings": asdict(s), "ideal": ideal, "held_out": losses})
     title = f"Random Hierarchy Model: v = {s.symbols}, m = {s.rules}, s = {s.rule_length}, L = {s.levels}"
-    with report.page(folder / f"curve.{s.figures}", title, (1, 1), (4.4, 2.8)) as ((ax,),):
+    with figures.Page(folder / f"curve.{s.figures}", title).grid((1, 1), (4.4, 2.8)) as ((ax,),):
         mean, error = np.array(list(losses.values())).T
         ax.errorbar(list(losses), mean, error, marker="o", color="black", label="the model, held out")
         for level, (window, (loss, _)) in enumerate(ideal.items()):
             ax.axhline(loss, color=f"C{level}", linestyle="--", label=f"ideal, from {window} tokens")
-        report.log_scale(ax, "x")
+        figures.log_scale(ax, "x")
         ax.set(xlabel="training strings", ylabel="loss on the last token, nats", ylim=(0, None))
-        report.legend(ax)
+        figures.legend([ax])
 
 
 if __name__ == "__main__":
-    configurator.run(Settings, sweep, None)
+    configurator.run(Settings, sweep)

@@ -12,6 +12,12 @@ def no_trace_at_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture
+def no_pixels(monkeypatch):
+    """Laying a figure out takes most of a small stage's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A short real run on a small layered grammar."""

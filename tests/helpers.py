@@ -1,7 +1,9 @@
 """Slow and plain counterparts of the product, and small things to test it on."""
 
+import contextlib
 import math
 import os
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -11,14 +13,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import cfg
-import checkpoint
-import data
 import exact
-import families
 import model
 import train
+from nanocfg import checkpoint, data
+from nanocfg.analysis import tables
+from nanocfg.grammar import families
+from nanocfg.training import logbook
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -47,6 +51,37 @@ def refusal(main, *words):
         main([str(word) for word in words])
     assert str(stop.value.code).startswith("error: ") and "\n" not in stop.value.code
     return stop.value.code
+
+
+def values(rows, by, **wanted):
+    """field -> value, for the wanted ones among these rows, or among those of a stage's JSON file."""
+    rows = tables.read_rows(rows) if isinstance(rows, Path) else rows
+    picked = tables.pick(rows, **{"who": "model"} | wanted)
+    found = {getattr(row, by): row.value for row in picked}
+    assert len(found) == len(picked)
+    return found
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def copy_checkout(folder):
+    """All that a fork takes, but for the models."""
+    left_out = shutil.ignore_patterns(".*", "out", "tests", "docs", "pretrained", "__pycache__")
+    return shutil.copytree(ROOT, folder, ignore=left_out, dirs_exist_ok=True)
+
+
+@contextlib.contextmanager
+def after_step(when, action):
+    """Inside, `action` gets AdamW's weights just after that optimizer's step number `when`."""
+
+    def hook(optimizer, *_):
+        if isinstance(optimizer, torch.optim.AdamW) and next(iter(optimizer.state.values()))["step"] == when:
+            action([p for group in optimizer.param_groups for p in group["params"]])
+
+    with register_optimizer_step_post_hook(hook):
+        yield
 
 
 def random_layered(seed):
@@ -181,7 +216,7 @@ def exact_log_rows(g, strings):
 def fit(folder, *flags):
     """A tiny run. Most of its time would go on the log's figure, and on starting a process for exact targets."""
     with (
-        mock.patch.object(train, "_draw_log"),
+        mock.patch.object(logbook, "draw", lambda path, _: path.touch()),
         mock.patch.object(exact.Worker, "next_rows", lambda worker, strings: exact.next_rows(worker.g, strings)),
     ):
         train.main([*TINY, "--max_iters", "4", "--out_dir", str(folder), *map(str, flags)])

@@ -7,8 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-import checkpoint
-import launch
+from nanocfg import devices
 
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
 
@@ -100,8 +99,7 @@ def device(kind):
         return torch.device("cpu" if name == "cpu" else kind)
 
     with (
-        mock.patch.object(checkpoint, "pick_device", pick),
-        mock.patch.object(launch, "pick_device", pick),
+        mock.patch.object(devices, "pick", pick),
         mock.patch("torch.Generator", Generator),
         mock.patch("torch.cuda.get_device_properties", lambda _: mock.Mock(total_memory=2e9)),
         Device(kind) as mode,

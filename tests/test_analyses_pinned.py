@@ -10,9 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pytest
-
 import helpers
+import pytest
 
 PINS = helpers.DATA / "pinned/analyses.json"
 CASES = {  # the stage, the model, and the flags
@@ -30,22 +29,8 @@ CASES = {  # the stage, the model, and the flags
 
 def key_of(row):
     """What a row of a stage's CSV measures: its snapshot, who, measure, case, x, layer, head and level."""
-    get = lambda *names: next((row[name] for name in names if row.get(name)), "")  # noqa: E731
-    who, measure, level = get("who", "model", "of") or "model", get("measure") or "accuracy", get("level")
-    case = get("mask", "prefix") or (row["tokens"] if "pairs" in row else get("symbol"))
-    x = get("cut", "length", "temperature", "to_level", "r", "end_from_query", "end_from_key")
-    if measure == "kl":
-        measure, level = ("kl", "") if level == "all" else ("kl_by_level", level)
-    if measure.startswith("effect_"):
-        measure, case = "effect", measure.removeprefix("effect_")
-    if measure == "panel_b":
-        case = f"key {row['end_from_key']}"
-    if measure == "panel_c":
-        case = f"query NT{row['query_level']}"
-    if who == "valid_under_grammar":
-        who, measure = "model", "bits_of_valid"
-    step = row["step"] if who == "snapshot" else ""
-    return ",".join([step, who.replace("truth", "grammar"), measure, case, x, get("layer"), get("head"), level])
+    step = row["step"] if row["who"] == "snapshot" else ""
+    return ",".join([step, *(row[key] for key in ("who", "measure", "case", "x", "layer", "head", "level"))])
 
 
 def measured(case):
@@ -61,8 +46,7 @@ def measured(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_as_released(case, monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
+def test_as_released(case, monkeypatch, no_pixels):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # a GPU draws other samples
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
     found = measured(case)

@@ -1,21 +1,21 @@
 import copy
-import csv
 import itertools
 import json
 import math
-import shutil
+import re
 from collections import defaultdict
 
+import helpers
 import numpy as np
 import pytest
 import torch
 
 import attention
 import cfg
-import checkpoint
 import exact
-
-import helpers
+from nanocfg import checkpoint, judge
+from nanocfg.analysis import interventions, tables
+from nanocfg.analysis.tables import Row
 
 G = cfg.load("demo")
 
@@ -25,11 +25,17 @@ def examples(n):
     return strings, trees.labels(G).split(trees.lengths)
 
 
+def statistics(run, strings, labels, **settings):
+    """The arrays, and under "effects" a row for each claim."""
+    rows, found = attention.statistics(attention.Settings(**settings), run, judge.Examples(strings, labels), "model")
+    return found | {"effects": {row.case: row for row in tables.pick(rows, measure="effect")}}
+
+
 @pytest.mark.parametrize("r_level", ["key", "query"])
 @torch.no_grad()
 def test_every_statistic_against_the_papers_formula(r_level):
     run, (strings, labels) = helpers.run_of(G, helpers.random_gpt("rot", block_size=80, n_head=2)), examples(5)
-    found = attention.statistics(attention.Settings(r_level=r_level, r_max=4), run, strings, labels)
+    found = statistics(run, strings, labels, r_level=r_level, r_max=4)
     weights = [
         run.gpt.attention_weights(run.vocabulary.pad([x])[:, :-1])[:, 0, :, 1:, 1:].double().numpy() for x in strings
     ]
@@ -77,7 +83,7 @@ def planted(pattern, n):
         yield hook(0, weights)
 
     run.gpt.states = states
-    return attention.statistics(attention.Settings(), run, strings, labels)
+    return statistics(run, strings, labels)
 
 
 def test_attention_to_the_nearest_nt_end_shows_all_three_effects():
@@ -86,15 +92,15 @@ def test_attention_to_the_nearest_nt_end_shows_all_three_effects():
             sum(tree.boundaries[row, i] and tree.indices[row, j] - tree.indices[row, i] == 1 for row in (1, 2, 3)) / 3
         )
 
-    found, flat = planted(nearest, 40), {"effect": 0, "effect_error": 0}
-    assert [attention.verdict("rot", found[name], flat) for name in "abc"] == ["shown"] * 3
+    found, flat = planted(nearest, 40), Row("effect", 0, 0)
+    assert [attention.verdict("rot", found["effects"][name], flat) for name in "abc"] == ["shown"] * 3
 
 
 def test_favouring_nt_ends_as_keys_fails_the_stricter_b():
-    found, flat = planted(lambda tree, j, i: 0.02 * (tree.deepest[i] > 0), 40), {"effect": 0, "effect_error": 0}
+    found, flat = planted(lambda tree, j, i: 0.02 * (tree.deepest[i] > 0), 40), Row("effect", 0, 0)
     assert (
-        attention.verdict("rot", found["a"], flat) == "shown"
-        and abs(found["b_query"]["effect"]) < found["a"]["effect"] / 4
+        attention.verdict("rot", found["effects"]["a"], flat) == "shown"
+        and abs(found["effects"]["b_query"].value) < found["effects"]["a"].value / 4
     )
 
 
@@ -111,7 +117,7 @@ def test_the_control_blocks_as_many_at_the_same_distances(g, level, share):
     _, trees = cfg.sample_trees(g, 30, 1)
     labels = trees.labels(g).split(trees.lengths)
     eligible = sum(tree.deepest[i] == level for tree in labels for j in range(len(tree.deepest)) for i in range(j))
-    blocked, control = attention.blocked_pairs(labels, level, np.random.default_rng(0))
+    blocked, control = interventions.blocked_pairs(labels, level, np.random.default_rng(0))
     ours, theirs = (np.bincount(j - i, minlength=80) for _, j, i in (blocked.nonzero().T, control.nonzero().T))
     assert np.array_equal(ours, theirs) and share * eligible < ours.sum() <= eligible
     for tree, ends, others in zip(labels, blocked, control, strict=True):
@@ -124,9 +130,9 @@ def test_the_control_blocks_as_many_at_the_same_distances(g, level, share):
 def test_hooks_block_and_silence():
     gpt, x = helpers.random_gpt("rot", n_layer=1), torch.tensor([[4, 1, 2, 3], [4, 2, 2, 3]])
     first = torch.tensor([[0, 0, 0], [1, 0, 0], [1, 0, 0]], dtype=torch.bool).expand(2, 3, 3)
-    hidden = gpt(x, hook=lambda layer, w: attention.block(first, layer, w))
+    hidden = gpt(x, hook=lambda layer, w: interventions.block(first, "all", layer, w))
     torch.testing.assert_close(hidden[0, 2:], hidden[1, 2:])
-    silenced = gpt(x, hook=lambda layer, w: attention.knock_out(0, 1, layer, w))
+    silenced = gpt(x, hook=lambda layer, w: interventions.knock_out(0, 1, layer, w))
     gpt.transformer.h[0].attn.c_proj.weight.data[:, 8:16] = 0
     torch.testing.assert_close(silenced, gpt(x))
 
@@ -140,7 +146,9 @@ def naive_kl(gpt, string, hidden=None, layers=()):
         mask[1:, 1:][hidden[: len(string), : len(string)]] = -torch.inf
     gpt = copy.deepcopy(gpt)
     for layer in layers:
-        gpt.transformer.h[layer].attn.register_forward_pre_hook(lambda _, given: (*given[:2], mask, *given[3:]))
+        gpt.transformer.h[layer].attn.register_forward_pre_hook(
+            lambda _, given: (given[0], given[1]._replace(mask=mask))
+        )
     q = gpt(x, hook=lambda _, weights: weights)[0].softmax(-1)[:, :-1].double()  # the fused kernel would take no mask
     p = torch.tensor(exact.next_rows(G, [string])[0])
     return torch.xlogy(p, p / q).sum(1).numpy()
@@ -152,18 +160,15 @@ def test_interventions_against_masked_logits_and_zeroed_weights(variant, monkeyp
     strings, labels = examples(3)
     controls = {}
 
-    def recorded(some, level, rng, real=attention.blocked_pairs):
+    def recorded(some, level, rng, real=interventions.blocked_pairs):
         masks = real(some, level, rng)
         controls.update({(id(tree), level): pair for tree, *pair in zip(some, *masks, strict=True)})
         return masks
 
-    monkeypatch.setattr(attention, "blocked_pairs", recorded)
-    found = attention.intervene(attention.Settings(), helpers.run_of(G, gpt), strings, labels)
+    monkeypatch.setattr(interventions, "blocked_pairs", recorded)
+    found = interventions.measure(helpers.run_of(G, gpt), strings, labels, 0)
     intact = [naive_kl(gpt, x) for x in strings]
-    assert found["kl"] == pytest.approx(np.mean([kl.mean() for kl in intact]), abs=1e-6)
-
-    blocking = found["blocking"][3]
-    for layers, ours in (([0], blocking["by_layer"][1]), ([1], blocking["by_layer"][2]), ([0, 1], blocking)):
+    for layers, target in (([0], 1), ([1], 2), ([0, 1], "all")):
         rises = [
             [(naive_kl(gpt, x, mask, layers) - kl).mean() for mask in controls[id(tree), 3]]
             for x, tree, kl in zip(strings, labels, intact, strict=True)
@@ -171,52 +176,41 @@ def test_interventions_against_masked_logits_and_zeroed_weights(variant, monkeyp
         ends, control = np.transpose(rises)
         assert np.abs(ends - control).mean() > 1e-4
         for side, values in (("ends", ends), ("control", control), ("difference", ends - control)):
-            assert ours[side] == pytest.approx((values.mean(), values.std(ddof=1) / np.sqrt(3)), abs=2e-6)
-    assert blocking["eligible"] == sum(len(x.deepest) - 1 - i for x in labels for i in np.flatnonzero(x.deepest == 3))
+            (ours,) = tables.pick(found, measure=f"blocking_{side}", layer=target, level=3)
+            assert (ours.value, ours.error) == pytest.approx((values.mean(), values.std(ddof=1) / np.sqrt(3)), abs=2e-6)
+    eligible = sum(len(x.deepest) - 1 - i for x in labels for i in np.flatnonzero(x.deepest == 3))
+    pairs = sum(int(controls[id(tree), 3][0].sum()) for tree in labels)
+    assert helpers.values(found, "level", measure="blocked_share")[3] == pairs / eligible
 
     gpt.transformer.h[1].attn.c_proj.weight.data[:, 16:24] = 0  # all that head 3 of layer 2 writes
     rise = np.concatenate([naive_kl(gpt, x) - kl for x, kl in zip(strings, intact, strict=True)])
     passed = np.concatenate([[1, *tree.deepest] for tree in labels])
-    knocked = found["knock_out"]
     expected = [rise[passed == level].mean() for level in range(G.levels)]
-    assert knocked["mean"][knocked["heads"].index("2.3")] == pytest.approx(expected, abs=2e-6)
-
-
-def tidy(path):
-    with open(path, encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+    assert list(helpers.values(found, "level", layer=2, head=3).values()) == pytest.approx(expected, abs=2e-6)
 
 
 @pytest.mark.slow
-def test_the_stage_with_the_cores_files_alone(trained, tmp_path):
-    for name in "cfg model configurator exact data checkpoint judge measures launch report attention".split():
-        shutil.copy(helpers.ROOT / f"{name}.py", tmp_path)
-    flags = "--num_samples 100 --intervene_samples 30 --figures svg --out_dir out".split()
-    done = helpers.script("-E", "attention.py", "--ckpt", trained, *flags, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert len(list(tmp_path.glob("out/*.svg"))) == 6 and not list(tmp_path.glob("out/*.png"))
+def test_the_stage(trained, tmp_path, capsys):
+    attention.main(
+        f"--ckpt {trained} --num_samples 100 --intervene_samples 30 --figures svg --out_dir {tmp_path}".split()
+    )
+    assert len(list(tmp_path.glob("*.svg"))) == 6 and not list(tmp_path.glob("*.png"))
 
-    # The printed table leads with single layers, and it and the CSV say what the JSON says.
-    r = json.loads((tmp_path / "out/attention.json").read_text())
-    blocking = r["interventions"]["blocking"]["3"]
-    *_, first, second, everywhere = done.stdout.strip().splitlines()
-    for line, name, x in zip(
-        (first, second, everywhere), ("1", "2", "all"), (*blocking["by_layer"].values(), blocking), strict=True
-    ):
-        assert line.split()[0] == name and float(line.split()[-3]) == pytest.approx(x["difference"][0], abs=1e-4)
-    rows = tidy(tmp_path / "out/attention.csv")
-
-    def value(measure, model="model", **where):
-        wanted = {"step": 0 if model == "untrained" else 400, "measure": measure, "model": model, **where}
-        (row,) = [row for row in rows if all(row[key] == str(x) for key, x in wanted.items())]
-        return float(row["value"])
-
-    assert value("effect_c", "untrained") == r["untrained"]["c"]["effect"]
-    assert value("panel_b", level=3, end_from_key=-1, end_from_query=1) == r["model"]["b"]["mean"][1][0][2]
-    assert value("panel_c", query_level=2, level=3, r=2) == r["model"]["c"]["mean"][0][1][2]
-    assert value("head_at_ends", layer=2, head=1, level=3) == r["model"]["a"]["by_head"][1][0][1][2]
-    assert value("blocking_control", layer=2, level=3) == blocking["by_layer"]["2"]["control"][0]
-    assert value("silencing", layer=1, head=2, level="start") == r["interventions"]["knock_out"]["mean"][1][1]
+    # The screen and the rows say what the arrays say.
+    path = tmp_path / "attention.json"
+    r = json.loads(path.read_text())
+    assert helpers.values(path, "x", measure="panel_b", level=3, case="key -1")[1] == r["model"]["b"]["mean"][1][0][2]
+    assert (
+        helpers.values(path, "x", measure="panel_c", level=3, case="query NT2")[2] == r["model"]["c"]["mean"][0][1][2]
+    )
+    assert (
+        helpers.values(path, "level", measure="head_at_ends", layer=2, head=1)[3]
+        == r["model"]["a"]["by_head"][1][0][1][2]
+    )
+    out = capsys.readouterr().out
+    assert f"{100 * helpers.values(path, 'case', measure='effect')['c']:.3f} ± " in out
+    rise = helpers.values(path, "layer", measure="blocking_difference", level=3)["all"]
+    assert re.search(rf"all layers +{rise:z.4f} ± ", out)
 
 
 def saved(folder, g, seed=0, **shape):
@@ -225,18 +219,6 @@ def saved(folder, g, seed=0, **shape):
     run.gpt.transformer.wte.weight.data *= 1 + seed
     checkpoint.save(run, folder / "ckpt.pt")
     return str(folder)
-
-
-@pytest.mark.slow
-def test_several_runs(tmp_path, capsys, monkeypatch):
-    for name in ("nt_ends", "distances", "heads", "links"):
-        monkeypatch.setattr(attention, f"_draw_{name}", lambda *_: None)
-    runs = [saved(tmp_path / f"{width}_{seed}", G, seed, n_embd=width) for width in (32, 64) for seed in (0, 1)]
-    attention.main(["--ckpt", *runs, "--num_samples", "5", "--intervene_samples", "0"])
-    rows = [row for row in tidy(tmp_path / "32_0/attention_runs.csv") if row["measure"] == "effect_a"]
-    wide = [float(row["value"]) for row in rows if row["model"] == "model" and row["n_embd"] == "64"]
-    assert len(wide) == 2 and attention.pm(np.mean(wide), np.std(wide, ddof=1)) in capsys.readouterr().out
-    assert (tmp_path / "32_0/attention_compare.png").exists()
 
 
 def test_a_grammar_without_nt_ends_is_refused_before_any_write(tmp_path):
@@ -280,8 +262,8 @@ def with_weights(pattern, n, n_layer=1):
 
 
 def effects(pattern):
-    found = attention.statistics(attention.Settings(), *with_weights(pattern, 60))
-    return {name: found[name]["effect"] for name in attention.CLAIMS}
+    found = statistics(*with_weights(pattern, 60))
+    return {name: row.value for name, row in found["effects"].items()}
 
 
 def test_effect_a_has_its_true_size():
@@ -323,18 +305,20 @@ def test_blocking_is_found_in_the_layer_and_at_the_level_that_matter():
         return logits
 
     run.gpt.forward = forward
-    found = attention.intervene(attention.Settings(), run, strings, labels)
+    found = interventions.measure(run, strings, labels, 0)
     after_first_end = [1 - (np.argmax(tree.deepest == 2) + 2) / (len(tree.deepest) + 1) for tree in labels]
     true_rise = math.log(2) * np.mean(after_first_end)
-    assert found["kl"] == pytest.approx(0, abs=1e-6)
-    assert found["blocking"][2]["difference"][0] == pytest.approx(true_rise, rel=0.02)
+    assert helpers.values(found, "layer", measure="blocking_difference", level=2)["all"] == pytest.approx(
+        true_rise, rel=0.02
+    )
     for level, size in ((2, true_rise), (3, 0)):
-        by_layer = [x["ends"][0] for x in found["blocking"][level]["by_layer"].values()]
-        assert by_layer == pytest.approx([0, size, 0], rel=0.02, abs=1e-6)
-    assert found["blocking"][2]["control"][0] == pytest.approx(0, abs=1e-6)
+        by_layer = helpers.values(found, "layer", measure="blocking_ends", level=level)
+        assert list(by_layer.values()) == pytest.approx([0, size, 0, size], rel=0.02, abs=1e-6)
+    assert helpers.values(found, "layer", measure="blocking_control", level=2)["all"] == pytest.approx(0, abs=1e-6)
 
-    knocked = found["knock_out"]
-    after_low_boundary = dict(zip(knocked["heads"], knocked["mean"][:, knocked["after"].index("3")], strict=True))
+    after_low_boundary = {
+        f"{row.layer}.{row.head}": row.value for row in tables.pick(found, measure="silencing", level=3)
+    }
     low_ends = np.concatenate([(np.cumsum(tree.deepest == 2) > 0)[tree.deepest == 3] for tree in labels])
     assert after_low_boundary.pop("2.1") == pytest.approx(math.log(2) * low_ends.mean(), rel=1e-4)
     assert list(after_low_boundary.values()) == pytest.approx([0] * 5, abs=1e-6)

@@ -1,17 +1,13 @@
-import csv
-import json
-
+import helpers
 import numpy as np
 import pytest
 import torch
 
-import adapter
-import beliefs
 import cfg
 import probe
-import report
-
-import helpers
+from nanocfg import beliefs
+from nanocfg.analysis import tables
+from nanocfg.training import own_model
 
 
 def test_the_targets_of_a_known_grammar():
@@ -46,45 +42,40 @@ def test_a_planted_belief_is_read_at_its_true_size():
     values = beliefs.belief(g, fit)[3]
     spread = float(np.sqrt(values.var(0).sum() / 2))
     torch.manual_seed(0)
-    config = adapter.Config(5, 200, 1, 1, 6)
-    run = helpers.run_of(g, adapter.Adapter(Believer(config), config, "test.py:Net"))
+    config = own_model.Config(5, 200, 1, 1, 6)
+    run = helpers.run_of(g, own_model.Wrapper(Believer, config, "test.py:Net"))
     run.gpt.state_shape = (3, 6)
     run.untrained = lambda: run
-    r, points = beliefs.measure(run, beliefs.belief, [0, 1, 2], fit, test)
-    assert [r["model"][layer]["r2"][3] for layer in range(3)] == pytest.approx([0, 1, 0.5], abs=0.04)
-    assert points[3][0] == 1 and r["next_row"]["r2"][3] < 0.9
+    result = beliefs.measure(run, beliefs.belief, [0, 1, 2], fit, test)
+    assert helpers.values(result.rows, "layer", measure="r2", level=3) == pytest.approx({0: 0, 1: 1, 2: 0.5}, abs=0.04)
+    assert list(helpers.values(result.rows, "layer", measure="best_r2", level=3)) == [1]
+    assert helpers.values(result.rows, "level", who="next_row")[3] < 0.9
+
+
+def test_the_best_layer_is_chosen_without_the_test_strings():
+    run = helpers.run_of(cfg.load("demo"), helpers.random_gpt("rot", block_size=80, n_layer=6))
+    fit = cfg.sample(run.g, 5, 0)
+    chosen = []
+    for seed in range(1, 5):
+        rows = beliefs.measure(run, beliefs.belief, range(7), fit, cfg.sample(run.g, 2, seed)).rows
+        chosen.append({row.level: row.layer for row in tables.pick(rows, measure="best_r2", who="model")})
+    assert all(layers == chosen[0] for layers in chosen)
 
 
 @pytest.mark.slow
-def test_the_command_with_snapshots(trained, tmp_path, monkeypatch):
-    drawn = []
-    monkeypatch.setattr(report, "curve", lambda ax, x, y, error, **style: drawn.append((style["label"], x, y)))
+def test_the_command_with_snapshots(trained, tmp_path):
     flags = f"--target belief --num_samples 50 --snapshots true --save {tmp_path}/x.npz --figures pdf"
     probe.main(["--ckpt", str(trained), "--out_dir", str(tmp_path), *flags.split()])
-    r = json.loads((tmp_path / "probe_belief.json").read_text())
-    assert r["snapshots"]["400"] == r["model"] and r["snapshots"]["200"] != r["model"]
-
-    times = (r["untrained"], r["snapshots"]["200"], r["model"])
-    best = [100 * max(found["r2"]["3"] for found in by_layer.values()) for by_layer in times]
-    assert drawn[-1] == ("NT3", [0, r["tokens"]["200"], r["tokens"]["400"]], pytest.approx(best))
+    path = tmp_path / "probe_belief.json"
+    by_step = helpers.values(path, "step", who="snapshot", measure="best_r2", level=3)
+    ours, twin = (helpers.values(path, "level", who=who, measure="best_r2")[3] for who in ("model", "untrained"))
+    assert list(by_step) == [0, 200, 400] and (by_step[0], by_step[400]) == (twin, ours) and by_step[200] != ours
     assert (tmp_path / "probe_belief_snapshots.pdf").exists()
     with np.load(tmp_path / "x.npz") as saved:
         assert saved["posteriors"].sum(1) == pytest.approx(np.full(len(saved["hidden"]), 4))
 
 
-@pytest.mark.slow
-def test_runs_are_compared_at_their_best_layers(trained, tmp_path, capsys):
-    flags = f"--ckpt {trained}/snapshots/step200.pt {trained} --target ending --num_samples 30 --out_dir {tmp_path}"
-    probe.main(flags.split())
-    with open(tmp_path / "probe_ending_runs.csv", encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if (row["who"], row["step"], row["level"]) == ("model", "400", "2")]
-    best = max(float(row["value"]) for row in rows)
-    model_row = capsys.readouterr().out.strip().splitlines()[-2]  # above its twin's
-    assert len(rows) == 3 and model_row.split()[-1] == f"{100 * best:.1f}"
-    assert (tmp_path / "probe_ending_sweep.png").exists()
-
-
-def test_a_grammar_without_levels_is_refused(tmp_path):
+def test_a_grammar_without_levels_is_refused():
     run = helpers.run_of(cfg.load("parentheses"), helpers.random_gpt("rot"))
     with pytest.raises(ValueError, match="has no levels"):
-        probe._require_probeable(probe.Settings(target="belief"), run)
+        probe.check(probe.Settings(target="belief"), run)

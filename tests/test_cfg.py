@@ -6,18 +6,18 @@ import pickle
 import random
 import re
 import shutil
+import sys
 import warnings
 from collections import Counter
 
+import helpers
 import nltk
 import numpy as np
 import pytest
 
 import cfg
 import exact
-import families
-
-import helpers
+from nanocfg.grammar import families
 
 PUBLISHED = {  # rules, least, mean and greatest length, derivation entropy
     "cfg3b": (32, 138, 275.62, 432, 169.25),
@@ -99,8 +99,8 @@ def test_mistakes_name_file_line_and_cause(text, line, cause, tmp_path):
     assert re.search(f"{tmp_path}/g:{line}: .*{cause}", helpers.refusal(cfg.main, "show", "--grammar", tmp_path / "g"))
 
 
-def test_a_bare_arrow_above_alternatives_warns():
-    with pytest.warns(UserWarning, match="2: nothing after the arrow"):
+def test_a_bare_arrow_above_alternatives_is_refused():
+    with pytest.raises(cfg.GrammarError, match="2: nothing after the arrow"):
         assert cfg.parse("S ->\n | 'a'") == cfg.parse("S -> ε | 'a'")
 
 
@@ -133,7 +133,7 @@ def test_writing_and_reading_back():
             for k, t in enumerate([",", "''", "#", '"', "'\"", '"\'"', "|", "->", "[1]", "\\", "ε", "Σ", "猫"])
         }
     }
-    with_bags = cfg.Grammar(cfg.load("demo").rules, bags=families.bags("123", "overlap", 30, "rank", 0, cfg.read_lines))
+    with_bags = cfg.Grammar(cfg.load("demo").rules, bags=families.bags("123", "overlap", 30, "rank", 0))
     for g in [
         cfg.Grammar(odd),
         with_bags,
@@ -318,12 +318,12 @@ def test_our_own_notation_needs_no_other_file(monkeypatch):
     files = [*sorted((helpers.ROOT / "grammars").glob("*.cfg")), helpers.DATA / "files/eisner.gr"]
     grammars = [cfg.load(path.stem if path.suffix == ".cfg" else path) for path in files]
     grammars.append(cfg.parse("<a b> ::= '::=' <a b> | '[01]' | '#' <c> | 'e'\n<c> ::= ε\n"))
-    monkeypatch.setattr(cfg, "_is_beside", lambda name: False)
+    monkeypatch.setitem(sys.modules, "nanocfg.grammar", None)
     assert [cfg.load(path.stem) for path in files[:-1]] == grammars[: len(files) - 1]
     assert [cfg.parse(cfg.to_text(g)) for g in grammars] == grammars
     assert cfg.parse("S -> A B | B A A\nA -> 1 2 | 2 2 1  # two ways\nB -> 2 1 | 1 2 2").terminals == ["1", "2"]
     for text in ("S -> a S | epsilon", "S -> a S 1 | b 3", "S -> 'a' # 0.5", "S -> X Y\nX -> a", 's ::= "a" [12]'):
-        with pytest.raises(cfg.GrammarError, match="grammar:1: .*formats.py"):
+        with pytest.raises(cfg.GrammarError, match="grammar:1: .*nanocfg/"):
             cfg.parse(text)
 
 
@@ -342,18 +342,49 @@ def test_copies_work_beside_any_configurator(configurator, tmp_path):
     strings = run("cfg.py sample --grammar=json --num_samples 3 --labels false").stdout
     assert run("cfg.py check --grammar json --input -", input=strings).stdout.count('"valid": true') == 3
     assert run("exact.py parse --grammar json", input=strings).stdout.count('"valid": true') == 3
-    for flags, cause in ("--mean_length 9", "needs lengths.py"), ("--sed 1", "--sed"), ("--labels maybe", "maybe"):
+    for flags, cause in (
+        ("--mean_length 9", "copy nanoCFG's folder nanocfg/"),
+        ("--sed 1", "--sed"),
+        ("--labels maybe", "maybe"),
+    ):
         done = run(f"cfg.py sample {flags}")
         assert done.returncode and cause in done.stderr and done.stderr.count("\n") == 1, done.stderr
-
-    shutil.copy(helpers.ROOT / "conditional.py", tmp_path)
-    assert run("cfg.py sample --length 50").stderr.startswith("error: conditional.py needs lengths: copy lengths.py")
 
     code = "import cfg, exact; w = exact.Worker(cfg.load('parentheses')); print(len(w.next_rows(['( ) ' * 20])[0]))"
     assert helpers.script("-E", "-c", code, cwd=tmp_path).stdout == "41\n"
 
 
-def test_commands_take_config_files(tmp_path, capsys):
-    (tmp_path / "c.py").write_text("num_samples = 3")
-    cfg.main(["sample", str(tmp_path / "c.py"), "--mean-length=6e1"])
+def test_flags(capsys):
+    cfg.main(["sample", "--num_samples=3e0", "--mean_length", "6e1", "--labels", "no"])
     assert len(capsys.readouterr().out.splitlines()) == 3
+    assert "did you mean --seed" in helpers.refusal(cfg.main, "sample", "--sed", 1)
+    assert "1.5" in helpers.refusal(cfg.main, "sample", "--seed", 1.5)
+
+
+def test_prepare_loses_no_data_set(tmp_path):
+    def prepare(*flags):
+        cfg.main(["prepare", "--num_samples", "5", "--out_dir", str(tmp_path), *flags])
+
+    prepare()
+    first = helpers.contents(tmp_path)
+    prepare()
+    assert "no string of 3" in helpers.refusal(lambda _: prepare("--length", "3"))
+    assert helpers.contents(tmp_path) == first
+    prepare("--seed", "1")
+    assert {(tmp_path / "earlier/data1" / path.name).read_bytes() for path in first} == set(first.values())
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"stoi": {}}))
+    assert "not from cfg.py prepare" in helpers.refusal(lambda _: prepare())
+
+
+def test_blank_lines_are_never_dropped_unsaid(tmp_path):
+    g = cfg.parse("S -> a S | ε")
+    (tmp_path / "x").write_text("a\n\na a\n\n")
+
+    def lengths(choice):
+        return [len(x) for rows in cfg.read_strings(g, tmp_path / "x", blank_lines=choice) for _, _, x in rows]
+
+    assert lengths("empty") == [1, 0, 2, 0] and lengths("skip") == [1, 2]
+    with pytest.warns(UserWarning, match="2 blank lines are skipped"):
+        assert lengths("warn") == [1, 2]
+    with pytest.raises(cfg.GrammarError, match="x:2: the line is blank: give --blank_lines"):
+        lengths("refuse")

@@ -4,18 +4,16 @@ import json
 import math
 from collections import Counter
 
+import helpers
 import numpy as np
 import pytest
 import torch
+from helpers import bracket_depth, fit
 
 import cfg
-import conditional
 import configurator
-import data
 import train
-
-import helpers
-from helpers import bracket_depth, fit
+from nanocfg import conditional, data
 
 
 def assert_drawn_from(strings, chances):

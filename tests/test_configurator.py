@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import re
 
+import helpers
 import pytest
 from torch.distributed.run import get_args_parser
 
@@ -11,8 +12,6 @@ import configurator
 import probe
 import sample
 import train
-
-import helpers
 
 STAGES = ["cfg", "exact", "train", "sample", "probe", "attention", "implicit", "robust", "patch", "gpt2", "bench"]
 
@@ -41,12 +40,20 @@ def test_values_convert_by_annotation(flags, key, value):
 def test_lists():
     s = configurator.parse(sample.Settings, "--ckpt a,b c --cuts=0,50 7".split())
     assert s.ckpt == ("a,b", "c") and s.cuts == (0, 50, 7)
+    assert configurator.parse(probe.Settings, "--masks diagonal diagonal".split()).masks == ("diagonal",)
+
+
+def test_help_has_headings_and_choices():
+    text = configurator.describe(train.Settings)
+    assert re.search(r"\nThe model\n  --model .*\n  --attention rot .*\(abs \| rel \| rot \| pos \| uni\)", text)
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--n_layers 2", "did you mean 'n_layer'"),
+        ("--min_lr 0", "'min_lr': see --help"),
+        ("--beta2 1", "--beta2 must be between"),
         ("--max_iters 1.5", "whole number"),
         ("--batch_size 0", "at least 1"),
         ("--attention linear", "one of abs"),
@@ -78,9 +85,8 @@ def test_shipped_configs_set_something(path):
 @pytest.mark.parametrize("stage", STAGES)
 def test_every_setting_has_help_and_gets_past_torchrun(stage):
     cls, reserved = importlib.import_module(stage).Settings, get_args_parser()._option_string_actions
-    lines = configurator.describe(cls).split("defaults:\n")[1].splitlines()
-    for field, line in zip(dataclasses.fields(cls), lines, strict=True):
-        assert line.startswith(f"  --{field.name} ") and re.search(r"[a-zA-Z]", line[36:])
+    for field in dataclasses.fields(cls):
+        assert re.search(rf"^  --{field.name} .* [a-zA-Z]+", configurator.describe(cls), re.M)
         assert not any(option.startswith(f"--{field.name}") for option in reserved)
 
 

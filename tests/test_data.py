@@ -6,18 +6,15 @@ from collections import Counter
 from contextlib import closing
 from itertools import islice
 
+import helpers
 import numpy as np
 import pytest
 import torch
 
 import cfg
-import conditional
 import configurator
-import data
 import exact
-
-import helpers
-
+from nanocfg import conditional, data
 
 G = cfg.load("demo")
 

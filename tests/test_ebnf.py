@@ -5,14 +5,13 @@ import random
 import re
 from collections import Counter
 
+import helpers
 import lark
 import numpy as np
 import pytest
+from test_formats import FILES, accepts, complaint, quietly
 
 import cfg
-
-import helpers
-from test_formats import FILES, accepts, complaint, quietly
 
 WORDS = ["".join(word) for n in range(5) for word in itertools.product("a1e", repeat=n)]
 NAMES = ["e", "tail"]  # the first is spelt like a terminal

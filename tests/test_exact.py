@@ -5,14 +5,13 @@ import json
 import math
 from collections import defaultdict
 
+import helpers
 import nltk
 import numpy as np
 import pytest
 
 import cfg
 import exact
-
-import helpers
 
 REFERENCE = [
     json.loads(line)
@@ -208,7 +207,7 @@ def test_dense_tables_give_the_sparse_chart(name, mode, monkeypatch):
     dense = cfg.Chart(g, strings, mode)
     assert (len(filed) == len(strings[0]) - 1) == (name != "underflows" or mode != "sum") and filed
 
-    monkeypatch.setattr(exact, "_widen_if_full", lambda *_: None)
+    monkeypatch.setattr(exact, "widen_if_full", lambda *_: None)
     sparse = cfg.Chart(g, strings, mode)
     ours, theirs = (chart.merged(cfg.concat(chart.layers[0])) for chart in (dense, sparse))
     for column in range(3):

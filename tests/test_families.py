@@ -2,13 +2,12 @@
 
 import math
 
+import helpers
 import numpy as np
 import pytest
 
 import cfg
-import families
-
-import helpers
+from nanocfg.grammar import families
 
 
 @pytest.mark.parametrize(

@@ -1,86 +1,83 @@
-"""Comparing runs: a sweep of two widths by two seeds."""
+"""Tables, CSV and figures."""
 
 import csv
-import json
-import statistics
 
+import numpy as np
 import pytest
 
-import checkpoint
-import figures
-import report
-import sample
-
-import helpers
-
-pytestmark = pytest.mark.slow
+import cfg
+import exact
+from nanocfg.analysis import figures, one_string, tables
+from nanocfg.analysis.tables import Row, Table
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    top = tmp_path_factory.mktemp("sweep")
-    for width in (32, 16):
-        for seed in (0, 1):
-            helpers.fit(top / f"{width}_{seed}", "--n_embd", width, "--seed", seed, "--max_iters", 1)
-    return [top / name for name in ("32_0", "16_0", "32_1", "16_1")]
+def test_long_words_in_a_tree_do_not_overlap(tmp_path):
+    g = cfg.parse(
+        "Sentence -> NounPhrase VerbPhrase\nNounPhrase -> Determiner CommonNoun\nVerbPhrase -> TransitiveVerb NounPhrase\n"
+        "Determiner -> 'the'\nCommonNoun -> 'electroencephalographer'\nTransitiveVerb -> 'misunderstood'"
+    )
+    (tree,) = exact.parse(g, cfg.sample(g, 1))
+    with figures.Page(tmp_path / "tree.png", "title").grid((1, 1), (3, 1)) as ((ax,),):
+        one_string.tree(ax, ["Text", tree, tree, tree], g.decode(cfg.sample(g, 1)[0]).split() * 3, 6)
+    boxes = [text.get_window_extent() for text in ax.texts]
+    assert len(boxes) == 43 and not any(a.overlaps(b) for k, a in enumerate(boxes) for b in boxes[:k])
 
 
-def test_the_one_number_that_differs_is_the_axis(folders):
-    runs = [checkpoint.load(folder) for folder in folders]
-    assert [group.members for group in figures.groups(runs)] == [[0, 2], [1, 3]]
-    assert figures.labels(figures.groups(runs)) == ["rot n_embd=32", "rot n_embd=16"]
-    assert figures.swept(runs) == ("width", [32, 16])
-    runs[1].settings["learning_rate"] = 1.0
-    assert figures.swept(runs) is None
+def test_a_tidy_table_has_every_column_and_runs_no_formula(tmp_path):
+    tables.write_csv(tmp_path / "t.csv", [{"value": -1.5, "case": "=1+1"}, {"level": 2, "value": np.nan}])
+    first, second = csv.DictReader((tmp_path / "t.csv").read_text().splitlines())
+    assert list(first) == tables.COLUMNS
+    assert (first["case"], first["value"], second["level"], second["value"]) == ("'=1+1", "-1.5", "2", "")
 
 
-def test_a_number_that_comes_with_the_variant_is_no_sweep():
-    runs = [checkpoint.load(helpers.ROOT / "pretrained" / name) for name in ("cfg3b_rot", "cfg3b_uni")]
-    assert [group.settings for group in figures.groups(runs)] == [{"n_head": 3}, {"n_head": 8}]
-    assert figures.swept(runs) is None
+ROWS = tables.grid("m", [[0.5, 0.25], [0.1, 0.2]], [[0.01] * 2] * 2, who=["model", "untrained"], level=[2, 3], layer=4)
 
 
-def test_curves_and_tables_hold_the_mean_and_spread_of_seeds(folders, tmp_path, monkeypatch):
-    drawn = {}
-    curve = report.curve
-
-    def noted(ax, *values, **style):
-        drawn[style["label"]] = values
-        curve(ax, *values, **style)
-
-    monkeypatch.setattr(report, "curve", noted)
-    monkeypatch.setattr(sample, "_draw", lambda *_: None)
-    sample.main(["--ckpt", *map(str, folders), "--num_samples", "5", "--out_dir", str(tmp_path)])
-    kl = [json.loads(path.read_text())["kl"] for path in sorted(tmp_path.glob("*/sample.json"))]
-    widths, means, spreads = drawn["all tokens"]
-    assert widths == [16, 32]
-    assert means == pytest.approx([statistics.mean(kl[1::2]), statistics.mean(kl[::2])])
-    assert spreads == pytest.approx([statistics.stdev(kl[1::2]), statistics.stdev(kl[::2])])
-
-    with open(tmp_path / "sample_runs.csv") as file:
-        rows = [row for row in csv.DictReader(file) if (row["measure"], row["level"]) == ("kl", "all")]
-    found = {f"{row['n_embd']}_{row['seed']}": float(row["value"]) for row in rows}
-    assert found == {folder.name: value for folder, value in zip(folders, kl, strict=True)}
+def test_a_table_names_what_differs_and_runs_from_the_leaves_up():
+    assert Table("m", [*ROWS, Row("m", 1.0, who="paper", level=2, low=0.9, high=1)], "%", 0).cells() == [
+        ["m, %", "NT3", "NT2"],
+        ["layer 4", "25 ± 1", "50 ± 1"],
+        ["layer 4, untrained", "20 ± 1", "10 ± 1"],
+        ["paper", "-", "100 (90 to 100)"],
+    ]
 
 
-def test_only_seeds_share_a_row(tmp_path):
-    recipes = [["--model", "examples/lstm.py:LSTM"], [], ["--n_layer", 2, "--canon", "AC"]]
-    runs = [helpers.fit(tmp_path / f"run{k}", *recipes[k // 2], "--seed", k % 2) for k in range(5)]
-    found = {group.model(): group.members for group in figures.groups(runs)}
-    assert found == {"LSTM n_layer=1": [0, 1], "rot n_layer=1 canon=none": [2, 3], "rot n_layer=2 canon=AC": [4]}
-    assert len(figures.groups([runs[0], runs[0]])) == 2
+def test_a_figure_has_the_order_and_the_unit_of_its_table(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, _: drawn.append(figure.axes[0]))
+    figures.points(figures.Page(tmp_path / "a.png", ""), [Table("m", ROWS, "%")])
+    (ax,) = drawn
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["NT3", "NT2"]
+    points, _, (bars,) = ax.containers[0]
+    assert dict(zip(np.round(points.get_xdata()), points.get_ydata(), strict=True)) == {1: 50, 0: 25}
+    assert [list(bar[:, 1]) for bar in bars.get_segments()] == [[49, 51], [24, 26]]
 
 
-def test_two_grammars_of_one_name_do_not_share_a_row(tmp_path):
-    runs = []
-    for seed, text in enumerate(("S -> a b", "S -> b a")):
-        (tmp_path / "g").write_text(text)
-        runs.append(helpers.fit(tmp_path / str(seed), "--grammar", tmp_path / "g", "--seed", seed))
-    assert len({group.label for group in figures.groups(runs)}) == 2
+def test_text_stays_text_in_a_vector_figure(tmp_path):
+    for name in ("a.svg", "a.pdf"):
+        with figures.Page(tmp_path / name, "costs $5 or $6").grid((1, 1), (2, 2)):
+            pass
+    assert ">costs $5 or $6<" in (tmp_path / "a.svg").read_text()
+    pdf = (tmp_path / "a.pdf").read_bytes()
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf
 
 
-def test_a_run_with_no_record_of_either_is_a_seed_of_todays_default(tmp_path):
-    old, new = helpers.fit(tmp_path / "old"), helpers.fit(tmp_path / "new", "--seed", 1)
-    del old.settings["grams"], old.settings["root_loss"]
-    groups = figures.groups([old, new, helpers.fit(tmp_path / "grams", "--grams", 2)])
-    assert [(group.members, group.settings) for group in groups] == [([0, 1], {"grams": 1}), ([2], {"grams": 2})]
+@pytest.mark.parametrize("ends", [(0.21, 0.27), (0.11, 0.9), (0.003, 0.4), (1e-5, 1)])
+def test_a_logarithmic_axis_has_labels_however_short_it_is(ends, tmp_path):
+    with figures.Page(tmp_path / "a.svg", "").grid((1, 1), (2, 2)) as ((ax,),):
+        ax.plot(ends)
+        figures.log_scale(ax, "y")
+    low, high = ax.get_ylim()
+    assert sum(low <= tick <= high for tick in ax.get_yticks()) >= 2
+
+
+def test_a_signed_scale_is_centred_on_zero():
+    scale = figures.centred(np.array([-5.9, 3.3, np.nan]))
+    assert (scale["vmin"], scale["vmax"]) == (-5.9, 5.9)
+
+
+def test_missing_glyphs_get_one_warning(tmp_path):
+    with pytest.warns(UserWarning, match="shows boxes for 犬 猫") as caught:
+        with figures.Page(tmp_path / "x.png", "猫 and 犬").grid((1, 1), (2, 2)):
+            pass
+    assert len(caught) == 1

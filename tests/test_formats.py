@@ -7,20 +7,19 @@ import random
 import re
 import warnings
 
+import helpers
 import nltk
 import numpy as np
 import pytest
 
 import cfg
-import formats
-import treebank
-
-import helpers
+from nanocfg.grammar import formats, treebank
 
 FILES = helpers.DATA / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_text("utf-8"))
 CAUSES = {
     "bare_star.txt": "repetition",
+    "binarised.pcfg": r"\| parts alternatives",
     "cdec.txt": "cdec",
     "dict.json": "dict of rules",
     "earleyx.grammar": "EarleyX",
@@ -38,6 +37,9 @@ CAUSES = {
     "shorthand_literal.gbnf": "no escape",
     "start_line.txt": "%start",
     "template.lark": "templates",
+    "tree_empty_bracket.mrg": "empty",
+    "tree_one_stray_word.mrg": "too stands beside",
+    "weights_in_alternatives.txt": "a weight",
     "tree_empty_tag.mrg": "HYPH",
     "tree_lemma.psd": "lemma",
     "tree_numbered.mrg": "outside any tree",
@@ -61,9 +63,15 @@ def complaint(read, *arguments):
             return str(error)
 
 
+def refusal(read, *arguments):
+    with pytest.raises(cfg.GrammarError) as error:
+        quietly(read, *arguments)
+    return str(error.value)
+
+
 def induced(text, words=False):
     rules = treebank.count_rules({"trees": text.splitlines()}, words)
-    return cfg.parse(cfg.to_text(cfg.Grammar(treebank.prune(rules, 1, cfg.finishing))))
+    return cfg.parse(cfg.to_text(cfg.Grammar(treebank.prune(rules, 1))))
 
 
 def read(path, flags=None):
@@ -79,7 +87,8 @@ def test_each_kind_of_file(name, tmp_path):
     must = EXPECTED[name]
     if name in CAUSES:
         assert must["must"] != "read"
-        assert re.search(rf":[12]: .*{CAUSES[name]}", complaint(read, FILES / name, must.get("induce")))
+        found = (complaint if must["must"].startswith("warn") else refusal)(read, FILES / name, must.get("induce"))
+        assert re.search(rf":[123]: .*{CAUSES[name]}", found)
         return
     g = quietly(read, FILES / name, must.get("induce"))
     assert all(accepts(g, must["accepts"])) and not any(accepts(g, must["rejects"]))
@@ -108,7 +117,6 @@ def test_each_kind_of_file(name, tmp_path):
         ("3 S --> a S\nS --> b", "S -> 'a' S [3] | 'b' [1]"),
         ("sign ::= '+' | #x2D", "sign -> '+' | '-'"),
         ('a ::= "\\x41" | "b" root\nroot ::= a "!"', "%start root\na -> 'A' | 'b' root\nroot -> a '!'"),
-        ('root ::= "n" [12]', "root -> 'n' root.1\nroot.1 -> '1' | '2'"),
         ("0.3:S -> a\n0.7:S -> b", "S -> 'a' [0.3] | 'b' [0.7]"),
         ("0.2 S -> 'a' S\n.8 S -> 'b'", "S -> 'a' S [0.2] | 'b' [0.8]"),
         ("1e-1 S --> '' , \n0.3 S -->\n1 '' --> x", "S -> <''> ',' [1] | [3]\n<''> -> 'x'"),
@@ -160,7 +168,7 @@ def test_what_nltk_reads(text):
         ("S -> NP VP\nNP -> owls | elk", "1: VP has no rule"),
         ("expr -> term | 0 | 1", "term has no rule"),
         ("1 S Noun Verb\n1 Noun owls", "Verb has no rule"),
-        ("s ::= [abc] '\\n'", "read as it stands"),
+        ("s ::= [abc] '\\n'", "an escape"),
         ("S -> a | #", "# begins a comment"),
         ("E -> E + E | 'x'", "two readings"),
         ("E ::= E+E | 'x'", "two readings"),
@@ -189,20 +197,22 @@ def test_what_nltk_reads(text):
         ("9 8 7\n8 1 2", "is the first number a weight"),
         ("-1 S -> a", "negative"),
         ("to -> to | unto", "a loop"),
-        ("S -> owl ( runs | sleeps )", "read as terminals"),
-        ("<if> ::= if x [ else y ]", "read as terminals"),
+        ("S -> owl ( runs | sleeps )", "terminals or EBNF"),
+        ("<if> ::= if x [ else y ]", "terminals or EBNF"),
         ("stmt:\n | 'pass'\n | 'del'", "2: nothing before this |"),
-        ("1\tNP\tthe\tdog", "read as a label"),
+        ("1\tNP\tthe\tdog", "would be a label"),
         ("1. S -> NP\n2. NP -> dog\n3. NP -> cat", "only number the rules"),
-        ("1 1 S --> a", "the others are left out"),
+        ("S -> NP vp\nNP -> owls\nVP -> hoot", "never reaches VP"),
+        ("s -> np vq\nnp -> owls\nvp -> hoot", "never reaches vp"),
+        ("S -> a S 3 | b 1", "a weight"),
         ('list = "a" *( "," "a" )', "ABNF"),
         ('id = "a" 1*"b"', "ABNF"),
         ("S -> 'a' 'c'* [1.0] | 'b' [3.0]", "EBNF has none"),
     ],
 )
-def test_two_readings_are_never_settled_in_silence(text, cause, tmp_path):
+def test_two_readings_are_refused(text, cause, tmp_path):
     (tmp_path / "g").write_text(text, "utf-8")
-    assert cause in (complaint(cfg.load, tmp_path / "g") or "silence")
+    assert cause in refusal(cfg.load, tmp_path / "g")
 
 
 @pytest.mark.parametrize(
@@ -217,7 +227,7 @@ def test_two_readings_are_never_settled_in_silence(text, cause, tmp_path):
         ("S -> (1 S )1 S | (a S a) | ε", "(1 )1 (a a)"),
         ("T -> λ x . T | x", "λ x ."),
         ("S -> id = E ; | S S\nE -> id", "id = ;"),
-        ("Op -> / | \\\nS -> d | e", "/ \\"),
+        ("Op -> / | S | \\\nS -> d | e", "/ \\ d e"),
         ("S -> 'a' S [12] | [34]  # 0.5", "a"),
         ("S -> 'epsilon' '30%' ')*' A* x;\nA* -> ';'\nx; -> '//'", "epsilon 30% )* ; //"),
     ],

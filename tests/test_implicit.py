@@ -1,25 +1,20 @@
-import csv
-import json
 import math
 
+import helpers
 import numpy as np
 import pytest
 import torch
 
 import cfg
-import checkpoint
-import families
 import implicit
-
-import helpers
+from nanocfg import checkpoint
+from nanocfg.grammar import families
 
 # ---------------------------------------------------------------------------------------- the bags
 
 
 def test_dealt_bags():
-    disjoint, overlap = (
-        families.bags("123", kind, 300, "uniform", 0, cfg.read_lines) for kind in ("disjoint", "overlap")
-    )
+    disjoint, overlap = (families.bags("123", kind, 300, "uniform", 0) for kind in ("disjoint", "overlap"))
     assert [len(bag) for bag in disjoint.values()] == [100] * 3 and all(
         125 < len(bag) < 175 for bag in overlap.values()
     )
@@ -27,11 +22,21 @@ def test_dealt_bags():
 
 
 def test_the_authors_bags():
-    bags = families.bags("123", "drawn", 30_000, "linear", 0, cfg.read_lines)
+    bags = families.bags("123", "drawn", 30_000, "linear", 0)
     for bag in bags.values():
         assert len(bag) / 30_000 == pytest.approx(1 - np.exp(-0.5), abs=0.01)
         assert list(bag.values()) == list(range(1, len(bag) + 1))
     assert len(set().union(*bags.values())) / 30_000 == pytest.approx(1 - np.exp(-1.5), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["cat dog # pets", "'cat' 'dog'", '"barn owl"', "cat [2] dog [1]", "cat 0.7 dog 0.3", "cat:2 dog:1", "cat 2 dog 1"],
+)
+def test_notation_in_a_file_of_bags_is_not_taken_for_tokens(words, tmp_path):
+    (tmp_path / "bags").write_text(f"# by hand\n1: it's 7 ?\n2: {words}")
+    with pytest.raises(cfg.GrammarError, match="bags:3: .* may be no token.*%bag"):
+        families.bags("12", str(tmp_path / "bags"), 0, "uniform", 0)
 
 
 def test_tokens_are_drawn_by_their_weights():
@@ -59,25 +64,21 @@ def planted(folder, *flags):
 @pytest.mark.slow
 def test_planted_embeddings_give_their_bags_away(tmp_path, capsys):
     implicit.main(["--ckpt", str(planted(tmp_path)), "--figures", "svg"])
-    r = json.loads((tmp_path / "implicit.json").read_text())
-    assert r["model"]["within"] > 0.9 > r["model"]["between"] and r["model"]["clustering"] == pytest.approx(1)
-    assert abs(r["untrained"]["clustering"]) < 0.1 and abs(r["untrained"]["within"]) < 0.05
-
-    rows = list(csv.DictReader((tmp_path / "implicit.csv").read_text().splitlines()))
-    assert len(rows) == 10 and all(float(row["value"]) == r[row["who"]][row["measure"]] for row in rows)
-    assert capsys.readouterr().out.splitlines()[3].startswith("rot, untrained")
+    ours, twin = (helpers.values(tmp_path / "implicit.json", "measure", who=who) for who in ("model", "untrained"))
+    assert ours["within"] > 0.9 > ours["between"] and ours["clustering"] == pytest.approx(1)
+    assert abs(twin["clustering"]) < 0.1 and abs(twin["within"]) < 0.05
+    assert f"{ours['within']:.3f}" in capsys.readouterr().out
     assert ">correlation<" in (tmp_path / "implicit.svg").read_text("utf-8")
 
 
-@pytest.mark.slow
-def test_a_sweep_of_widths_and_seeds(tmp_path, capsys):
-    folders = [planted(tmp_path / f"{C}_{seed}", "--n_embd", C, "--seed", seed) for C in (16, 32) for seed in (0, 1)]
-    implicit.main(["--ckpt", *map(str, folders)])
-    within = [json.loads((folder / "implicit.json").read_text())["model"]["within"] for folder in folders]
-    row = capsys.readouterr().out.splitlines()[2]
-    assert row.startswith("rot n_embd=16") and f"{np.mean(within[:2]):.3f} ± {np.std(within[:2], ddof=1):.3f}" in row
-    assert len((folders[0] / "implicit_runs.csv").read_text().splitlines()) == 1 + 4 * 10
-    assert (folders[0] / "implicit_sweep.png").exists()
+def test_bags_that_the_targets_wrote_into_the_embeddings_are_no_result(tmp_path):
+    bags = ["--bags", "overlap", "--bag_tokens", 30]
+    assert not helpers.fit(tmp_path / "default", *bags).settings["exact_targets"]
+    helpers.fit(tmp_path / "tied", *bags, "--exact_targets", "true")
+    assert "exact targets wrote the bags" in helpers.refusal(implicit.main, "--ckpt", tmp_path / "tied")
+    helpers.fit(tmp_path / "untied", *bags, "--exact_targets", "true", "--tied", "false")
+    implicit.main(["--ckpt", str(tmp_path / "untied")])
+    assert (tmp_path / "untied/implicit.json").exists()
 
 
 def test_a_run_without_bags_is_refused_before_any_write(tmp_path):
@@ -90,11 +91,11 @@ def test_a_run_without_bags_is_refused_before_any_write(tmp_path):
 @pytest.mark.parametrize("rho", [0.15, 0.6])
 def test_a_planted_correlation_has_its_true_size(rho, tmp_path):
     demo = cfg.load("demo")
-    g = cfg.Grammar(demo.rules, demo.start, families.bags(demo.terminals, "disjoint", 90, "uniform", 0, cfg.read_lines))
+    g = cfg.Grammar(demo.rules, demo.start, families.bags(demo.terminals, "disjoint", 90, "uniform", 0))
     run = helpers.run_of(g, helpers.random_gpt("rot", vocab_size=92, n_embd=512, n_layer=1))
     shared = torch.linalg.qr(torch.randn(512, 4)).Q.T * math.sqrt(512)  # one direction a bag, at right angles
     in_bag = torch.tensor(g.emission.T > 0).float()
     run.gpt.lm_head.weight.data[:-1] = math.sqrt(rho) * in_bag @ shared + math.sqrt(1 - rho) * torch.randn(91, 512)
-    r = implicit.study(implicit.Settings(), run, tmp_path)
-    assert [r["model"]["within"], r["model"]["between"]] == pytest.approx([rho, 0], abs=0.015)
-    assert r["model"]["neighbour"] > 0.95 and r["model"]["clustering"] > 0.95
+    r = {row.measure: row.value for row in implicit.measure(implicit.Settings(), run).rows if row.who == "model"}
+    assert [r["within"], r["between"]] == pytest.approx([rho, 0], abs=0.015)
+    assert r["neighbour"] > 0.95 and r["clustering"] > 0.95

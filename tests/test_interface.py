@@ -1,44 +1,44 @@
-"""The files that a fork copies, and the installed package."""
+"""The ways to have the project: a checkout, a copy, single files, a wheel and a git URL."""
 
+import ast
+import graphlib
 import json
 import os
 import re
 import shutil
-
-import pytest
+import subprocess
 
 import helpers
+import pytest
 
 pytestmark = pytest.mark.slow
+TRAIN = [*helpers.TINY, "--max_iters", 2]
+ONE_CLASS = """
+from nanocfg.model import GPT
+import nanocfg.cfg
+from nanocfg import checkpoint, exact
+import cfg, model
+assert GPT is model.GPT is checkpoint.model.GPT and cfg is nanocfg.cfg is exact.cfg
+assert isinstance(cfg.parse('s ::= "a" s?'), cfg.Grammar)
+"""
 
 
-def test_the_stages_run_on_the_files_that_the_readme_lists(tmp_path):
-    readme = (helpers.ROOT / "README.md").read_text("utf-8")
+def succeeds(*words, **options):
+    done = helpers.script(*words, **options)
+    assert done.returncode == 0, done.stderr
+    return done
 
-    def copy(purpose):
-        (row,) = re.findall(rf"^\| {purpose} \|.*", readme, re.M)
-        for name in re.findall(r"`(\w+\.py)`", row):
-            shutil.copy(helpers.ROOT / name, tmp_path)
-        return len(list(tmp_path.glob("*.py")))
 
-    def stage(name, *flags):
-        return helpers.script("-E", f"{name}.py", *flags, cwd=tmp_path)
+@pytest.mark.parametrize("place", ["checkout", "copy"])
+def test_training_and_an_analysis(place, tmp_path):
+    root = helpers.ROOT if place == "checkout" else helpers.copy_checkout(tmp_path / "copy")
+    succeeds("-E", root / "train.py", "config/canon.py", *TRAIN, cwd=tmp_path)
+    succeeds("-E", root / "robust.py", "--ckpt", "out/canon", "--num_samples", 2, cwd=tmp_path)
+    assert json.loads((tmp_path / "out/canon/robust.json").read_text())["step"] == 2
 
-    shutil.copytree(helpers.ROOT / "grammars", tmp_path / "grammars")
-    assert copy("Train") <= 11
-    for steps in (2, 3):  # the second resumes the first
-        done = stage("train", *helpers.TINY, "--eval_samples", 4, "--max_iters", steps)
-        assert done.returncode == 0, done.stderr
 
-    assert copy("Train and analyse") <= 16
-    flags = {"sample": "", "probe": "--fit_samples 10 --layers last", "attention": "--intervene_samples 1"}
-    for name, more in flags.items():
-        done = stage(name, "--ckpt", "out/demo", "--num_samples", 4, *more.split())
-        assert done.returncode == 0, done.stderr
-        assert json.loads((tmp_path / f"out/demo/{name}.json").read_text())["step"] == 3
-
-    (line,) = stage("sample", "--ckpt", "out/demo", "--lengths", 40).stderr.splitlines()
-    assert "generalise.py" in line
+def test_a_class_is_one_class_however_it_is_imported():
+    assert not succeeds("-E", "-c", ONE_CLASS).stderr
 
 
 @pytest.mark.parametrize(
@@ -50,60 +50,55 @@ def test_the_stages_run_on_the_files_that_the_readme_lists(tmp_path):
 )
 def test_a_file_works_alone(name, code, tmp_path):
     shutil.copy(helpers.ROOT / f"{name}.py", tmp_path)
-    done = helpers.script("-E", "-c", f"import {name}; {code}", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    assert not succeeds("-E", "-c", f"import {name}; {code}", cwd=tmp_path).stderr
 
 
-def test_a_copy_of_cfg_needs_only_the_configurator_for_its_commands(tmp_path):
-    for name in ("cfg.py", "configurator.py"):
-        shutil.copy(helpers.ROOT / name, tmp_path)
-    (tmp_path / "g").write_text("S -> 'a' 'b'")
-    done = helpers.script("-E", tmp_path / "cfg.py", "sample", "--grammar", "g", "--num_samples", 1, cwd=tmp_path)
-    assert done.stdout == "a b\n", done.stderr
+@pytest.mark.parametrize("source", ["wheel", "git URL"])
+def test_the_installed_package_runs_beside_someone_elses_model_py(source, tmp_path):
+    copy, site, work = helpers.copy_checkout(tmp_path / "source"), tmp_path / "site", tmp_path / "work"
+    shutil.copytree(helpers.ROOT / "pretrained/plain_rel", copy / "pretrained/plain_rel")
+    pip = "--no-deps --no-build-isolation --no-index --quiet".split()
+    if source == "wheel":
+        succeeds("-m", "pip", "wheel", *pip, "-w", tmp_path, copy)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        git = "git init -q && git add -A && git -c user.name=test -c user.email=test@example.com commit -qm all"
+        subprocess.run(git, shell=True, cwd=copy, check=True)
+        package = f"git+{copy.as_uri()}"
+    succeeds("-m", "pip", "install", *pip, "--target", site, package)
+    assert (site / "bin/nanocfg").exists() and not list(site.rglob("snapshots"))
 
-
-def test_the_installed_package_runs_from_another_folder(tmp_path):
-    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
-    shutil.copytree(helpers.ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "tests", "*.egg-info"))
-    done = helpers.script(*"-m pip wheel --no-deps --no-build-isolation --no-index -w".split(), tmp_path, source)
-    assert done.returncode == 0, done.stderr
-    done = helpers.script(*"-m pip install --no-deps --no-index --target".split(), site, *tmp_path.glob("*.whl"))
-    assert done.returncode == 0, done.stderr
     work.mkdir()
     (work / "model.py").write_text("raise SystemExit('the wrong model.py')")
-    flags = ["config/cfg3b.py", *helpers.TINY, "--n_head", 2, "--max_iters", 1]
-    done = helpers.script("-m", "nanocfg", "train", *flags, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
-    assert done.returncode == 0, done.stderr
-    assert (
-        (work / "out/cfg3b/ckpt.pt").exists()
-        and (site / "bin/nanocfg").exists()
-        and not (site / "nanocfg/out").exists()
-    )
+    there = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
+    launcher = helpers.TORCHRUN if source == "wheel" else []
+    succeeds(*launcher, "-m", "nanocfg", "train", "config/canon.py", *TRAIN, **there)
+    succeeds("-m", "nanocfg", "view", "--ckpt", "pretrained/plain_rel", "--string", "3 1", "--fit_samples", 10, **there)
+    assert (work / "out/canon/ckpt.pt").exists() and (work / "out/pretrained/plain_rel/view.html").exists()
+    assert not list(site.rglob("view.json"))
 
-    flags = "--ckpt pretrained/cfg3b --num_samples 2".split()
-    done = helpers.script("-m", "nanocfg", "sample", *flags, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
-    assert done.returncode == 0, done.stderr
-    assert (work / "out/pretrained/cfg3b/sample.json").exists() and not list(site.rglob("sample.json"))
-
-    flags = "--ckpt out/cfg3b --num_samples 4 --fit_samples 10 --layers last --masks diagonal".split()
-    done = helpers.script("-m", "nanocfg", "probe", *flags, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
-    assert done.returncode == 0, done.stderr
-    assert (work / "out/cfg3b/probe.json").exists()
+    # A fork that leaves nanocfg/ behind would train the installed model.
+    if source == "wheel":
+        for name in ("train.py", "model.py"):
+            shutil.copy(helpers.ROOT / name, work)
+        assert "model.py would be ignored" in helpers.script("train.py", *TRAIN, **there).stderr
 
 
-@pytest.mark.parametrize(
-    ("page", "files"),
-    [
-        ("docs/analyses", "cfg exact data measures configurator"),
-        ("docs/library", "*"),
-        ("README", "cfg exact configurator"),
-    ],
-)
-def test_the_manuals_code_runs_on_copies_of_the_files(page, files, tmp_path):
-    for path in (path for name in files.split() for path in helpers.ROOT.glob(f"{name}.py")):
-        shutil.copy(path, tmp_path)
-    for folder in ("grammars", "pretrained/cfg3b"):
-        shutil.copytree(helpers.ROOT / folder, tmp_path / folder)
-    code, *_ = re.findall(r"```python\n(.*?)```", (helpers.ROOT / f"{page}.md").read_text("utf-8"), re.S)
-    done = helpers.script("-E", "-c", code, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+@pytest.mark.parametrize("page", ["docs/analyses", "docs/library"])
+def test_the_manuals_code(page, monkeypatch):
+    monkeypatch.chdir(helpers.ROOT)
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", (helpers.ROOT / f"{page}.md").read_text("utf-8"), re.S)[0], names)
+    assert "g" in names
+
+
+def test_the_package_has_no_cycle_and_imports_no_stage():
+    files = {path.stem: path for path in helpers.ROOT.glob("nanocfg/**/*.py") if not path.stem.startswith("__")}
+    stages = {path.stem for path in helpers.ROOT.glob("*.py")} - {"cfg", "exact", "model", "configurator"}
+    needs = {}
+    for name, path in files.items():
+        nodes = [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)]
+        ours = [node for node in nodes if node.module.startswith("nanocfg")]
+        needs[name] = {word for node in ours for word in (*node.module.split("."), *(x.name for x in node.names))}
+        assert not needs[name] & stages
+    graphlib.TopologicalSorter(needs).prepare()

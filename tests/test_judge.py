@@ -2,16 +2,12 @@
 
 import math
 
+import helpers
 import pytest
 import torch
 
 import cfg
-import checkpoint
-import data
-import judge
-import measures
-
-import helpers
+from nanocfg import checkpoint, data, judge, measures
 
 RARE = "S -> 'a' 'b' [0.6] | 'b' 'a' [0.3999] | 'a' 'a' 'b' [0.0001]"
 
@@ -34,7 +30,7 @@ def test_the_scores_of_a_model_that_guesses():
 
 def test_kl_by_level_is_the_same_in_the_log_and_in_sample():
     run = helpers.run_of(cfg.load("demo"), helpers.random_gpt("rot"))
-    strings, trees = cfg.sample_trees(run.g, 5, data.random_stream(0, "evaluate"))
+    strings, trees = cfg.sample_trees(run.g, 5, cfg.random_stream(0, "evaluate"))
     card = measures.Scorecard(run.g)
     card.add_rows(strings, judge.log_rows(run, strings), trees.labels(run.g).split(trees.lengths))
     expected = {f"kl_{level}": x["mean"] for level, x in card.results()["kl_by_level"].items() if level.isdigit()}

@@ -4,14 +4,13 @@ import json
 import math
 from collections import Counter
 
+import helpers
 import pytest
 
 import cfg
-import checkpoint
-import families
 from examples import learning_curve
-
-import helpers
+from nanocfg import checkpoint
+from nanocfg.grammar import families
 
 
 @pytest.mark.slow

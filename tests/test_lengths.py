@@ -2,13 +2,12 @@
 
 import math
 
+import helpers
 import numpy as np
 import pytest
 
 import cfg
-import lengths
-
-import helpers
+from nanocfg.grammar import lengths
 
 
 def test_textbook_arithmetic_is_sampled_with_a_mean_length(tmp_path, capsys):

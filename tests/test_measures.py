@@ -1,13 +1,11 @@
 """The scorecard, on the grammar itself and on models with planted faults."""
 
+import helpers
 import numpy as np
 import pytest
 
 import cfg
-import judge
-import measures
-
-import helpers
+from nanocfg import measures
 
 G = cfg.load("demo")
 
@@ -67,6 +65,6 @@ def test_kl_is_averaged_within_strings_first():
 
 
 def test_wilson_interval():
-    assert judge.interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4) and judge.interval(0, 10)[
+    assert measures.interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4) and measures.interval(0, 10)[
         1
     ] == pytest.approx(0.2775, abs=1e-4)

@@ -4,17 +4,16 @@ import json
 import re
 import shutil
 
+import helpers
 import pytest
 import torch
 
 import attention
 import cfg
-import checkpoint
 import probe
 import sample
 from examples import minimal
-
-import helpers
+from nanocfg import checkpoint, judge
 
 pytestmark = pytest.mark.slow
 
@@ -44,18 +43,17 @@ def test_accuracy_is_that_of_sample(run):
 def test_ancestors_are_those_of_probe(run):
     flags = "--layers last --masks diagonal --fit_samples 500 --num_samples 500"
     probe.main(["--ckpt", str(run.folder), *flags.split()])
-    r = json.loads((run.folder / "probe.json").read_text("utf-8"))
-    theirs = r["model"]["layers"][str(minimal.N_LAYER)]["diagonal"]
     strings, trees = cfg.sample_trees(run.g, 1000, 0)
     for key, at_ends in (("ancestor", False), ("ancestor_at_boundary", True)):
         ours = minimal.ancestors(run.g, run.gpt, strings, trees.labels(run.g), at_ends)
-        assert ours == pytest.approx({int(level): x for level, x in theirs[key].items()}, abs=0.03)
+        assert ours == pytest.approx(helpers.values(run.folder / "probe.json", "level", measure=key), abs=0.03)
 
 
 def test_attention_to_ends_is_panel_a_of_attention(run):
     strings, trees = cfg.sample_trees(run.g, 30, 0)
     labels = trees.labels(run.g)
-    panel = attention.statistics(attention.Settings(), run, strings, labels.split(trees.lengths))["a"]["mean"]
+    test = judge.Examples(strings, labels.split(trees.lengths))
+    panel = attention.statistics(attention.Settings(), run, test, "model")[1]["a"]["mean"]
     ours = minimal.attention_to_ends(run.g, run.gpt, strings, labels)
     assert list(ours.values()) == pytest.approx(panel[:, 2], abs=1e-6)
 

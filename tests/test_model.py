@@ -1,17 +1,13 @@
 """The model against naive loops."""
 
 import math
-import re
-import shutil
 
+import helpers
 import pytest
 import torch
 import torch.nn.functional as F
 
 import model
-
-import helpers
-
 
 variants = pytest.mark.parametrize("attention", helpers.VARIANTS)
 
@@ -168,27 +164,3 @@ def test_cached_generation_has_the_probabilities_of_a_whole_pass():
     for prompt, row, found in zip(prompts, rows, logp, strict=True):
         whole = gpt.logits(torch.tensor([row]))[0].log_softmax(-1)
         assert found == pytest.approx(sum(whole[t - 1, row[t]].item() for t in range(len(prompt), len(row))), abs=1e-3)
-
-
-@pytest.mark.slow
-def test_alibi_as_the_manual_adds_it(tmp_path):
-    for path in helpers.ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path)
-    shutil.copytree(helpers.ROOT / "grammars", tmp_path / "grammars")
-    entry, method = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/models.md").read_text("utf-8"), re.S)[-2:]
-    method = "".join("    " + line for line in method.splitlines(True))
-    source = (tmp_path / "model.py").read_text("utf-8").replace("VARIANTS = {\n", "VARIANTS = {\n" + entry)
-    (tmp_path / "model.py").write_text(source.replace("    def _pos_scores", method + "\n    def _pos_scores"), "utf-8")
-    code = f"""
-import attention, matplotlib.figure, probe, robust, sample, train
-matplotlib.figure.Figure.savefig = lambda *_, **__: None  # most of the time
-for variant in ("alibi", "rot"):
-    train.main([*{helpers.TINY}, "--max_iters", "3", "--attention", variant, "--out_dir", variant])
-sample.main("--ckpt alibi rot --num_samples 5".split())
-probe.main(["--ckpt", "alibi", *"--num_samples 20 --fit_samples 30 --layers last --masks diagonal".split()])
-attention.main("--ckpt alibi --num_samples 5".split())
-robust.main("--ckpt alibi --num_samples 3 --temperatures 1".split())
-"""
-    done = helpers.script("-E", "-c", code, cwd=tmp_path)
-    assert done.returncode == 0 and "demo     alibi" in done.stdout, done.stderr
-    assert len((entry + method).splitlines()) < 15

@@ -2,7 +2,7 @@
 
 import torch
 
-import muon
+from nanocfg import muon
 
 
 def test_muon_follows_torchs():

@@ -3,19 +3,16 @@
 import csv
 import json
 
+import helpers
 import numpy as np
 import pytest
 import torch
 
-import adapter
 import cfg
-import checkpoint
-import data
 import exact
-import judge
 import patch
-
-import helpers
+from nanocfg import checkpoint, data, judge
+from nanocfg.training import own_model
 
 # The first subtree's symbol shows only in its first token, and decides the token after it.
 CARRY = cfg.parse("S -> A X | B Y\nA -> a p q | a q q\nB -> b p q | b q q\nX -> x\nY -> y")
@@ -46,19 +43,21 @@ class Carrier(torch.nn.Module):
 
 def own_run(g, cls):
     v = data.Vocabulary.compact(g)
-    config = adapter.Config(v.size, 200, 1, 1, v.size)
-    return checkpoint.Run(g, v, adapter.Adapter(cls(config), config, "test.py:Net"), {}, 0, [])
+    config = own_model.Config(v.size, 200, 1, 1, v.size)
+    return checkpoint.Run(g, v, own_model.Wrapper(cls, config, "test.py:Net"), {}, 0, [])
+
+
+def by_layer(rows, measure, place, **wanted):
+    return list(helpers.values(rows, "layer", measure=measure, case=place, **wanted).values())
 
 
 def test_patching_finds_where_a_known_model_keeps_the_symbol():
-    r = patch.study(patch.Settings(num_samples=20), own_run(CARRY, Carrier))
-    moved = r["another"][2]["model"]["moved"]["mean"]
+    rows = patch.measure(patch.Settings(num_samples=20), own_run(CARRY, Carrier))
     expected = {"last token": [0, 1], "last two": [0, 1], "the rest": [1, 0], "all of it": [1, 1]}
-    assert np.isnan(moved["before it"]).all()  # nothing stands before these subtrees
-    for place, by_layer in expected.items():
-        assert moved[place] == pytest.approx(by_layer, abs=1e-6)
-        assert r["same"][2]["model"]["added_kl"]["mean"][place] == pytest.approx([0, 0], abs=1e-6)
-    assert np.isnan(r["same"][2]["model"]["moved"]["mean"]["all of it"]).all()
+    assert np.isnan(by_layer(rows, "moved", "before it")).all()  # nothing stands before these subtrees
+    for place, moved in expected.items():
+        assert by_layer(rows, "moved", place) == pytest.approx(moved, abs=1e-6)
+        assert by_layer(rows, "added_kl", place) == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_a_model_that_leans_on_the_wrong_token_shows_added_kl():
@@ -71,7 +70,8 @@ def test_a_model_that_leans_on_the_wrong_token_shows_added_kl():
 
     run = own_run(CARRY, Leaning)
     pairs = [p for p in patch.minimal_pairs(CARRY, 2, 40, True) if p.receiver[1] == CARRY.ids["p"]]
-    added = patch.measure(run, patch.trials(CARRY, pairs, 1))["added_kl"]["mean"]
+    rows = patch.scores(run, patch.trials(CARRY, pairs, 1), True)
+    added = {place: by_layer(rows, "added_kl", place) for place in patch.PLACES}
     assert added["last two"][1] == pytest.approx(np.log(run.vocabulary.size), abs=1e-5) and added["last token"][1] == 0
 
 
@@ -134,7 +134,7 @@ def test_a_model_that_adds_in_place_against_patching_by_hand():
     torch.manual_seed(0)
     run = own_run(CARRY, InPlace)
     net = run.gpt.net
-    patch._require_editable(run)
+    patch.check(patch.Settings(), run)
     some = patch.trials(CARRY, patch.minimal_pairs(CARRY, 2, 6, False), 3)
 
     def by_hand(trial, target, tokens):
@@ -146,7 +146,7 @@ def test_a_model_that_adds_in_place_against_patching_by_hand():
                 ours, theirs = ours + net.update(layer, ours), theirs + net.update(layer, theirs)
         return net.head(ours).softmax(-1)[3:, :-1].numpy()  # the subtree is tokens 1 to 3
 
-    found = patch.measure(run, some)["moved"]["mean"]
+    found = {place: by_layer(patch.scores(run, some, False), "moved", place) for place in patch.PLACES}
     ways = [trial.donor_rows - trial.receiver_rows for trial in some]
     for place, tokens in (("last token", [3]), ("the rest", [1]), ("all of it", [1, 2, 3])):
         for layer in range(3):
@@ -167,11 +167,10 @@ def test_a_model_with_no_twin_and_no_embeddings(tmp_path, capsys, monkeypatch):
             *_, x = super().states(idx)
             yield x
 
-    monkeypatch.setattr(checkpoint, "load_all", lambda *_: [own_run(CARRY, Loaded)])
+    monkeypatch.setattr(checkpoint, "load", lambda *_, **__: own_run(CARRY, Loaded))
     with pytest.warns(UserWarning, match="layer 0 of Loaded depends on earlier tokens"):
         patch.main(["--num_samples", "5", "--out_dir", str(tmp_path), "--figures", "svg"])
     assert capsys.readouterr().err.count("no untrained twin") == 1
-    assert set(json.loads((tmp_path / "patch.json").read_text())["another"]["2"]) == {"pairs", "model"}
     for kind in ("txt", "csv", "svg"):
         assert "untrained" not in (tmp_path / f"patch.{kind}").read_text(encoding="utf-8")
 
@@ -182,31 +181,29 @@ def test_several_runs_and_their_tidy_table(trained, tmp_path, capsys):
     assert "no level 4" in helpers.refusal(patch.main, *flags, "--levels", 3, 4) and not list(tmp_path.iterdir())
     patch.main(list(map(str, flags)))
     (last,) = tmp_path.glob("2_*/patch.json")
-    moved = json.loads(last.read_text())["another"]["3"]["model"]["moved"]["mean"]["last token"]
-    wanted = {"step": "400", "model": "model", "symbol": "another", "level": "3", "tokens": "last token"}
+    moved = by_layer(last, "moved", "last token", level=3)
+    wanted = {"step": "400", "who": "model", "measure": "moved", "level": "3", "case": "last token"}
     with open(tmp_path / "patch_runs.csv", encoding="utf-8") as file:
         assert [float(row["value"]) for row in csv.DictReader(file) if wanted.items() <= row.items()] == moved
-    assert capsys.readouterr().out.split()[-1] == f"{max(moved):.2f}" and (tmp_path / "patch_compare.png").exists()
+    assert (
+        f"{max(moved):.2f} ±" in capsys.readouterr().out.split("compared")[1]
+        and (tmp_path / "patch_compare.png").exists()
+    )
 
 
 @pytest.mark.slow
 def test_the_commands(trained, tmp_path, capsys):
     patch.main(["--ckpt", str(trained), "--num_samples", "30", "--out_dir", str(tmp_path)])
-    found = json.loads((tmp_path / "patch.json").read_text())["another"]["3"]
-    assert (
-        found["model"]["moved"]["mean"]["all of it"][0]
-        > 0.9
-        > 0.2
-        > found["untrained"]["moved"]["mean"]["all of it"][0]
-    )
-    assert found["model"]["moved"]["mean"]["before it"] == [0, 0, 0]
+    path = tmp_path / "patch.json"
+    ours, twin = (by_layer(path, "moved", "all of it", level=3, who=who)[0] for who in ("model", "untrained"))
+    assert ours > 0.9 > 0.2 > twin and by_layer(path, "moved", "before it", level=3) == [0, 0, 0]
     assert (tmp_path / "patch.png").exists() and "nan" not in capsys.readouterr().out
 
 
 def test_without_levels_and_with_other_models(tmp_path):
     helpers.fit(tmp_path, "--grammar", "parentheses", "--model", "examples/lstm.py:LSTM")
     patch.main(["--ckpt", str(tmp_path), "--num_samples", "5"])
-    assert any(found["pairs"] for found in json.loads((tmp_path / "patch.json").read_text())["same"].values())
+    assert ",added_kl," in (tmp_path / "patch.csv").read_text()
 
     class Bypassing(Carrier):
         def states(self, idx):
@@ -216,7 +213,7 @@ def test_without_levels_and_with_other_models(tmp_path):
             return list(self.states(idx))[-1]
 
     with pytest.raises(ValueError, match="state 0 .* does not decide"):
-        patch._require_editable(own_run(CARRY, Bypassing))
+        patch.check(patch.Settings(), own_run(CARRY, Bypassing))
 
 
 @pytest.mark.parametrize("bags", [False, True])

@@ -10,23 +10,18 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import helpers
 import numpy as np
 import pytest
 import torch
 
-import attention
 import cfg
-import checkpoint
-import data
 import exact
-import families
-import measures
-import probe
-import report
 import sample
 import train
-
-import helpers
+from nanocfg import checkpoint, data, measures
+from nanocfg.analysis import tables
+from nanocfg.grammar import families
 
 FOLDER = helpers.DATA / "pinned"
 
@@ -65,7 +60,7 @@ def grammar(path):
 
 def new_grammars():
     layered = [families.layered((1, 3, 10, 6), (2, 3), (2, 3), True, distinct, 3) for distinct in (False, True)]
-    bags = families.bags("123", "overlap", 12, "rank", 0, cfg.read_lines)
+    bags = families.bags("123", "overlap", 12, "rank", 0)
     return [*(cfg.to_text(cfg.Grammar(rules)) for rules in layered), bags]
 
 
@@ -81,22 +76,12 @@ def scorecard():
     )
 
 
-def interventions():
-    run = checkpoint.load(FOLDER / "rot.pt")
-    strings, trees = cfg.sample_trees(run.g, 3, 1)
-    labels = [cfg.Labels(*(x[..., :23] for x in tree)) for tree in trees.labels(run.g).split(trees.lengths)]
-    found = attention.intervene(attention.Settings(), run, [x[:23] for x in strings], labels)
-    return [found["knock_out"], *([x["ends"], x["control"], x["pairs"]] for x in found["blocking"].values())]
-
-
-def stage(module, flags):
-    """The JSON file of a stage, on a shipped model."""
+def scored_file():
+    """The keys of sample.json, with their values."""
     with tempfile.TemporaryDirectory() as folder:
-        module.main(
-            ["--ckpt", str(helpers.ROOT / "pretrained/cfg3b"), "--out_dir", folder, "--device", "cpu", *flags.split()]
-        )
-        r = json.loads((Path(folder) / f"{module.__name__}.json").read_text(encoding="utf-8"))
-    return shortened({key: x for key, x in r.items() if key != "settings"})
+        sample.main(f"--ckpt {helpers.ROOT}/pretrained/cfg3b --out_dir {folder} --device cpu --num_samples 4".split())
+        r = json.loads((Path(folder) / "sample.json").read_text(encoding="utf-8"))
+    return shortened({key: x for key, x in r.items() if key not in ("settings", "rows")})
 
 
 def shortened(tree):
@@ -117,26 +102,20 @@ CASES = {
     "general": partial(grammar, helpers.DATA / "arithmetic.pcfg"),
     "new grammars": new_grammars,
     "scorecard": scorecard,
-    "interventions": interventions,
-    "sample.json": partial(stage, sample, "--num_samples 4"),
-    "probe.json": partial(stage, probe, "--num_samples 10 --fit_samples 20 --layers 2 --masks tridiagonal"),
-    "attention.json": partial(stage, attention, "--num_samples 3 --intervene_samples 0"),
+    "sample.json": scored_file,
 }
 
 
-def assert_same(found, pinned, within=2e-5):
+def assert_same(found, pinned):
     if isinstance(pinned, dict):
         assert found.keys() >= pinned.keys()
         for key in pinned:
-            if key in ("precision", "precision_error", "recall", "recall_error"):  # of a handful of boundaries
-                continue
-            is_fitted = key in ("layers", "margin")  # a change in the last digit sends L-BFGS another way
-            assert_same(found[key], pinned[key], 0.06 if is_fitted else within)
+            assert_same(found[key], pinned[key])
     elif isinstance(pinned, list):
         for pair in zip(found, pinned, strict=True):
-            assert_same(*pair, within)
+            assert_same(*pair)
     elif isinstance(pinned, float):
-        assert found == pytest.approx(pinned, rel=1e-4, abs=within)
+        assert found == pytest.approx(pinned, rel=1e-4, abs=2e-5)
     else:
         assert found == pinned
 
@@ -145,11 +124,11 @@ def assert_same(found, pinned, within=2e-5):
 @pytest.mark.slow
 def test_as_released(case):
     pinned = json.loads((FOLDER / "results.json").read_text(encoding="utf-8"))
-    assert_same(report.plain(CASES[case]()), pinned[case])
+    assert_same(tables.plain(CASES[case]()), pinned[case])
 
 
 if __name__ == "__main__":
-    text = json.dumps(report.plain({case: job() for case, job in CASES.items()}))
+    text = json.dumps(tables.plain({case: job() for case, job in CASES.items()}))
     rounded = json.loads(text, parse_float=lambda x: float(f"{float(x):.7g}"))
     lines = [f"{json.dumps(case)}: {json.dumps(x)}" for case, x in rounded.items()]
     (FOLDER / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -1,58 +1,40 @@
-import csv
 import json
 import weakref
 import zlib
 
+import helpers
 import numpy as np
 import pytest
 import torch
 
 import attention
 import cfg
-import checkpoint
 import model
 import probe
-import report
 import robust
 import sample
 import train
-
-import helpers
+from nanocfg import checkpoint, judge
+from nanocfg.analysis import solved_probe, states, tables
 
 QUICK = "--num_samples 40 --fit_samples 60 --masks diagonal"
 
 
 def stage(ckpt, folder, *flags):
     probe.main(["--ckpt", str(ckpt), "--out_dir", str(folder), *" ".join(flags).split()])
-    return json.loads((folder / "probe.json").read_text())
-
-
-def rows_of(path, **wanted):
-    with open(path, encoding="utf-8") as file:
-        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
-
-
-@pytest.fixture
-def curves(monkeypatch):
-    """label -> (x, y, error) of the first curve that is drawn under it."""
-    drawn, curve = {}, report.curve
-
-    def noting(ax, x, y, error=None, **style):
-        drawn.setdefault(style.get("label"), (list(x), list(y), error))
-        curve(ax, x, y, error, **style)
-
-    monkeypatch.setattr(report, "curve", noting)
-    return drawn
+    return tables.read_rows(folder / "probe.json")
 
 
 def test_tally():
     labels = cfg.Labels(
         np.array([[9] * 4, [5, 5, 6, 6], [1] * 4]), None, np.array([[0, 0, 0, 1], [0, 1, 0, 1], [1] * 4], bool), None
     )
-    hits, chances = probe.tally(labels, np.array([[5, 6, 6, 6]]), np.array([[True, True, True, False]]))[..., 0]
+    ancestor = np.array([[5, 6, 6, 6]])
+    hits, chances = probe.tally(labels, ancestor, np.array([[True, True, True, False]]), ancestor * 0 + 7)[..., 0]
     assert dict(zip(probe.MEASURES, hits / chances, strict=True)) == {
         "ancestor": 3 / 4,
-        "ancestor_at_boundary": 1 / 2,
+        "ancestor_at_boundary": 0,
+        "fitted_everywhere": 1 / 2,
         "boundary": 1 / 4,
         "precision": 1 / 3,
         "recall": 1 / 2,
@@ -62,10 +44,10 @@ def test_tally():
 def test_the_baselines_of_a_known_grammar():
     """The first token says nothing of its ancestor, and the second says all."""
     g = cfg.parse("S -> A [3] | B [1]\nA -> x a\nB -> x b")
-    test = probe.draw(g, 200, np.random.default_rng(0))
+    test = judge.draw(g, 200, np.random.default_rng(0))
     share = np.mean([x[1] == g.ids["a"] for x in test.strings])
-    r = probe.baselines(probe.Settings(), g, test)
-    found = [r[who]["ancestor"][2] for who in ("majority", "prefix_ceiling", "ceiling")]
+    rows = probe.majority(g, test, 0) + probe.ceiling(g, test, prefix=True) + probe.ceiling(g, test, prefix=False)
+    found = [row.value for row in tables.pick(rows, measure="ancestor")]
     assert found == pytest.approx([share, (1 + share) / 2, 1])
 
 
@@ -75,8 +57,9 @@ def test_the_baselines_of_a_known_grammar():
         ("--layers 3", "from 0 to 2"),
         ("--target beleif", "one of tree, belief, ending"),
         ("--target belief --masks full", "no --masks"),
-        ("--solver lbfgs --heads 2", "--heads is a setting of --solver adamw"),
-        ("--max_iters 5 --fit_samples 20", "--fit_samples is a setting of --solver lbfgs"),
+        ("--batch_size 8", "add --solver adamw"),
+        ("--max_iters 3001", "add --solver adamw"),
+        ("--solver adamw --fit_samples 20", "--fit_samples is a setting of --solver lbfgs"),
     ],
 )
 def test_refusals_write_nothing(flags, cause, tmp_path):
@@ -91,62 +74,65 @@ def test_refusals_write_nothing(flags, cause, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_stage(trained, tmp_path, capsys, curves):
+def test_the_stage(trained, tmp_path, capsys):
     flags = "--masks full diagonal --snapshots true --num_samples 200 --fit_samples 300 --figures pdf"
     r = stage(trained, tmp_path, flags, f"--save {tmp_path}/s.npz")
-    ours, twin = (r[who]["layers"]["2"]["full"]["ancestor"]["2"] for who in ("model", "untrained"))
-    assert ours == pytest.approx(r["ceiling"]["ancestor"]["2"], abs=0.03)
-    assert r["margin"]["2"]["full"]["ancestor"]["2"] == pytest.approx(ours - twin)
+    top = {"measure": "ancestor", "level": 2, "layer": [2, None], "case": ["full", None]}
+    found = helpers.values(r, "who", who=["model", "untrained", "margin", "ceiling"], **top)
+    ours, twin = found["model"], found["untrained"]
+    assert ours == pytest.approx(found["ceiling"], abs=0.03) and found["margin"] == pytest.approx(ours - twin)
 
-    # The screen, the tables and the figures hold the JSON's figures.
+    # The screen and the tables hold those figures.
     out, err = capsys.readouterr()
     assert len(out.splitlines()) < 20 and f"{100 * ours:.1f} ± " in out and "needs about" in err
     assert f"{100 * twin:.1f} ± " in (tmp_path / "probe.txt").read_text(encoding="utf-8")
-    by_step = [r["snapshots"][step]["ancestor"]["2"] for step in ("200", "400")]
-    rows = rows_of(tmp_path / "probe.csv", who="snapshot", measure="ancestor", level="2")
-    assert [(row["step"], float(row["value"])) for row in rows] == [("200", by_step[0]), ("400", by_step[1])]
+    by_tokens = helpers.values(r, "tokens", who="snapshot", **top)
     tokens = checkpoint.load(trained).tokens
-    assert curves["NT2"][0] == pytest.approx([0, tokens / 2, tokens], abs=1)
-    assert curves["NT2"][1] == pytest.approx([100 * x for x in (twin, by_step[0], ours)])
+    assert list(by_tokens) == pytest.approx([0, tokens / 2, tokens], abs=1)
+    assert (by_tokens[0], by_tokens[tokens]) == (twin, ours)
     assert {path.stem for path in tmp_path.glob("*.pdf")} == {"probe", "probe_margin", "probe_snapshots"}
 
     saved, run = np.load(tmp_path / "s.npz"), checkpoint.load(trained)
     last = saved["tokens"][-saved["lengths"][-1] :]
-    states = probe.states(run, [last], [2])[0][0, 0]
-    np.testing.assert_allclose(saved["hidden"][-len(last) :, 0], states, atol=1e-5)
+    hidden = run.gpt.hidden(run.vocabulary.pad([last]), [2])[0, 0, 1:-1].detach()
+    np.testing.assert_allclose(saved["hidden"][-len(last) :, 0], hidden, atol=1e-5)
     assert (saved["ancestors"][:, -1] == saved["tokens"]).all()
 
 
 @pytest.mark.slow
 def test_the_learned_probe_reads_what_the_solved_one_does(trained):
     run = checkpoint.load(trained)
-    test = probe.draw(run.g, 200, np.random.default_rng(0))
+    test = judge.draw(run.g, 200, np.random.default_rng(0))
     settings = (
-        probe.Settings(fit_samples=500),
-        probe.Settings(max_iters=300, batch_size=16, learning_rate=0.03, whiten=True),
+        probe.Settings(fit_samples=500, masks=("diagonal",)),
+        probe.Settings(
+            solver="adamw", masks=("diagonal",), max_iters=300, batch_size=16, learning_rate=0.03, whiten=True
+        ),
     )
-    solved, learned = (probe.measure(s, run, [2], ["diagonal"], test)["layers"][2]["diagonal"] for s in settings)
+    solved, learned = (probe.probed(s, run, [2], test, "model") for s in settings)
     for key in ("ancestor", "ancestor_at_boundary", "boundary"):
-        assert learned[key] == pytest.approx(solved[key], abs=0.03)
+        assert helpers.values(learned, "level", measure=key) == pytest.approx(
+            helpers.values(solved, "level", measure=key), abs=0.03
+        )
 
 
 @pytest.mark.slow
 def test_one_layers_states_are_freed_before_the_next_pass(trained, monkeypatch):
     run = checkpoint.load(trained)
-    test = probe.draw(run.g, 20, np.random.default_rng(0))
-    arguments = probe.Settings(fit_samples=60), run, [1, 2], ["diagonal"], test
-    together = probe.solved(*arguments)
-    held, unpadded = [], probe._unpadded
+    test = judge.draw(run.g, 20, np.random.default_rng(0))
+    arguments = probe.Settings(fit_samples=60, masks=("diagonal",)), run, [1, 2], test, "model"
+    together = probe.probed(*arguments)
+    held, unpadded = [], states.end_to_end
 
     def watching(*arguments):
-        assert not any(states() is not None for states in held)
+        assert not any(kept() is not None for kept in held)
         found = unpadded(*arguments)
         held.extend(map(weakref.ref, found.values()))
         return found
 
-    monkeypatch.setattr(probe, "_STATES_KEPT", 1)
-    monkeypatch.setattr(probe, "_unpadded", watching)
-    assert report.plain(probe.solved(*arguments)) == report.plain(together) and len(held) == 2
+    monkeypatch.setattr(states, "KEPT", 1)
+    monkeypatch.setattr(states, "end_to_end", watching)
+    assert tables.plain(probe.probed(*arguments)) == tables.plain(together) and len(held) == 2
 
 
 def test_the_papers_size_needs_under_12_gb():
@@ -154,25 +140,7 @@ def test_the_papers_size_needs_under_12_gb():
         gpt = model.GPT(model.GPTConfig(block_size=512, n_layer=12, n_head=12, n_embd=768))
     run = helpers.run_of(cfg.load("cfg3f"), gpt)
     run.batch_mb = 4000  # the default on a card of 16 GB
-    assert probe._memory(probe.Settings(), run) / 1e9 == pytest.approx(11.3, abs=0.3)
-
-
-@pytest.mark.slow
-def test_a_sweep_of_widths_and_seeds(tmp_path, capsys, curves):
-    folders = [tmp_path / f"{width}_{seed}" for width in (16, 32) for seed in (0, 1)]
-    for folder in folders:
-        width, seed = folder.name.split("_")
-        helpers.fit(folder, "--n_embd", width, "--n_head", 2, "--seed", seed, "--max_iters", 1)
-    probe.main(["--ckpt", *map(str, folders), "--layers", "last", *QUICK.split()])
-    results = [json.loads((folder / "probe.json").read_text()) for folder in folders]
-    values = np.array([r["model"]["layers"]["1"]["diagonal"]["ancestor"]["3"] for r in results])
-    rows = rows_of(folders[0] / "probe_runs.csv", who="model", measure="ancestor", level="3")
-    assert [float(row["value"]) for row in rows] == list(values)
-    assert [f"{row['n_embd']}_{row['seed']}" for row in rows] == [folder.name for folder in folders]
-
-    by_seed = 100 * values.reshape(2, 2)
-    np.testing.assert_allclose(curves["NT3"], [[16, 32], by_seed.mean(1), by_seed.std(1, ddof=1)])
-    assert f"{by_seed[1].mean():.1f} ± {by_seed[1].std(ddof=1):.1f}" in capsys.readouterr().out.split("compared")[1]
+    assert solved_probe.memory(run, solved_probe.enough_strings(run), 2, ["full"]) / 1e9 == pytest.approx(11.3, abs=0.3)
 
 
 @pytest.mark.slow
@@ -180,7 +148,7 @@ def test_an_encoder_is_probed_and_refused_elsewhere(trained, tmp_path, capsys):
     train.main(["config/encoder.py", *helpers.TINY, "--max_iters", "1", "--out_dir", str(tmp_path)])
     probe.main(["--ckpt", str(tmp_path), str(trained), "--out_dir", str(tmp_path), "--layers", "last", *QUICK.split()])
     out = capsys.readouterr().out
-    assert "this encoder's KL is" in out and "encoder on demo" in out.split("Probes compared")[1]
+    assert "this encoder's KL is" in out and "encoder on demo" in out.split("Runs compared")[1]
     for other in (sample, attention, robust):
         assert "masked encoder" in helpers.refusal(other.main, "--ckpt", tmp_path)
 
@@ -229,7 +197,8 @@ def own(folder, old="", new=""):
 @pytest.mark.slow
 def test_states_that_change_in_place_are_read_and_saved_as_others(tmp_path):
     plain, in_place = own(tmp_path / "a"), own(tmp_path / "b", "x = x + ", "x += ")
-    assert in_place["model"] == plain["model"] and plain["model"]["layers"]["0"] != plain["model"]["layers"]["1"]
+    assert tables.plain(in_place) == tables.plain(plain)
+    assert len(set(helpers.values(plain, "layer", measure="ancestor", level=4).values())) == 2
     saved = np.load(tmp_path / "b/s.npz")
     embeddings = checkpoint.load(tmp_path / "b").gpt.net.embed.weight.detach()
     np.testing.assert_array_equal(saved["hidden"][:, 0], embeddings[saved["tokens"]])
@@ -242,8 +211,12 @@ def test_a_model_with_no_twin_and_no_embeddings(tmp_path, capsys):
     with pytest.warns(UserWarning, match="layer 0 of Net depends on earlier tokens"):
         r = own(tmp_path, old, f"\n        {loaded}{old}.cumsum(1)")
     out, err = capsys.readouterr()
-    assert "untrained" not in r and "margin" not in r and "untrained" not in out and err.count("no untrained twin") == 1
-    for name in ("probe.txt", "probe.csv", "probe.svg", "probe_layers.svg"):
+    assert (
+        not tables.pick(r, who=["untrained", "margin"])
+        and "untrained" not in out
+        and err.count("no untrained twin") == 1
+    )
+    for name in ("probe.txt", "probe.csv", "probe.svg"):
         assert "untrained" not in (tmp_path / name).read_text(encoding="utf-8")
 
 
@@ -264,7 +237,7 @@ HIDDEN = cfg.parse(
 
 def probed(signal, monkeypatch, tmp_path, *flags):
     """probe.py's results, for a model whose states are loud noise plus signal(labels, rng), in a random basis."""
-    width, trees, draw = 16, {}, probe.draw
+    width, trees, draw = 16, {}, judge.draw
     basis = np.linalg.qr(np.random.default_rng(0).normal(size=(width, width)))[0]
 
     def noting(*arguments):
@@ -272,7 +245,7 @@ def probed(signal, monkeypatch, tmp_path, *flags):
         trees.update(zip(map(np.ndarray.tobytes, examples.strings), examples.labels, strict=True))
         return examples
 
-    def states(run, strings, layers):
+    def planted(run, strings, layers):
         rows = []
         for string in strings:
             rng = np.random.default_rng(zlib.crc32(string.tobytes()))
@@ -282,9 +255,9 @@ def probed(signal, monkeypatch, tmp_path, *flags):
             rows.append(x @ basis)
         return torch.tensor(np.array([rows] * len(layers)), dtype=torch.float32), None
 
-    monkeypatch.setattr(probe, "_draw", lambda *_: None)
-    monkeypatch.setattr(probe, "draw", noting)
-    monkeypatch.setattr(probe, "states", states)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
+    monkeypatch.setattr(judge, "draw", noting)
+    monkeypatch.setattr(states, "padded", planted)
     run = helpers.run_of(HIDDEN, helpers.random_gpt("rot", n_layer=1, n_embd=width, n_head=2))
     run.step = 1
     checkpoint.save(run, tmp_path / "ckpt.pt")
@@ -297,7 +270,7 @@ def is_a(labels):
 
 
 def nt2(r, who, measure):
-    return [scores[measure]["2"] for scores in r[who]["layers"]["1"].values()]
+    return list(helpers.values(r, "case", who=who, measure=measure, level=2).values())
 
 
 @pytest.mark.slow
@@ -305,8 +278,8 @@ def test_labels_in_a_direction_1000_times_fainter_are_read(monkeypatch, tmp_path
     r = probed(lambda labels, rng: 1e-3 * is_a(labels), monkeypatch, tmp_path)
     assert min(nt2(r, "model", "ancestor") + nt2(r, "model", "ancestor_at_boundary")) >= 0.99
     assert nt2(r, "untrained", "ancestor") == pytest.approx([0.5] * 3, abs=0.05)
-    assert r["margin"]["1"]["diagonal"]["ancestor"]["2"] == pytest.approx(0.5, abs=0.05)
-    assert r["model"]["not_converged"] == []
+    assert nt2(r, "margin", "ancestor")[2] == pytest.approx(0.5, abs=0.05)
+    assert probe.shortfalls(tables.pick(r, who="model")) == []
 
 
 @pytest.mark.slow
@@ -317,14 +290,14 @@ def test_labels_at_1_token_in_100_are_read(monkeypatch, tmp_path):
 
     r = probed(at_ends, monkeypatch, tmp_path)
     assert min(nt2(r, "model", "ancestor_at_boundary")) >= 0.99
-    assert r["model"]["layers"]["1"]["diagonal"]["fitted_everywhere"]["2"] < 0.5
+    assert nt2(r, "model", "fitted_everywhere")[2] < 0.5
 
 
 @pytest.mark.slow
 def test_shuffled_labels_give_the_majority_class(monkeypatch, tmp_path):
     r = probed(lambda labels, rng: np.repeat(rng.choice([-1.0, 1.0], 2), 100), monkeypatch, tmp_path)
     for measure, tolerance in (("ancestor", 0.06), ("ancestor_at_boundary", 0.06), ("boundary", 0.005)):
-        assert nt2(r, "model", measure) == pytest.approx([r["majority"][measure]["2"]] * 3, abs=tolerance)
+        assert nt2(r, "model", measure) == pytest.approx(nt2(r, "majority", measure) * 3, abs=tolerance)
 
 
 @pytest.mark.slow
@@ -335,18 +308,10 @@ def test_a_noisy_label_is_read_at_its_true_rate(monkeypatch, tmp_path):
     assert [one, three] == pytest.approx([0.8413, 0.9584], abs=0.01) and full > 0.98
 
 
-@pytest.mark.slow
-def test_a_wider_mask_that_reads_less_is_reported(monkeypatch, tmp_path, capsys):
-    solved = probe.solved
-
-    def spoiled(*arguments):
-        found = solved(*arguments)
-        found[1]["tridiagonal"]["ancestor"][2] -= 0.2
-        return found
-
-    monkeypatch.setattr(probe, "solved", spoiled)
-    probed(lambda labels, rng: is_a(labels), monkeypatch, tmp_path, "--masks", "tridiagonal", "diagonal")
-    assert "has not converged: model, layer 1, ancestor at NT2: tridiagonal is 20.0" in capsys.readouterr().out
+def test_a_wider_mask_that_reads_less_is_reported():
+    masks = ["full", "tridiagonal", "diagonal"]
+    (note,) = probe.shortfalls(tables.grid("ancestor", [0.89, 0.7, 0.9], [0.01] * 3, case=masks, layer=1, level=2))
+    assert note.endswith("model, layer 1, ancestor at NT2: tridiagonal is 20.0 below diagonal")
 
 
 @pytest.mark.slow
@@ -359,4 +324,4 @@ def test_the_best_layer_is_the_one_that_holds_the_labels(trained):
         return torch.stack([x[k] if layer == 1 else torch.randn_like(x[k]) for k, layer in enumerate(layers)])
 
     run.gpt.hidden = noisy_but_for_layer_1
-    assert probe.best_layer(probe.Settings(), run) == 1
+    assert probe.chosen_layers(probe.Settings(), run) == ([1, 2], 1)

@@ -1,13 +1,12 @@
 import re
 
+import helpers
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-import readout
-
-import helpers
+from nanocfg import readout
 
 masks = pytest.mark.parametrize("mask", readout.REACH)
 

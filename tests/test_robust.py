@@ -1,24 +1,27 @@
 import csv
-import json
 import math
 from collections import Counter
 
+import helpers
 import numpy as np
 import pytest
 import torch
 
 import cfg
-import checkpoint
-import data
 import exact
-import families
-import judge
 import model
 import robust
-
-import helpers
+from nanocfg import checkpoint, data, judge
+from nanocfg.analysis import ideal
+from nanocfg.grammar import families
 
 KINDS = ["terminal", "random_nt", "fixed_nt"]
+
+
+def accuracies(s, run, who="model"):
+    """prefix -> temperature -> accuracy."""
+    rows = robust.measure(s, run).rows
+    return {kind: helpers.values(rows, "x", who=who, case=kind) for kind in ("none", "clean", "corrupted")}
 
 
 @pytest.mark.parametrize("repairs", [True, False])
@@ -33,7 +36,7 @@ def test_a_model_that_repairs_its_prefix_scores_100(repairs):
         ] * len(prompts)
 
     run.gpt.generate = generate
-    accuracy = robust.measure(robust.Settings(num_samples=1000, cut=19, temperatures=(1.0,)), run)["accuracy"]
+    accuracy = accuracies(robust.Settings(num_samples=1000, cut=19, temperatures=(1.0,)), run)
     assert accuracy["none"][1] == accuracy["clean"][1] == 1
     assert accuracy["corrupted"][1] == (1 if repairs else pytest.approx(1 - 0.15 / 2, abs=0.025))
 
@@ -43,8 +46,8 @@ def test_a_model_that_repairs_its_prefix_scores_100(repairs):
 
 def ideal_rows(g, string):
     """The row after each prefix, from the chart that grows."""
-    ideal, cache = robust._Ideal(g), model.Cache(0)
-    logits = [ideal._next_logits(torch.tensor([[token]]), cache) for token in [len(g.columns), *string]]
+    predictor, cache = ideal.Predictor(g), model.Cache(0)
+    logits = [predictor.next_logits(torch.tensor([[token]]), cache) for token in [len(g.columns), *string]]
     return torch.cat(logits).exp().numpy()[:, :-1]
 
 
@@ -72,12 +75,12 @@ def joint_rows(g, string):
 def test_ideal_rows_are_the_mixture_of_two_exact_ones(kind, seed, gamma, bags):
     g = helpers.random_layered(seed)
     if bags:
-        g = cfg.Grammar(g.rules, g.start, families.bags(g.terminals, "overlap", 6, "rank", 0, cfg.read_lines))
-    noisy = with_noisy_bags(g) if kind == "terminal" else data._with_swaps(g, kind)
+        g = cfg.Grammar(g.rules, g.start, families.bags(g.terminals, "overlap", 6, "rank", 0))
+    noisy = with_noisy_bags(g) if kind == "terminal" else data.with_swaps(g, kind)
     rng = np.random.default_rng(seed)
     for string in cfg.sample(g, 2, rng) + (data.perturbed(g, kind, 3, rng) if gamma else []):
         joint = (1 - gamma) * joint_rows(g, string) + gamma * joint_rows(noisy, string)
-        found = ideal_rows(robust._training_grammar(g, kind, gamma), string)
+        found = ideal_rows(ideal.training_grammar(g, kind, gamma), string)
         assert found == pytest.approx(joint / joint.sum(1, keepdims=True), abs=1e-12)
 
 
@@ -85,7 +88,7 @@ def test_ideal_rows_are_the_mixture_of_two_exact_ones(kind, seed, gamma, bags):
 def test_ideal_rows_on_cfg3b():
     g = cfg.load("cfg3b")
     (string,) = data.perturbed(g, "terminal", 1, np.random.default_rng(0))
-    found = ideal_rows(robust._training_grammar(g, "terminal", 1.0), string)
+    found = ideal_rows(ideal.training_grammar(g, "terminal", 1.0), string)
     assert found == pytest.approx(exact.next_rows(with_noisy_bags(g), [string])[0], abs=1e-12)
 
 
@@ -94,7 +97,7 @@ def test_the_training_grammar_is_that_of_the_batches(kind):
     g = cfg.parse("S -> A B | B B\nA -> a a\nB -> b | a b")
     stream = data.Stream(g, data.Vocabulary.compact(g), 1, 8, perturb=kind, gamma=0.5)
     counts = Counter(tuple(string.tolist()) for string in stream.draw(20_000, np.random.default_rng(0)))
-    source = robust._training_grammar(g, kind, 0.5)
+    source = ideal.training_grammar(g, kind, 0.5)
     for string, count in counts.items():
         p = joint_rows(source, np.array(string))[-1, 0]
         assert count / 20_000 == pytest.approx(p, abs=4 * (p / 20_000) ** 0.5)
@@ -102,8 +105,8 @@ def test_the_training_grammar_is_that_of_the_batches(kind):
 
 def test_ideal_samples_are_drawn_with_their_true_probability():
     g = helpers.random_layered(1)
-    source = robust._training_grammar(g, "terminal", 0.3)
-    run = checkpoint.Run(g, data.Vocabulary.compact(g), robust._Ideal(source), {}, 0, [])
+    source = ideal.training_grammar(g, "terminal", 0.3)
+    run = checkpoint.Run(g, data.Vocabulary.compact(g), ideal.Predictor(source), {}, 0, [])
     samples = judge.complete(run, [np.zeros(0, int)] * 30, judge.length_limit(g), 1.0, np.random.default_rng(0))
     assert samples.ended.all() and len(set(map(len, samples.strings))) > 3  # so rows were dropped on the way
     assert samples.bits == pytest.approx([-np.log2(joint_rows(source, x)[-1, 0]) for x in samples.strings], abs=1e-4)
@@ -112,9 +115,11 @@ def test_ideal_samples_are_drawn_with_their_true_probability():
 def test_ideal_scores_against_a_calculation_by_hand():
     """After one token a, the string is a a a or, with a first token that is wrong, b b b."""
     g = cfg.parse("S -> a a a | b b b")
-    s = robust.Settings(num_samples=4000, cut=1, noise=0.4, temperatures=(0.0, 1.0), batch_mb=1)
-    found = robust._measure_ideal(s, g, "terminal", 0.5)["accuracy"]
-    prompts, _ = robust._prefixes(s, g)
+    s = robust.Settings(num_samples=4000, cut=1, noise=0.4, temperatures=(0.0, 1.0), ideal=True)
+    run = helpers.run_of(g, helpers.random_gpt("rot", vocab_size=4))
+    run.settings["gamma"] = 0.5
+    found = accuracies(s, run, "ideal")
+    prompts, _ = robust.prefixes(s, run)
     kept = np.mean(np.array(prompts["clean"]) == prompts["corrupted"])
     right, wrong = 0.925, 0.075
     stays = 0.5 + 0.5 * (right**3 + wrong**3)  # the next two tokens repeat the first
@@ -125,10 +130,9 @@ def test_ideal_scores_against_a_calculation_by_hand():
 
 
 def test_clean_data_gives_no_score_for_prefixes_that_it_rules_out():
-    s = robust.Settings(num_samples=2000, cut=2, noise=0.4, temperatures=(1.0,))
-    r = robust._measure_ideal(s, cfg.parse("S -> a a a | b b b"), "clean", 0)
-    assert r["impossible_prefixes"] == pytest.approx(2 * 0.2 * 0.8, abs=0.03)
-    assert r["accuracy"]["none"][1] == r["accuracy"]["clean"][1] == 1 and np.isnan(r["accuracy"]["corrupted"][1])
+    s = robust.Settings(num_samples=200, cut=2, noise=0.4, temperatures=(1.0,), ideal=True)
+    run = helpers.run_of(cfg.parse("S -> a a a | b b b"), helpers.random_gpt("rot", vocab_size=4))
+    assert accuracies(s, run, "ideal") == {"none": {1: 1}, "clean": {1: 1}, "corrupted": {}}
 
 
 # --------------------------------------------------------------------------------------- the stage
@@ -139,18 +143,20 @@ def test_the_stage(trained, tmp_path, capsys):
     helpers.fit(tmp_path / "noisy", "config/robust_cpu.py", "--grammar", trained / "small.cfg")
     flags = f"--num_samples 50 --ideal true --figures svg --out_dir {tmp_path}".split()
     robust.main(["--ckpt", str(trained), str(tmp_path / "noisy"), *flags])
-    clean, noisy = (json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/robust.json")))
-    assert clean["accuracy"]["clean"]["0.1"] == clean["ideal"]["accuracy"]["clean"]["1.0"] == 1
-    assert noisy["invalid_in_training"] == pytest.approx(0.08, abs=0.01)
+    clean, noisy = sorted(tmp_path.glob("*/robust.json"))
+    assert (
+        helpers.values(clean, "x", case="clean")[0.1] == helpers.values(clean, "x", case="clean", who="ideal")[1] == 1
+    )
+    assert helpers.values(noisy, "x", who="training_strings") == {1: pytest.approx(0.92, abs=0.01)}
 
     # The table and the CSV say what the JSON does.
-    cells = [clean, noisy, clean["ideal"], noisy["ideal"]]
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("clean prefix, τ = 1 ")]
-    assert line.split()[-4:] == [f"{100 * r['accuracy']['clean']['1.0']:.1f}" for r in cells]
-    rows = list(csv.DictReader((tmp_path / "robust_runs.csv").read_text("utf-8").splitlines()))
-    values = [row["value"] for row in rows if (row["prefix"], row["temperature"]) == ("none", "1.0")]
-    assert list(map(float, values)) == [cells[k]["accuracy"]["none"]["1.0"] for k in (0, 2, 1, 3)]
-    assert "γ, the share" in (tmp_path / "robust_gamma.svg").read_text("utf-8") and (tmp_path / "robust.svg").exists()
+    cells = [
+        helpers.values(path, "x", case="none", who=who)[1] for path in (clean, noisy) for who in ("model", "ideal")
+    ]
+    rows = csv.DictReader((tmp_path / "robust_runs.csv").read_text("utf-8").splitlines())
+    assert [float(row["value"]) for row in rows if (row["case"], row["x"]) == ("none", "1.0") and row["n"]] == cells
+    assert f"{100 * cells[3]:.1f} (" in capsys.readouterr().out.split("Runs compared")[1]
+    assert "a corrupted prefix" in (tmp_path / "robust_compare.svg").read_text("utf-8")
 
 
 def test_the_ideal_predictor_needs_levels(tmp_path):
@@ -174,7 +180,7 @@ def test_robust_accuracy_has_its_true_size():
     )
 
     s = robust.Settings(num_samples=6000, cut=4, noise=0.3, temperatures=(0.1, 1.0, 2.0))
-    found = robust.measure(s, helpers.run_of(g, gpt))["accuracy"]
+    found = accuracies(s, helpers.run_of(g, gpt))
     for temperature in s.temperatures:
         copies = 1 / (1 + math.exp(-3 / temperature))
         first = 0.85 * copies + 0.15 * (1 - copies)  # the prefix's last token is wrong with chance noise / 2

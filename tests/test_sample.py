@@ -1,27 +1,25 @@
 """sample.py on runs, and on files from other models."""
 
-import csv
 import json
+import re
 
+import helpers
 import numpy as np
 import pytest
 import torch
 
 import cfg
-import checkpoint
 import exact
-import judge
 import sample
-
-import helpers
+from nanocfg import checkpoint, data, judge
 
 G = cfg.load("demo")
 
 
-def score_files(tmp_path, g, name, strings, **arrays):
+def score_files(tmp_path, g, name, strings, whose="grammar", **arrays):
     (tmp_path / "x.txt").write_text("\n".join(map(g.decode, strings)), encoding="utf-8")
     np.savez(tmp_path / "rows.npz", **arrays)
-    files = ["--input", tmp_path / "x.txt", "--probs", tmp_path / "rows.npz", "--out_dir", tmp_path]
+    files = ["--input", tmp_path / "x.txt", "--probs", tmp_path / "rows.npz", "--out_dir", tmp_path, "--whose", whose]
     sample.main(["--grammar", name, *map(str, files)])
     return json.loads((tmp_path / "sample.json").read_text())
 
@@ -30,15 +28,11 @@ def score_files(tmp_path, g, name, strings, **arrays):
 def test_the_grammar_as_a_model_is_perfect(tmp_path):
     g = cfg.load("cfg3b")
     strings = cfg.sample(g, 400, 5)
-    r = score_files(
-        tmp_path,
-        g,
-        "cfg3b",
-        strings,
-        columns=g.columns[::-1],
-        probs=np.concatenate(exact.next_rows(g, strings))[:, ::-1],
-    )
-    assert r["accuracy"] == {"0": 1} and abs(r["kl"]) < 1e-12
+    arrays = {"columns": g.columns[::-1], "probs": np.concatenate(exact.next_rows(g, strings))[:, ::-1]}
+    r = score_files(tmp_path, g, "cfg3b", strings, **arrays)
+    assert abs(r["kl"]) < 1e-12 and r["accuracy"] == {} and r["entropy"]["model"]["mean"] is None
+    r = score_files(tmp_path, g, "cfg3b", strings, "model", **arrays)
+    assert r["accuracy"] == {"0": 1} and r["kl"] is None
     for side in ("model", "truth"):
         assert abs(r["entropy"][side]["mean"] - 169.25) < 3 * r["entropy"][side]["error"]
     assert all(0.7 < level["gap"] / level["chance"] < 1.4 for level in r["marginals"]["by_level"].values())
@@ -101,11 +95,9 @@ def test_a_run_and_its_snapshots_get_the_kl_of_a_naive_sum(trained, tmp_path, ca
     assert [x["tokens"] for x in r["snapshots"]] == [0, *(line["tokens"] for line in run.log)]
     assert r["kl"] == pytest.approx(expected[-1], rel=1e-3)
 
-    with open(tmp_path / "sample.csv") as file:
-        rows = [row for row in csv.DictReader(file) if (row["of"], row["level"]) == ("snapshot", "2")]
-    by_step = {int(row["step"]): float(row["value"]) for row in rows}
+    by_step = helpers.values(tmp_path / "sample.json", "step", who="snapshot", measure="kl_by_level", level=2)
     assert by_step == {x["step"]: x["kl_by_level"]["2"]["mean"] for x in r["snapshots"]}
-    assert "after NT2" in (tmp_path / "sample_snapshots.svg").read_text()
+    assert "NT2" in (tmp_path / "sample_snapshots.svg").read_text()
     assert len(capsys.readouterr().out.splitlines()) <= 20
 
 
@@ -114,7 +106,9 @@ def test_accuracy_counts_the_samples_that_are_shown(trained, tmp_path, capsys):
     sample.main(f"--ckpt {trained} --num_samples 40 --show 40 --temperature 3 --edits --out_dir {tmp_path}".split())
     r = json.loads((tmp_path / "sample.json").read_text())
     g = checkpoint.load(trained).g
-    shown = [line.partition(" ") for line in capsys.readouterr().out.splitlines() if "valid" in line[:7]]
+    shown = [
+        line.partition(" ") for line in capsys.readouterr().out.splitlines() if re.match("(in)?valid +[abc ]*$", line)
+    ]
     in_language = [tuple(g.encode(text)) in helpers.language(g) for verdict, _, text in shown if verdict == "valid"]
     assert len(shown) == 40 and 0 < len(in_language) < 40 and all(in_language)
     assert r["accuracy"]["0"] == len(in_language) / 40
@@ -131,3 +125,22 @@ def test_prompts_and_the_bits_of_samples(trained, capsys):
     samples = judge.complete(run, [np.zeros(0, int)] * 5, 40, 1.0, np.random.default_rng(0))
     for string, bits, rows in zip(samples.strings, samples.bits, judge.log_rows(run, samples.strings), strict=True):
         assert bits == pytest.approx(-rows[np.arange(len(rows)), np.append(string, 0)].sum() / np.log(2), abs=1e-3)
+
+
+def test_what_is_in_doubt_about_a_file_is_asked(tmp_path):
+    (tmp_path / "g").write_text("S -> 'a' 'b'")
+    (tmp_path / "x").write_text("a b\n\n\na b\n")
+    flags = ["--grammar", tmp_path / "g", "--input", tmp_path / "x", "--out_dir", tmp_path]
+    assert "--whose" in helpers.refusal(sample.main, *flags, "--probs", "rows.npz")
+    assert "x:2: the line is blank" in helpers.refusal(sample.main, *flags)
+    assert "x:2: the line is blank" in helpers.refused(tmp_path / "run", *flags[:2], "--train_file", tmp_path / "x")
+    sample.main([*map(str, flags), "--blank_lines", "empty"])
+    assert json.loads((tmp_path / "sample.json").read_text())["accuracy"] == {"0": 0.5}
+
+
+def test_a_token_outside_the_grammar_is_named():
+    run = helpers.run_of(G, helpers.random_gpt("rot", vocab_size=9))
+    run.vocabulary = data.Vocabulary(9, (0, 1, 2, 3), 4)
+    run.gpt.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(7), 99))
+    notes = sample.measure(sample.Settings(num_samples=6), run).notes
+    assert "6 samples drew a token outside the grammar: most often id 7 (6)" in notes

@@ -5,14 +5,12 @@ import os
 import shutil
 import subprocess
 
+import helpers
 import pytest
 
-import checkpoint
 import cfg
 import configurator
-import judge
-
-import helpers
+from nanocfg import checkpoint, judge
 
 
 def commands(folder, fail="", **environment):

@@ -6,32 +6,25 @@ import re
 import resource
 import sys
 
+import helpers
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import contents, fit, refused
 
 import cfg
-import checkpoint
 import configurator
-import data
 import exact
-import judge
 import train
-
-import helpers
-from helpers import fit, refused
+from nanocfg import checkpoint, data, judge
 
 MINE = "S -> A B | B A A\nA -> 1 2 | 2 2 1\nB -> 2 1 | 1 2 2"  # the README's, which has 12 strings
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def assert_log_has_the_kl(run, n):
     """The last entry, against one plain pass of the saved model over each string."""
-    strings = cfg.sample_trees(run.g, n, data.random_stream(0, "evaluate"))[0]
+    strings = cfg.sample_trees(run.g, n, cfg.random_stream(0, "evaluate"))[0]
     means = []
     for string, true in zip(strings, exact.next_rows(run.g, strings), strict=True):
         logp = run.gpt.logits(run.vocabulary.pad([string])[:, :-1])[0].log_softmax(-1)[:, : true.shape[1]]
@@ -85,17 +78,6 @@ def test_other_kinds_of_run(flags, tmp_path):
     assert_log_has_the_kl(run, 3)
 
 
-def test_a_step_in_one_call_is_the_loops(tmp_path):
-    run = fit(tmp_path, "--gradient_accumulation_steps", 2, "--dropout", 0.1)
-    s = train.Settings(**run.settings)
-    again = train.new_run(s, run.g)
-    stream = data.Stream(run.g, run.vocabulary, 4, run.gpt.config.block_size, packed=False, exact_targets=True)
-    learner = train.Learner(s, again, stream.scale)
-    for step in range(4):
-        learner.step(stream.get_batch(step), step)
-    torch.testing.assert_close(again.gpt.state_dict(), run.gpt.state_dict(), atol=1e-6, rtol=0)
-
-
 def test_root_loss_changes_the_step_but_not_what_is_logged(tmp_path):
     plain = fit(tmp_path / "plain", "--max_iters", 1)
     root = fit(tmp_path / "root", "--max_iters", 1, "--root_loss", "true")
@@ -125,7 +107,7 @@ def test_exact_targets_fit_a_large_vocabulary(tmp_path):
     (tmp_path / "wide.cfg").write_text("S -> W W W\nW -> " + " | ".join(f"'w{k}'" for k in range(50_000)))
     flags = [*helpers.TINY, "--max_iters", "30", "--eval_samples", "4"]
     code = f"""import train
-train.main({flags} + "--bags overlap --bag_tokens 3000".split())
+train.main({flags} + "--bags overlap --bag_tokens 3000 --exact_targets true".split())
 train.main({flags} + "--grammar wide.cfg".split())"""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(helpers.ROOT)}
     done = helpers.script("-c", code, cwd=tmp_path, preexec_fn=cap, env=environment)
@@ -182,7 +164,7 @@ def test_a_finished_run_goes_on(tmp_path, capsys):
 
     fit(tmp_path / "decayed")
     fit(tmp_path / "decayed", "--max_iters", 8)
-    assert "the rates go from 0% to 71% of their peak" in capsys.readouterr().err
+    assert "rates that had fallen rise again" in capsys.readouterr().err
 
 
 # --------------------------------------------------------------------------------------- refusals

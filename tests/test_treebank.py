@@ -1,13 +1,12 @@
 """Grammars from bracketed trees."""
 
+import helpers
 import nltk
 import pytest
+from test_formats import FILES, induced
 
 import cfg
 import exact
-
-import helpers
-from test_formats import FILES, induced
 
 
 def test_induce(tmp_path, capsys):
@@ -56,6 +55,7 @@ def test_our_own_parses_give_the_grammar_back(tmp_path, capsys):
         ("(S (N (big) (owls)) (V hoot) (NP))", True, "S -> N V\nN -> 'big' 'owls'\nV -> 'hoot'"),
         ("(S (N (barn owls)) (V (hoot)))", True, "S -> N V\nN -> 'barn' 'owls'\nV -> 'hoot'"),
         ("(S (NP-SBJ (*)) (VP (V (go)) (NP (SYM (*)))))", False, "S -> VP\nVP -> 'V' NP\nNP -> 'SYM'"),
+        ("(S (NP (*)) (V go)) (S (NP (N owls)) (V go))", False, "S -> 'V' | NP 'V'\nNP -> 'N'"),
         (r"(S (L \() (W a\)b))", True, "S -> L W\nL -> '('\nW -> 'a)b'"),
         (r"(S (SYM \) (ID x) (CD 0) (NFP *))", False, "S -> 'SYM' 'ID' 'CD' 'NFP'"),
         ("( (CODE <P_1>)) ( (CP (C 0) (NP *T*-1) (NUM 0) (X *)) (ID A,1))", False, "CP -> 'NUM'"),

@@ -1,0 +1,1 @@
+"""What the analyses share: their driver, tables, figures and comparisons, and the plumbing of each."""

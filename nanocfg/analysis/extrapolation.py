@@ -1,0 +1,212 @@
+"""A model beyond what it was trained on, for sample.py: another grammar, longer or deeper strings, and new samples.
+
+Here `s` is sample.py's settings.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nanocfg import cfg, checkpoint, conditional, configurator, console, exact, judge, measures, model
+from nanocfg.analysis import driver, tables
+from nanocfg.analysis.tables import Row
+
+Array = np.ndarray
+Results = dict[Any, Any]
+
+# ---------------------------------------------------------------------- another grammar or context
+
+
+def on_grammar(run: checkpoint.Run, g: cfg.Grammar) -> checkpoint.Run:
+    """The run's model, to be judged by another grammar over its tokens."""
+    if strangers := [token for token in g.tokens if token not in run.g.ids]:
+        raise configurator.Mistake(f"{g.name} has the token {strangers[0]!r}, which {run.folder} does not know")
+    ids = (run.vocabulary.ids[0], *(run.vocabulary.ids[run.g.ids[token]] for token in g.tokens))
+    corpus = conditional.in_tokens_of(g, run.g, run.source.corpus) if run.source else []
+    unbounded = run.settings | dict.fromkeys(("max_length", "max_depth", "train_strings"))  # those were of its own
+    return replace(run, g=g, vocabulary=replace(run.vocabulary, ids=ids), settings=unbounded, corpus=corpus)
+
+
+def with_context(run: checkpoint.Run, block_size: int) -> checkpoint.Run:
+    """The same weights with another context, if none of them depends on its length."""
+    config = replace(run.gpt.config, block_size=block_size)
+    gpt = run.gpt.rebuilt(config) if run.is_own else model.GPT(config)
+    try:
+        gpt.load_state_dict(run.gpt.state_dict())
+    except RuntimeError:
+        size = run.gpt.config.block_size
+        raise configurator.Mistake(
+            f"{run.variant} has weights for a context of {size}: leave out --block_size"
+        ) from None
+    return replace(run, gpt=gpt.to(run.gpt.device).eval())
+
+
+def as_judged(s: Any, run: checkpoint.Run) -> checkpoint.Run:
+    """The run as the settings would have it judged."""
+    if s.block_size:
+        run = with_context(run, s.block_size)
+    if s.grammar:
+        run = on_grammar(run, cfg.load(s.grammar, s.mean_length, s.notation))
+    return run
+
+
+def require_sizes(s: Any, run: checkpoint.Run) -> None:
+    g = run.g
+    if max(s.lengths, default=0) > g.max_length:
+        raise configurator.Mistake(
+            f"cannot score {max(s.lengths):,} tokens: for {g.name} the limit is {g.max_length:,}"
+        )
+    if s.lengths:
+        conditional.ByLength(run.source.shallow if run.source else g, max(s.lengths)).sample(s.lengths)
+    if s.depths:
+        conditional.with_depth(g, max(s.depths), exactly=True)
+
+
+def past_the_known(trained_on: cfg.Grammar, g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
+    """Strings of g, each cut just after the first token that the training grammar rules out, if it rules out any.
+
+    At a fixed cut most prefixes have not yet met a withheld rule, and the model can finish them without it.
+    """
+    rows = exact.next_rows(trained_on, conditional.in_tokens_of(trained_on, g, strings))  # they stop at that token
+    return [string[: len(found)] for string, found in zip(strings, rows, strict=True) if len(found) <= len(string)]
+
+
+# ---------------------------------------------------------------------------------- length and depth
+
+
+def _scores(run: checkpoint.Run, strings: list[Array], cuts: Sequence[int], temperature: float, seed: int) -> Results:
+    """KL on these strings, and the accuracy of completions from their first `cuts` tokens."""
+    g = run.g
+    rows = zip(exact.next_rows(g, strings), judge.log_rows(run, strings), strict=True)
+    kl, error = measures.mean_error([exact.divergence(true, logp).mean() for true, logp in rows])
+    limit = min(g.max_length - 1, judge.length_limit(g) + 2 * max(map(len, strings)))
+    prefixes = [string[:cut] for string, cut in zip(strings, cuts, strict=True)]
+    hits = int(judge.complete(run, prefixes, limit, temperature, cfg.random_stream(seed, "complete")).correct(g).sum())
+    found: Results = {"strings": len(strings), "kl": kl, "kl_error": error, "accuracy": hits / len(strings)}
+    return found | {"accuracy_interval": measures.interval(hits, len(strings))}
+
+
+def _unseen(
+    draw: Callable[[], tuple[list[Array], Array]], n: int, source: conditional.Source | None, longest: float
+) -> tuple[list[Array], list[int]]:
+    """Up to n strings with their cuts, leaving out those that were trained on, and any over `longest`."""
+    kept: list[tuple[Array, int]] = []
+    for _ in range(20):
+        for string, cut in zip(*draw(), strict=True):
+            if len(string) <= longest and not (source and source.is_copy(string)):
+                kept.append((string, cut))
+        if len(kept) >= n:
+            break
+    return [string for string, _ in kept[:n]], [cut for _, cut in kept[:n]]
+
+
+def by_length(run: checkpoint.Run, sizes: Sequence[int], n: int, temperature: float, seed: int) -> Results:
+    """length -> scores on n strings of that length, completed from their middle. By default, up to twice the bound.
+
+    The strings keep within any bound on depth, so that only their length is new.
+    """
+    bound = run.settings.get("max_length") or 0
+    longest = max(sizes, default=min(2 * bound, run.g.max_length - 1))
+    shallow = run.source.shallow if run.source else run.g
+    sampler = conditional.ByLength(shallow, longest)
+    possible = np.flatnonzero(sampler.log_chances > -np.inf)
+    if not sizes and len(possible):
+        sizes = [int(possible[np.abs(possible - longest * k / 8).argmin()]) for k in range(1, 9)]
+
+    def draw(size: int, rng: np.random.Generator) -> tuple[list[Array], Array]:
+        return conditional.in_tokens_of(run.g, shallow, sampler.sample([size] * n, rng)), np.full(n, size // 2)
+
+    found = {}
+    for size in sorted(set(sizes)):
+        strings, cuts = _unseen(partial(draw, size, cfg.random_stream(seed, "length", size)), n, run.source, size)
+        if strings:
+            found[size] = _scores(run, strings, cuts, temperature, seed)
+    return found
+
+
+def by_depth(run: checkpoint.Run, depths: Sequence[int], n: int, temperature: float, seed: int) -> Results:
+    """depth -> scores on n strings of that depth, completed from their deepest point. By default, up to twice the bound.
+
+    The strings keep within any bound on length. A depth at which we find none is left out.
+    """
+    longest = (run.source and run.source.max_length) or run.g.max_length - 1
+    found = {}
+    for depth in sorted(set(depths or range(1, 2 * max(2, run.settings.get("max_depth") or 0) + 1))):
+        draw = partial(conditional.of_depth, run.g, depth, n, cfg.random_stream(seed, "depth", depth))
+        strings, cuts = _unseen(draw, n, run.source, longest)
+        if strings:
+            found[depth] = _scores(run, strings, cuts, temperature, seed)
+        elif depths:
+            console.say(f"note: found no string of depth {depth} to test on")
+    return found
+
+
+# ------------------------------------------------------------------------------------------ novelty
+
+
+def _subtrees(g: cfg.Grammar, strings: Sequence[Array]) -> dict[int, Array]:
+    """level -> a hash of the symbol and the tokens of each subtree, in the best parses of the valid strings."""
+    hashes: dict[int, list[Array]] = {level: [np.zeros(0, np.uint64)] for level in range(2, g.levels)}
+    for first in range(0, len(strings), 1000):
+        chunk = strings[first : first + 1000]
+        parsed = [(x, labels) for x, labels in zip(chunk, exact.parse_labels(g, chunk), strict=True) if labels]
+        if not parsed:
+            continue
+        tokens = np.concatenate([x for x, _ in parsed])
+        symbols, _, ends, _ = cfg.Labels.joined([labels for _, labels in parsed])
+        for level, found in hashes.items():
+            node = ends[level - 1].cumsum() - ends[level - 1]
+            found.append(measures.fingerprints(tokens, node) + symbols[level - 1, ends[level - 1]].astype(np.uint64))
+    return {level: np.concatenate(found) for level, found in hashes.items()}
+
+
+def novelty(source: conditional.Source, samples: Sequence[Array], seed: int) -> Results:
+    """For a model's samples and as many of the grammar's: the share of copies, and by level the share of new subtrees."""
+    g = source.g
+    sides = {"model": samples, "grammar": source.fresh(max(1, len(samples)), cfg.random_stream(seed, "novelty"))}
+    known = _subtrees(g, source.corpus) if g.layered else {}
+    r: Results = {"training_strings": len(source.corpus)}
+    for side, strings in sides.items():
+        copies = sum(map(source.is_copy, strings))
+        r[side] = {"strings": len(strings), "copies": copies, "new_subtrees": {}}
+        for level, hashes in _subtrees(g, strings).items() if known else ():
+            r[side]["new_subtrees"][level] = 1 - np.isin(hashes, known[level]).mean() if len(hashes) else math.nan
+    return r
+
+
+def measure(s: Any, run: checkpoint.Run, samples: Sequence[Array], result: driver.Result) -> None:
+    """Add novelty, and the scores by length and depth, where the run or the settings call for them."""
+    if run.source and run.source.corpus:
+        result.details["novelty"] = novelty(run.source, samples, s.seed)
+        for who in ("model", "grammar"):
+            x = result.details["novelty"][who]
+            if x["strings"]:
+                result.rows.append(Row("copies", who=who, **measures.share(x["copies"], x["strings"])))
+            shares = {level: share for level, share in x["new_subtrees"].items() if not math.isnan(share)}
+            result.rows += [Row("new_subtrees", share, who=who, level=level) for level, share in shares.items()]
+
+    for kind, sizes, score in (("length", s.lengths, by_length), ("depth", s.depths, by_depth)):
+        bound = run.settings.get(f"max_{kind}")
+        if not sizes and bound is None:
+            continue
+        found = result.details[f"by_{kind}"] = score(run, sizes, min(200, s.num_samples or 200), s.temperature, s.seed)
+        if bound is not None:
+            result.rows.append(Row(f"max_{kind}", bound, who="training_strings"))
+        for size, x in found.items():
+            low, high = x["accuracy_interval"]
+            result.rows.append(Row(f"kl_by_{kind}", x["kl"], x["kl_error"], x=size, n=x["strings"]))
+            result.rows.append(Row(f"accuracy_by_{kind}", x["accuracy"], x=size, low=low, high=high, n=x["strings"]))
+
+
+def tables_by(kind: str, rows: list[Row]) -> list[tables.Table]:
+    """KL and accuracy along the length or the depth."""
+    bound = next((row.value for row in rows if row.measure == f"max_{kind}"), None)
+    along: dict[str, Any] = {"across": "x", "x": kind, "is_curve": True, "mark": bound}
+    return [
+        tables.Table(f"KL by {kind}", tables.pick(rows, measure=f"kl_by_{kind}"), "nats a token", 4, **along),
+        tables.Table(f"valid completions by {kind}", tables.pick(rows, measure=f"accuracy_by_{kind}"), "%", 1, **along),
+    ]

@@ -1,0 +1,284 @@
+"""Saving and opening a run. A checkpoint holds all that any stage needs, and only tensors and plain values."""
+
+import copy
+import io
+import pickle
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanocfg import ROOT, cfg, conditional, configurator, console, data, devices, folders, model
+from nanocfg.training import huggingface, own_model
+
+FORMAT = 5  # `_migrated` brings the older ones up to it
+_PLAIN = "settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()  # of a Run
+
+
+@dataclass
+class Run:
+    g: cfg.Grammar
+    vocabulary: data.Vocabulary
+    gpt: Any  # a model.GPT, or an own_model.Wrapper round the user's own model
+    settings: dict[str, Any]  # train.py's; the model's own shape is gpt.config
+    step: int
+    log: list[dict[str, Any]]
+    optimizer: list[dict[str, Any]] | None = None  # the states that resuming needs; snapshots have none
+    folder: Path = Path()  # where results go
+    seconds: float = 0.0  # spent on steps so far
+    sums: dict[str, float] = field(default_factory=dict)  # of each loss, and of "targets", since the last evaluation
+    kept: list[str] = field(default_factory=list)  # settings that hold on resuming, whatever a config or default says
+    extended: list[tuple[int, int]] = field(default_factory=list)  # (step, the old max_iters) whenever that rose
+    job: list[str] = field(default_factory=list)  # see processes.job_names
+    batch_mb: float | None = None  # for analyses, and not saved: see judge.at_once
+    is_snapshot: bool = False  # likewise: it is measured as one of a series, so without controls
+    corpus: list[np.ndarray] = field(default_factory=list)  # the strings of train_file
+    parent: str | None = None  # a checksum of the weights of init_from
+    wandb_id: str | None = None  # its record in Weights & Biases
+    wandb_sent: int = 0  # how many entries of the log that has
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the model is someone else's, and not our GPT."""
+        return not isinstance(self.gpt, model.GPT)
+
+    @property
+    def variant(self) -> str:
+        if self.is_own:
+            return self.gpt.variant
+        return self.gpt.config.attention if self.gpt.config.causal else "encoder"
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens it has trained on, in expectation."""
+        row = self.gpt.config.block_size if self.settings.get("packed") else (self.source or self.g).mean_length + 1
+        return round(self.step * self.settings.get("batch_size", 0) * row)
+
+    @cached_property
+    def source(self) -> conditional.Source | None:
+        """What the run trains on, or None if that is fresh strings from the whole grammar."""
+        length, depth, n = (self.settings.get(key) for key in ("max_length", "max_depth", "train_strings"))
+        if length is None and depth is None and not n and not self.corpus:
+            return None
+        source = conditional.Source(self.g, length, depth)
+        source.corpus = self.corpus
+        if n:
+            source.fix(n, self.settings["seed"])
+        return source
+
+    def untrained(self) -> "Run":
+        """GPT_rand: the same architecture with fresh weights."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.settings.get("seed", 0))
+            fresh = self.gpt.fresh() if self.is_own else model.GPT(self.gpt.config)
+        return replace(self, gpt=fresh.to(self.gpt.device).eval(), step=0)
+
+    def with_twin(self) -> dict[str, "Run"]:
+        """The run as "model" and, if random weights can be made for it, its twin as "untrained"."""
+        if self.is_snapshot:
+            return {"model": self}
+        try:
+            return {"model": self, "untrained": self.untrained()}
+        except configurator.Mistake as error:
+            console.say(f"note: {error}")
+            return {"model": self}
+
+    def snapshots(self) -> list[Path]:
+        """In order, up to this step. A run that was killed may have left later ones."""
+        found = [re.fullmatch(r"step(\d+)\.pt", path.name) for path in self.folder.glob("snapshots/*")]
+        steps = sorted(int(match[1]) for match in found if match)
+        return [self.folder / f"snapshots/step{step}.pt" for step in steps if step <= self.step]
+
+    def earlier(self, models: Sequence[str] = ()) -> Iterator["Run"]:
+        """The run at each of its snapshots, one at a time."""
+        for path in self.snapshots():
+            snapshot = load(path, models=models)
+            yield replace(self, gpt=snapshot.gpt.to(self.gpt.device), step=snapshot.step)
+
+
+# ------------------------------------------------------------------------------ saving and opening
+
+
+@torch.no_grad()
+def require_finite(run: Run) -> None:
+    """Weights can be finite and still so large that the outputs are not."""
+    training = run.gpt.training
+    logits = run.gpt.eval()(torch.tensor([[run.vocabulary.bos, run.vocabulary.ids[-1]]], device=run.gpt.device))
+    run.gpt.train(training)
+    if not all(x.isfinite().all() for x in (logits, *run.gpt.parameters())):
+        raise configurator.Mistake(f"step {run.step} diverged; the last checkpoint is kept: lower the learning rate")
+
+
+def save(run: Run, path: Path, half: bool = False) -> None:
+    """With `half` it is a file to publish: the weights in float16, and no optimizer."""
+    require_finite(run)
+    net = run.gpt.net if run.is_own else run.gpt
+    contents = {
+        "format": FORMAT,
+        "grammar": cfg.to_text(run.g),
+        "grammar_name": run.g.name,
+        "vocabulary": asdict(run.vocabulary),
+        "config": asdict(run.gpt.config),
+        "model": (copy.deepcopy(net).half() if half else net).state_dict(),
+    }
+    contents |= {key: getattr(run, key) for key in _PLAIN}
+    if half:
+        contents["optimizer"] = None
+    if run.corpus:  # end to end, with a 0 after each
+        contents["corpus"] = torch.from_numpy(np.concatenate([np.append(x, 0) for x in run.corpus], dtype=np.int32))
+    if run.is_own:  # what it is, never its code
+        contents |= run.gpt.record()
+
+    buffer = io.BytesIO()  # so that a full disk is a plain OSError from our own write
+    torch.save(contents, buffer)
+    folders.write(Path(path), buffer.getbuffer())
+
+
+def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
+    """The contents of a checkpoint of any format, in today's."""
+    if saved["format"] == FORMAT:
+        return saved
+
+    # Formats 1 to 3 lack the settings that came later. These values are what such a run did.
+    then = {"tied": True, "adam_eps": 1e-8, "grams": 1, "root_loss": False}
+    kept = [key for key in ("tied", "adam_eps") if key not in saved["settings"]]  # config/paper.py has set them since
+    if saved["settings"].get("bags"):  # bags had exact targets by default
+        kept.append("exact_targets")
+
+    # Limited data has no `kl`, and there a lone `floor` was the grammar's loss.
+    for entry in saved["log"]:
+        if entry.keys() & {"floor", "kl", "grammar_loss"} == {"floor"}:
+            entry["grammar_loss"] = entry.pop("floor")
+
+    steps = saved.get("losses")  # (loss, targets) for each step since the last evaluation
+    sums = dict(zip(("train_loss", "targets"), np.sum(steps, 0).tolist(), strict=True)) if steps else {}
+    changed = {"settings": then | saved["settings"], "kept": kept, "sums": sums}
+    changed["job"] = [saved["job"]] if saved.get("job") else []
+    sent = len(saved["log"]) if saved.get("wandb_id") else 0
+    return {"seconds": 0.0, "extended": [], "parent": None, "wandb_id": None, "wandb_sent": sent} | saved | changed
+
+
+def _how_to_import(source: Path) -> str:
+    command = shlex.join(["python", "train.py", "--init_from", str(source), "--grammar", "YOUR_GRAMMAR"])
+    return f"make a run of it with {command} --max_iters 0 --out_dir out/theirs"
+
+
+def _locate(given: Path) -> tuple[Path, Path]:
+    """The checkpoint's file, and the folder for its results."""
+    file = given / "ckpt.pt" if given.is_dir() else given
+    if file.is_file():
+        return file, file.parent
+    if (given / "config.json").is_file() or (given / "adapter_config.json").is_file():
+        raise configurator.Mistake(f"{given} is a model of Transformers: {_how_to_import(given)}")
+
+    # Away from a checkout, pretrained/NAME is the model that came with the package. Any other path is only told of it.
+    folder = given.parent if given.name == "ckpt.pt" else given
+    shipped = sorted(path.parent.name for path in ROOT.glob("pretrained/*/ckpt.pt"))
+    if folder.parent == Path("pretrained") and folder.name in shipped:
+        return ROOT / folder / "ckpt.pt", "out" / folder
+    if folder.name in shipped:
+        advice = f"train it first, or give the model that ships: --ckpt pretrained/{folder.name}"
+    elif folder.parent == Path("pretrained"):
+        advice = f"pretrained/ has {', '.join(shipped)}"
+    else:
+        advice = "give the --out_dir of a run of train.py"
+        if not given.exists() and len(given.parts) <= 2 and not given.is_absolute() and given.parts[0] != "out":
+            advice += f". If it names a model on the Hugging Face hub, {_how_to_import(given)}"
+    raise configurator.Mistake(f"there is no run at {given}: {advice}")
+
+
+def read(path: Path) -> dict[str, Any]:
+    """What one of our checkpoints holds, or one of nanoGPT's. No code in it is run."""
+    scalar: Any = np.float64(0).__reduce__()[0]  # some trainers save their loss as a number of numpy's
+    numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *(type(np.dtype(x)) for x in "efdil")]
+    with torch.serialization.safe_globals(numbers):
+        try:
+            objects = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            saved = None if objects else torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
+            cause = str(error).split(". ")[0].splitlines()[0]
+            raise configurator.Mistake(f"{path} is damaged, or is no checkpoint of torch ({cause})") from None
+
+    cure = 'torch.save({"model": model.state_dict(), "model_args": dataclasses.asdict(model.config)}, path)'
+    if objects:
+        cause = f"holds a {objects[0]}, and to open that would run its code"
+        raise configurator.Mistake(f"{path} {cause}: where it was made, save plain values with {cure}")
+    if not isinstance(saved, dict) or not (isinstance(saved.get("format"), int) or {"model", "model_args"} <= {*saved}):
+        raise configurator.Mistake(f"{path} is a checkpoint of neither nanoCFG nor nanoGPT: save it with {cure}")
+    return saved
+
+
+def _our_gpt(saved: dict[str, Any], path: Path) -> model.GPT:
+    cure = "open it with the model.py that trained it"
+    if odd := sorted(saved["config"].keys() - {field.name for field in fields(model.GPTConfig)}):
+        raise configurator.Mistake(f"{path} has the setting {odd[0]}, which this model.py lacks: {cure}")
+    gpt = model.GPT(model.GPTConfig(**saved["config"]))
+    ours = {name: w.shape for name, w in gpt.state_dict().items()}
+    if odd := sorted(ours.items() ^ {name: w.shape for name, w in saved["model"].items()}.items()):
+        raise configurator.Mistake(f"{path} and this model.py differ in the weight {odd[0][0]}: {cure}")
+    gpt.load_state_dict(saved["model"])
+    return gpt
+
+
+def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edited: bool = False) -> Run:
+    """Open a run's folder, or one checkpoint file.
+
+    `models` are the values of --model: files that we may run if the checkpoint needs a class of theirs.
+    Only with `edited` may that class compute something else than it did when the run was saved.
+    """
+    path, folder = _locate(Path(path))
+    saved = read(path)
+    if "model_args" in saved:
+        raise configurator.Mistake(f"{path} is nanoGPT's: {_how_to_import(path)}")
+    if saved["format"] > FORMAT:
+        raise configurator.Mistake(f"{path} has format {saved['format']}, and this nanoCFG reads {FORMAT}: update it")
+    saved = _migrated(saved)
+
+    gpt: Any
+    with torch.random.fork_rng(devices=[]):  # opening a run must not use up the caller's random numbers
+        if "transformers" in saved:
+            gpt = huggingface.restore(saved)
+        elif "architecture" in saved:
+            gpt = own_model.restore(saved, models, path)
+        else:
+            gpt = _our_gpt(saved, path)
+    if "fingerprint" in saved and not edited and not gpt.computes(saved["fingerprint"]):
+        raise configurator.Mistake(
+            f"{gpt.name} does not compute what it did when {path} was saved: {gpt.how_to_undo(saved)}. "
+            f"To take the weights all the same, {_how_to_import(path)}"
+        )
+    vocabulary = data.Vocabulary(**saved["vocabulary"])
+    if "architecture" in saved:
+        own_model.check_step(gpt.eval(), vocabulary.in_strings)
+    gpt.to(devices.pick(device)).eval()
+
+    g = cfg.parse(saved["grammar"], saved["grammar_name"])
+    run = Run(g, vocabulary, gpt, folder=folder, **{key: saved[key] for key in _PLAIN})
+    if "corpus" in saved:
+        tokens = saved["corpus"].long().numpy()
+        run.corpus = cfg.pieces(tokens[tokens > 0], np.diff(np.flatnonzero(tokens == 0), prepend=-1) - 1)
+    return run
+
+
+def require_our_gpt(run: Run, stage: str) -> None:
+    if run.is_own:
+        cure = run.gpt.advise("add your attention to model.py as a variant (docs/models.md)")
+        raise configurator.Mistake(
+            f"{stage} reaches inside our GPT, and {run.folder} is a run of {run.gpt.name}: {cure}"
+        )
+
+
+def require_no_stray_model(settings: object) -> None:
+    """A script that was copied out with model.py, and without nanocfg/, would use the installed model in silence."""
+    script = getattr(sys.modules[type(settings).__module__], "__file__", model.__file__)
+    beside = Path(script).with_name("model.py")
+    if beside.exists() and not beside.samefile(model.__file__):
+        cure = "copy nanoCFG's folder nanocfg/ and its other scripts there too"
+        raise configurator.Mistake(f"{beside} would be ignored, for the installed model.py: {cure}")

@@ -1,0 +1,299 @@
+"""A grammar under a condition: strings of one length or depth, bounds on both, and a finite training set.
+
+Depth is nesting: the most nodes on a path from the root that have siblings on both sides, as S has in ( S ).
+So a list does not deepen as it grows, whichever way its rule recurses.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from nanocfg import cfg
+from nanocfg.grammar import lengths
+
+Array = np.ndarray
+MAX_TRAINING_TOKENS = 100_000_000
+
+# ------------------------------------------------------------------------------------------ length
+
+
+def _pick(owner: Array, logw: Array, rng: np.random.Generator) -> Array:
+    """For each owner, in order, the place of one of its options, drawn by weight (the Gumbel trick)."""
+    score = logw + rng.gumbel(size=len(logw))
+    firsts = np.flatnonzero(np.diff(owner, prepend=-1))
+    winners = np.flatnonzero(score == np.maximum.reduceat(score, firsts)[owner])
+    return winners[np.diff(owner[winners], prepend=-1) > 0]
+
+
+class ByLength:
+    """Draws strings of given lengths up to `longest`, from the exact conditional distribution. The mean may be infinite.
+
+    `logp[n, node]` is the chart's inside value when any token fits anywhere: the probability of yielding n tokens.
+    """
+
+    def __init__(self, g: cfg.Grammar, longest: int) -> None:
+        self.g = g
+        self.nodes = nodes = cfg.Binarised(g, "sum")
+        limit = min(cfg.MAX_LENGTH, math.isqrt(2_000_000_000 // nodes.size))
+        if not 0 <= longest <= limit:
+            raise cfg.GrammarError(f"{g.name}: strings of a given length can have from 0 to {limit:,} tokens")
+
+        # What a node becomes without growing. The chart of a layered grammar takes that one step at a time.
+        lift = nodes.lift
+        if g.layered:
+            lift = cfg.closure(np.repeat(np.arange(nodes.size), lift.count), lift.target, lift.logw, nodes.size)
+        self.logp = np.full((longest + 1, nodes.size), -np.inf)
+        self.logp[0] = nodes.empty
+        pairs = np.arange(len(g.symbols), nodes.size)
+        for n in range(1, longest + 1):
+            if n == 1:
+                made = np.arange(1, g.root)
+                logp = np.zeros(g.root - 1)
+            else:
+                splits = self.logp[1:n, nodes.left[pairs]] + self.logp[n - 1 : 0 : -1, nodes.right[pairs]]
+                made = pairs
+                logp = np.logaddexp.reduce(splits, 0)
+            _, lifted, logp = lift.follow(made, logp)
+            np.logaddexp.at(self.logp[n], lifted, logp)
+
+    @property
+    def log_chances(self) -> Array:
+        """(longest + 1,) the log probability of each length."""
+        return self.logp[:, self.g.root]
+
+    def sample(self, sizes: Sequence[int] | Array, seed: int | np.random.Generator = 0) -> list[Array]:
+        """A string for each of these lengths."""
+        g = self.g
+        nodes = self.nodes
+        rng = np.random.default_rng(seed)
+        sizes = np.array(sizes, np.int64)
+        if len(impossible := sizes[self.log_chances[sizes] == -np.inf]):
+            raise cfg.GrammarError(f"{g.name} has no string of {impossible[0]} tokens")
+
+        # Each open item is a node that must yield `width` tokens from `start` on.
+        terminals = np.zeros(sizes.sum(), np.int64)
+        node = np.full(len(sizes), g.root)
+        start = sizes.cumsum() - sizes
+        width = sizes
+        while len(node):
+            is_leaf = (node < g.root) & (width > 0)
+            terminals[start[is_leaf]] = node[is_leaf]
+
+            # A nonterminal takes a rule.
+            a = np.flatnonzero((node >= g.root) & (node < len(g.symbols)) & (width > 0))
+            owner, sides, logw = nodes.rules.follow(node[a], np.zeros(len(a)))
+            sides = sides[_pick(owner, logw + self.logp[width[a][owner], sides], rng)]
+
+            # A prefix takes a split.
+            b = np.flatnonzero((node >= len(g.symbols)) & (width > 0))
+            left, right = nodes.left[node[b]], nodes.right[node[b]]
+            owner, cuts = cfg.ranges(np.zeros_like(b), width[b] + 1)
+            cuts = cuts[
+                _pick(owner, self.logp[cuts, left[owner]] + self.logp[width[b][owner] - cuts, right[owner]], rng)
+            ]
+
+            node = np.concatenate([sides, left, right])
+            start = np.concatenate([start[a], start[b], start[b] + cuts])
+            width = np.concatenate([width[a], cuts, width[b] - cuts])
+        return cfg.emit(g, terminals, sizes, rng)
+
+
+# ------------------------------------------------------------------------------------------- depth
+
+
+def nesting(trees: cfg.Trees) -> Array:
+    """Each node's depth. A tree's depth is its deepest node's."""
+    parent = trees.parent
+    depth = np.zeros(len(parent), np.int64)
+    depth[1:-1] = (
+        (parent[:-2] == parent[1:-1]) & (parent[1:-1] == parent[2:]) & (parent[:-2] < np.arange(len(parent) - 2))
+    )
+    has_children = np.bincount(parent, minlength=len(parent)) > 0
+    is_empty = trees.start == trees.end
+    depth *= has_children | is_empty  # a terminal nests nothing
+    while (parent[parent] != parent).any():  # add up the paths, twice as far each time
+        depth = depth + depth[parent]
+        parent = parent[parent]
+    return depth
+
+
+def with_depth(g: cfg.Grammar, depth: int, exactly: bool = False) -> cfg.Grammar | None:
+    """The grammar of g's trees of at most this depth, or of exactly this depth, at the same odds. None if it has none.
+
+    Its symbols are A<=k and A=k, for an A under which the depth rises by at most k, or by exactly k.
+    """
+    if len(g.nonterminals) * (depth + 1) * (1 + exactly) > cfg.MAX_NONTERMINALS:
+        most = cfg.MAX_NONTERMINALS // len(g.nonterminals) // (1 + exactly) - 1
+        raise cfg.GrammarError(f"{g.name}: with {len(g.nonterminals)} nonterminals, the limit on depth is {most}")
+
+    def marked(rhs: tuple[str, ...], place: int, sign: str, k: int) -> str:
+        b = rhs[place]
+        return b if b[0] == "'" else f"{b}{sign}{k - (0 < place < len(rhs) - 1)}"
+
+    rules: cfg.Rules = {}
+    for a, k in ((a, k) for a in g.nonterminals for k in range(depth + 1)):
+        at_most = rules[f"{a}<={k}"] = {}
+        for rhs, p in g.rules[a].items():
+            at_most[tuple(marked(rhs, i, "<=", k) for i in range(len(rhs)))] = p
+        if not exactly:
+            continue
+        rules[f"{a}={k}"] = dict(at_most) if k == 0 else {}
+        for rhs, p in g.rules[a].items() if k else ():
+            for first in (i for i, b in enumerate(rhs) if b[0] != "'"):  # the first child to get that deep
+                before = [marked(rhs, i, "<=", k - 1) for i in range(first)]
+                after = [marked(rhs, i, "<=", k) for i in range(first + 1, len(rhs))]
+                rules[f"{a}={k}"][(*before, marked(rhs, first, "=", k), *after)] = p
+    return lengths.conditioned(rules, f"{g.start}{'=' if exactly else '<='}{depth}", g)
+
+
+def in_tokens_of(g: cfg.Grammar, part: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
+    """Strings of `part` in the ids of g. A token that g lacks gets 0."""
+    ids = np.array([g.ids.get(token, 0) for token in part.columns])
+    return [ids[string] for string in strings]
+
+
+def of_depth(g: cfg.Grammar, depth: int, n: int, seed: int | np.random.Generator = 0) -> tuple[list[Array], Array]:
+    """n strings with a tree of exactly this depth, or none; and how many tokens of each come before it is that deep."""
+    deep = with_depth(g, depth, exactly=True)
+    if deep is None:
+        return [], np.zeros(0, np.int64)
+    strings, trees = cfg.sample_trees(deep, n, seed)
+    root = trees.parent
+    while (root[root] != root).any():
+        root = root[root]
+    deepest = np.flatnonzero(nesting(trees) == depth)
+    reached = trees.end[:n].copy()
+    np.minimum.at(reached, root[deepest], trees.start[deepest])
+    return in_tokens_of(g, deep, strings), reached - trees.start[:n]
+
+
+# ----------------------------------------------------------------------------- what a run trains on
+
+
+@lru_cache(maxsize=4)
+def _shuffled(size: int, seed: int, number: int) -> Array:
+    """The order of one pass over a training set."""
+    return cfg.random_stream(seed, "pass", number).permutation(size)
+
+
+class Source:
+    """A grammar's strings within any bounds. With a `corpus`, training draws from those strings alone."""
+
+    def __init__(self, g: cfg.Grammar, max_length: int | None = None, max_depth: int | None = None) -> None:
+        self.g = g
+        self.max_length = max_length
+        self.corpus: list[Array] = []
+        self.shallow = g
+        if max_depth is not None:
+            if not any(b >= g.root for rhs in g.rhs for b in rhs[1:-1]):
+                raise cfg.GrammarError(
+                    f"{g.name} never nests: depth needs a nonterminal between two symbols, as in ( S )"
+                )
+            if not (shallow := with_depth(g, max_depth)):
+                raise cfg.GrammarError(f"{g.name} has no tree of depth {max_depth} or less")
+            self.shallow = shallow
+
+        self.log_share = 0.0  # of the strings that are short enough
+        if max_length is not None:
+            self.by_length = ByLength(self.shallow, max_length)
+            self.log_share = np.logaddexp.reduce(self.by_length.log_chances)
+            if self.log_share == -np.inf:
+                raise cfg.GrammarError(f"{g.name} has no string of {max_length} tokens or fewer")
+            self.chances = np.exp(self.by_length.log_chances - self.log_share)
+
+    def fix(self, n: int, seed: int) -> None:
+        """Draw the training set."""
+        if n * (self.mean_length + 1) > MAX_TRAINING_TOKENS:
+            raise cfg.GrammarError(f"{n:,} strings pass the limit of {MAX_TRAINING_TOKENS:,} tokens in a training set")
+        rng = cfg.random_stream(seed, "training set")
+        chunk = max(1, int(100_000 / (self.mean_length + 1)))  # always whole, so that a larger set extends a smaller
+        self.corpus = [string for _ in range(0, n, chunk) for string in self.fresh(chunk, rng)][:n]
+        del self.mean_length
+
+    @cached_property
+    def mean_length(self) -> float:
+        """Of the strings that training draws."""
+        if self.corpus:
+            return float(np.mean([len(string) for string in self.corpus]))
+        if self.max_length is not None:
+            return float(self.chances @ np.arange(len(self.chances)))
+        return self.shallow.mean_length
+
+    @cached_property
+    def _seen(self) -> set[bytes]:
+        return {string.astype(np.int32).tobytes() for string in self.corpus}
+
+    def is_copy(self, string: Array) -> bool:
+        return string.astype(np.int32).tobytes() in self._seen
+
+    def fresh(self, n: int, rng: np.random.Generator) -> list[Array]:
+        if self.max_length is None:
+            strings = cfg.sample(self.shallow, n, rng)
+        else:
+            strings = self.by_length.sample(rng.choice(len(self.chances), n, p=self.chances), rng)
+        return in_tokens_of(self.g, self.shallow, strings)
+
+    def draw(self, n: int, rng: np.random.Generator) -> list[Array]:
+        """n strings like those of training. From a corpus, none comes twice before all have come."""
+        if not self.corpus:
+            return self.fresh(n, rng)
+        size = len(self.corpus)
+        order = [rng.choice(size, min(size, n - done), replace=False) for done in range(0, n, size)]
+        return [self.corpus[k] for part in order for k in part]
+
+    def in_passes(self, first: int, n: int, seed: int) -> list[Array]:
+        """Training goes through the corpus again and again, shuffled each time. These are n strings from the `first`."""
+        size = len(self.corpus)
+        found: list[Array] = []
+        while len(found) < n:
+            number, place = divmod(first + len(found), size)
+            found += [self.corpus[k] for k in _shuffled(size, seed, number)[place : place + n - len(found)]]
+        return found
+
+    @cached_property
+    def _lengths(self) -> Array:
+        return np.array([len(string) for string in self.corpus])
+
+    def locate(self, token: int, wrapping: int, seed: int) -> tuple[int, int]:
+        """With those strings end to end, each `wrapping` tokens longer: which one holds a token, and how far in."""
+        spans = self._lengths + wrapping
+        number, token = divmod(token, int(spans.sum()))
+        spans = spans[_shuffled(len(spans), seed, number)]
+        starts = spans.cumsum() - spans
+        place = int(starts.searchsorted(token, side="right")) - 1
+        return number * len(spans) + place, token - int(starts[place])
+
+    def held_out(self, n: int, rng: np.random.Generator) -> list[Array]:
+        """Up to n fresh strings that are not in the corpus."""
+        return self.held_out_with_share(n, rng)[0]
+
+    def held_out_with_share(self, n: int, rng: np.random.Generator) -> tuple[list[Array], float]:
+        """The same, and the chance that a fresh string is not in the corpus."""
+        new: list[Array] = []
+        copies: list[Array] = []
+        for _ in range(100):
+            for string in self.fresh(n, rng):
+                (copies if self.is_copy(string) else new).append(string)
+            if len(new) >= n:
+                break
+        if not new:
+            cure = "train on fewer strings, or set --eval_samples 0"
+            raise cfg.GrammarError(
+                f"the training set holds nearly all of {self.g.name}, so none can be held out: {cure}"
+            )
+        if not copies:
+            return new[:n], 1.0
+
+        # A count of few strings is a poor estimate. The exact chances of those that we met bound it from both sides.
+        def chance(strings: list[Array]) -> float:
+            distinct = {string.tobytes(): string for string in strings}
+            return float(np.exp2(self.log2p(list(distinct.values()))).sum())
+
+        counted = len(new) / (len(new) + len(copies))
+        return new[:n], max(chance(new), min(counted, 1 - chance(copies)))
+
+    def log2p(self, strings: Sequence[Array]) -> Array:
+        """The log2 probability that `fresh` gives each of these strings, which are short enough."""
+        return cfg.log2p(self.shallow, in_tokens_of(self.shallow, self.g, strings)) - self.log_share / math.log(2)

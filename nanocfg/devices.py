@@ -1,0 +1,101 @@
+"""Which device and precision to use, and why this machine cannot."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import torch
+
+from nanocfg import configurator
+
+_BUILDS = "CUDA 12.6 serves GPUs from the V100 to the H100, and CUDA 13 those from the T4 to Blackwell"
+
+
+def _unusable_gpu() -> str | None:
+    """Why torch cannot use this machine's NVIDIA GPU, if it has one that nobody has hidden."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    if hidden or not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    if "mismatch" in answer.stdout:
+        return "this machine's NVIDIA driver and its library differ in version: reboot it"
+    if answer.returncode or not answer.stdout.strip():  # the tool without a GPU, as on a login node
+        return None
+    name, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return (
+        f"torch cannot use this machine's {name}: the driver is {driver}, and torch {torch.__version__} {build}. "
+        f"CUDA 12 needs driver 525, and CUDA 13 driver 580. {_BUILDS}. Update the driver, or pip install "
+        "another build from https://pytorch.org"
+    )
+
+
+def _require_kernels(device: torch.device) -> None:
+    """torch finds any GPU that the driver knows, but runs only on those that it was built for."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # as under ROCm
+        return
+    has = torch.cuda.get_device_capability(device)
+    for kind, major, minor in built:  # machine code serves its own generation, and `compute` all later ones too
+        if (int(major), int(minor)) <= has and (kind == "compute" or int(major) == has[0]):
+            return
+    raise configurator.Mistake(
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. {_BUILDS}: "
+        "pip install another build from https://pytorch.org (or go ahead with --device cpu)"
+    )
+
+
+def pick(name: str = "auto") -> torch.device:
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    present = [kind for kind in found if found[kind]]  # the best first
+    if name.startswith(("auto", "cuda")) and "cuda" not in present and (cause := _unusable_gpu()):
+        raise configurator.Mistake(f"{cause} (or go ahead with --device cpu)")
+    if name == "auto":
+        name = present[0]
+    numbered = [f"cuda:{k}" for k in range(torch.cuda.device_count())] if "cuda" in present else []
+    if name not in present + numbered:
+        raise configurator.Mistake(f"no device {name!r} here: use auto or {' or '.join(present + numbered)}")
+    if name.startswith("cuda"):
+        _require_kernels(torch.device(name))
+        # Float32 must mean float32. cuDNN would take TF32 by default, and so would cuBLAS if the environment said so.
+        torch.backends.cudnn.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
+    return torch.device(name)
+
+
+def pick_dtype(name: str, net: torch.nn.Module) -> torch.dtype:
+    """The precision in which a model is to train, on the device that it is on."""
+    device = next(net.parameters()).device
+    if device.type == "cuda" and any(isinstance(module, torch.nn.RNNBase) for module in net.modules()):
+        if name == "bfloat16":  # and only float16 gets a loss scale
+            raise configurator.Mistake("cuDNN would run recurrent layers in float16: give --dtype float32 or float16")
+        name = "float32" if name == "auto" else name
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")  # without it, 11 times slower
+    return torch.bfloat16 if native else torch.float32
+
+
+def require_compiler(device: torch.device) -> None:
+    """torch.compile builds C++ for a CPU, and for CUDA a little C."""
+    if device.type == "cuda":
+        language = "C"
+        variable = "CC"
+        names = ["gcc", "clang"]
+    else:
+        usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+        language = "C++"
+        variable = "CXX"
+        names = [usual]
+    if variable in os.environ:
+        names = [os.environ[variable]]
+    if not any(map(shutil.which, names)):
+        raise configurator.Mistake(
+            f"--compile needs a {language} compiler, and there is no {' or '.join(names)}: "
+            f"install one, name it in {variable}, or set --compile false"
+        )

@@ -1,0 +1,318 @@
+"""Section 3's report on a model, ours or anyone's, summed a chunk of strings at a time. It needs no torch.
+
+card = measures.Scorecard(g)
+card.add_samples(strings)                  # what the model generated
+card.add_rows(true_strings, log_probs)     # what it predicts on strings drawn from the grammar
+card.results()
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nanocfg import cfg, exact
+
+Array = np.ndarray
+
+# -------------------------------------------------------------------------------------- statistics
+
+
+def interval(hits: int, n: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a proportion."""
+    z = 1.959964
+    middle = (hits + z * z / 2) / (n + z * z)
+    half = z * math.sqrt(hits * (n - hits) / n + z * z / 4) / (n + z * z)
+    return max(0.0, middle - half), min(1.0, middle + half)
+
+
+def share(hits: int, n: int) -> dict[str, Any]:
+    """A proportion with its interval, as the fields of a Row."""
+    low, high = interval(hits, n)
+    return {"value": hits / n, "low": low, "high": high, "n": n}
+
+
+def mean_error(values: Sequence[float] | Array) -> tuple[float, float]:
+    """A mean and its standard error; NaN for what too few values leave undefined."""
+    x = np.asarray(values, float)
+    mean = float(x.mean()) if len(x) else math.nan
+    if len(x) < 2 or not math.isfinite(mean):
+        return mean, math.nan
+    return mean, float(x.std(ddof=1)) / math.sqrt(len(x))
+
+
+def ratio(sums: Array, counts: Array) -> tuple[Array, Array]:
+    """A mean over tokens from each string's sum and count (axis 0), with its standard error over strings."""
+    n = np.float64(len(sums))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        mean = sums.sum(0) / counts.sum(0)
+        residuals = sums - mean * counts
+        return mean, np.sqrt((residuals**2).sum(0) * n / (n - 1)) / counts.sum(0)
+
+
+class RunningRatio:
+    """`ratio`, from running totals: for when every string's sums and counts would not fit in memory."""
+
+    def __init__(self) -> None:
+        self.n = 0
+        self.moments: Array = np.zeros(1)
+
+    def add(self, sums: Array, counts: Array) -> None:
+        counts = np.broadcast_to(counts, sums.shape)
+        self.n += len(sums)
+        self.moments = self.moments + np.stack([x.sum(0) for x in (sums, counts, sums**2, sums * counts, counts**2)])
+
+    def result(self) -> tuple[Array, Array]:
+        s, c, ss, sc, cc = self.moments
+        with np.errstate(divide="ignore", invalid="ignore"):
+            mean = s / c
+            squares = (ss - 2 * mean * sc + mean**2 * cc).clip(0)  # the sum of (sums - mean * counts)^2
+            return mean, np.sqrt(squares * self.n / np.float64(self.n - 1)) / c
+
+
+def added(total: Array, values: Array) -> Array:
+    """The sum of two arrays whose last axes differ in length, as if both went on with zeros."""
+    longer, shorter = sorted((total, values), key=lambda x: -x.shape[-1])
+    longer = longer.astype(float)
+    longer[..., : shorter.shape[-1]] += shorter
+    return longer
+
+
+# --------------------------------------------------------------------------------------- diversity
+
+
+def fingerprints(symbols: Array, group: Array) -> Array:
+    """A 64-bit hash of each run of symbols with the same `group`, which ascends."""
+    firsts = np.flatnonzero(np.diff(group, prepend=-1))
+    sizes = np.diff(firsts, append=len(group))
+    place = np.arange(len(group)) - np.repeat(firsts, sizes)  # within its run
+    x = (symbols.astype(np.uint64) << np.uint64(32)) + place.astype(np.uint64)
+    for _ in range(3):  # multiply and fold, so that a sum of these depends on the order too
+        x *= np.uint64(0x9E3779B97F4A7C15)
+        x ^= x >> np.uint64(31)
+    return np.add.reduceat(x, firsts)
+
+
+class Census:
+    """What the most probable trees of some valid strings hold."""
+
+    def __init__(self, g: cfg.Grammar) -> None:
+        self.g = g
+        self.strings = 0
+        self.expansions: dict[tuple[int, int], list[int]] = defaultdict(list)  # (symbol, deeper level) -> hashes
+        self.places: dict[tuple[int, int], Array] = defaultdict(lambda: np.zeros(0))  # (level, symbol) -> by position
+
+    def add(self, strings: Sequence[Array], parsed: Sequence[cfg.Labels]) -> None:
+        g = self.g
+        lengths = np.array([len(string) for string in strings], int)
+        self.strings += len(strings)
+        if not g.layered or g.bags:  # whole strings, as the tokens show them
+            self.expansions[g.root, 0] += [hash(tuple(string.tolist())) for string in strings]
+        if not lengths.sum():
+            return
+        symbols, _, ends, _ = cfg.Labels.joined(parsed)  # each (levels, tokens)
+        string, position = cfg.ranges(np.zeros_like(lengths), lengths)  # each (tokens,)
+
+        # Count the positions that lie under each symbol.
+        for row in range(1, g.levels):
+            for a in np.unique(symbols[row]).tolist():
+                counts = np.bincount(position[symbols[row] == a])
+                self.places[row + 1, a] = added(self.places[row + 1, a], counts)
+        if not g.layered:
+            return
+
+        # Hash what each symbol's first node in a string expands to, at each deeper level.
+        for row in range(g.levels - 1):
+            node = ends[row].cumsum() - ends[row]  # (tokens,) which of this level's nodes it lies under
+            names = symbols[row, ends[row]]  # (nodes,)
+            _, first = np.unique(names * len(strings) + string[ends[row]], return_index=True)
+            for deeper in range(row + 1, g.levels):
+                hashes = fingerprints(symbols[deeper, ends[deeper]], node[ends[deeper]])[first]
+                for a in np.unique(names).tolist():
+                    self.expansions[a, deeper + 1] += hashes[names[first] == a].tolist()
+
+
+def _collisions(hashes: Sequence[int]) -> dict[str, float]:
+    """The error is the jackknife's."""
+    seen = Counter(hashes)
+    once = sum(times == 1 for times in seen.values())
+    error = math.sqrt(once * (1 - once / max(1, len(hashes))))
+    return {"distinct": len(seen), "collisions": len(hashes) - len(seen), "error": error}
+
+
+def birthday(ours: Census, truth: Census) -> list[dict[str, Any]]:
+    """Distinct expansions and collisions among equally many of each."""
+    rows = []
+    for a, level in sorted(truth.expansions):
+        generated, true = ours.expansions[a, level], truth.expansions[a, level]
+        n = min(len(generated), len(true))
+        row = {"symbol": truth.g.symbols[a], "level": int(truth.g.level[a]), "to_level": level or "tokens"}
+        rows.append(row | {"samples": n, "model": _collisions(generated[:n]), "truth": _collisions(true[:n])})
+    return rows
+
+
+def marginals(ours: Census, truth: Census) -> dict[str, Any]:
+    """p(a, i) for both, and by level their mean absolute gap beside the gap that sampling alone would give."""
+    keys = sorted(ours.places.keys() | truth.places.keys())
+    longest = max(map(len, [*ours.places.values(), *truth.places.values()]), default=0)
+
+    def shares(census: Census) -> Array:  # (keys, positions)
+        counts = [added(np.zeros(longest), census.places[key]) for key in keys]
+        return np.reshape(counts, (len(keys), longest)) / max(1, census.strings)
+
+    p, q = shares(ours), shares(truth)
+    m = ours.strings
+    n = truth.strings
+    levels = sorted({level for level, _ in keys}) if m else []
+    gaps = {}
+    for level in levels:
+        rows = [k for k, key in enumerate(keys) if key[0] == level]
+        pooled = (m * p[rows] + n * q[rows]) / (m + n)
+        chance = np.sqrt(2 / math.pi * pooled * (1 - pooled) * (1 / m + 1 / n))  # the mean size of a normal deviate
+        gaps[level] = {"gap": np.abs(p[rows] - q[rows]).sum() / pooled.sum(), "chance": chance.sum() / pooled.sum()}
+    names = [(level, truth.g.symbols[a]) for level, a in keys]
+    return {"rows": names, "model": p, "truth": q, "by_level": gaps}
+
+
+# -------------------------------------------------------------------------------------- the report
+
+
+def passed(labels: cfg.Labels) -> Array:
+    """For each row of a string, the b# of the token before it: 0 for no boundary, and 1 for the string's start."""
+    return np.concatenate([[1], labels.deepest])
+
+
+def level_names(g: cfg.Grammar) -> list[Any]:
+    """What each value of `passed` stands for."""
+    return ["none", "start", *range(2, g.levels)]
+
+
+def _cause(string: Array, position: int, ended: bool) -> str:
+    """Why a string became impossible at this position, which counts from 1."""
+    if position > len(string):
+        return "ended too soon" if ended else "special token or no end"
+    return "impossible token" if string[position - 1] else "unknown symbol"
+
+
+class Scorecard:
+    def __init__(self, g: cfg.Grammar, seed: int = 0, edits: bool = False) -> None:
+        self.g = g
+        self.edits = edits
+        self.rng = cfg.random_stream(seed, "truth")
+        self.census = {"model": Census(g), "truth": Census(g)}
+        self.values: dict[str, list[float]] = defaultdict(list)  # a number for each string
+        self.hits: dict[int, list[int]] = defaultdict(lambda: [0, 0])  # cut -> [valid, all]
+        self.tested: set[bytes] = set()  # a few of the test strings, to know whether they differ
+        self.causes: Counter[str] = Counter()
+        self.by_position = np.zeros((2, 0))  # sums and counts of KL
+        self.by_level: list[Array] = []  # the same, for each string
+
+    def add_verdicts(self, cut: int, correct: Array) -> None:
+        self.hits[cut][0] += int(correct.sum())
+        self.hits[cut][1] += len(correct)
+
+    def add_samples(
+        self, strings: Sequence[Array], ended: Array | None = None, bits: Array | None = None
+    ) -> list[dict[str, Any]]:
+        """Strings generated from no prefix, and the bits that the model spent on each. Returns the invalid ones' faults."""
+        if ended is None:
+            ended = np.ones(len(strings), bool)
+        log2p = cfg.log2p(self.g, strings)
+        correct = ended & np.isfinite(log2p)
+        self.add_verdicts(0, correct)
+
+        # As many true strings go through the same parser, to compare with.
+        true = cfg.sample(self.g, len(strings), self.rng, self.g.max_length)
+        self._survey("model", strings, [strings[k] for k in np.flatnonzero(correct).tolist()])
+        self._survey("truth", true, true)
+        if bits is not None:
+            self.values["model bits"] += bits.tolist()
+        self.values["grammar bits"] += (-log2p[correct]).tolist()
+        self.values["truth bits"] += (-cfg.log2p(self.g, true)).tolist()
+        return self._diagnose(strings, ended, np.flatnonzero(~correct).tolist())
+
+    def _survey(self, side: str, strings: Sequence[Array], valid: Sequence[Array]) -> None:
+        self.values[f"{side} length"] += map(len, strings)
+        self.census[side].add(valid, [labels for labels in exact.parse_labels(self.g, valid) if labels])
+
+    def _diagnose(self, strings: Sequence[Array], ended: Array, wrong: Sequence[int]) -> list[dict[str, Any]]:
+        errors: list[dict[str, Any]] = []
+        for k, rows in zip(wrong, exact.next_rows(self.g, [strings[k] for k in wrong]), strict=True):
+            cause = _cause(strings[k], len(rows), ended[k])
+            errors.append({"index": k, "position": len(rows), "cause": cause})
+            self.causes[cause] += 1
+            self.values["error position"].append(len(rows))
+        if self.edits:
+            finished = [error for error in errors if ended[error["index"]]]
+            costs = exact.substitutions(self.g, [strings[error["index"]] for error in finished])
+            for error, cost in zip(finished, costs, strict=True):
+                error["edits"] = int(cost) if cost < math.inf else None
+                self.values["edits"].append(cost)
+        return errors
+
+    def add_rows(
+        self, strings: Sequence[Array], logp: Sequence[Array], labels: Sequence[cfg.Labels | None] | None = None
+    ) -> None:
+        """The model's natural-log rows, (length + 1, columns), on true strings. The labels default to the best parse's."""
+        labels = labels or exact.parse_labels(self.g, strings)
+        levels = max(2, self.g.levels)
+        if len(self.tested) < 2:
+            self.tested |= {np.asarray(string).tobytes() for string in strings}
+        for true, rows, tree in zip(exact.next_rows(self.g, strings), logp, labels, strict=True):
+            if tree is None or true.shape != rows.shape:
+                raise cfg.GrammarError("KL needs strings of the grammar, each with rows of shape (length + 1, columns)")
+            kl = exact.divergence(true, rows)
+            self.values["kl"].append(kl.mean())
+            self.by_position = added(self.by_position, np.stack([kl, np.ones(len(kl))]))
+            level = passed(tree)
+            self.by_level.append(np.stack([np.bincount(level, kl, levels), np.bincount(level, None, levels)]))
+
+    def _estimate(self, key: str) -> dict[str, float]:
+        mean, error = mean_error(self.values[key])
+        return {"mean": mean, "error": error}
+
+    def _histogram(self, key: str) -> Array:
+        return np.bincount(np.array(self.values[key], int))
+
+    def _kl_by_level(self) -> dict[str, dict[str, float]]:
+        if not self.by_level:
+            return {}
+        sums, counts = np.stack(self.by_level, 1)
+        means, errors = ratio(sums, counts)
+        if len(self.tested) < 2:
+            errors[:] = math.nan
+        rows = zip(level_names(self.g), means, errors, strict=True)
+        return {str(name): {"mean": mean, "error": error} for name, mean, error in rows}
+
+    def results(self) -> dict[str, Any]:
+        cuts = {cut: (good, n) for cut, (good, n) in sorted(self.hits.items()) if n}
+        kl, kl_error = mean_error(self.values["kl"])
+        if len(self.tested) < 2:  # one string, however often it is taken, shows no spread
+            kl_error = math.nan
+        edits = sorted(Counter(self.values["edits"]).items())
+        return {
+            "grammar": self.g.name,
+            "samples": self.hits[0][1],
+            "accuracy": {cut: good / n for cut, (good, n) in cuts.items()},
+            "accuracy_interval": {cut: interval(good, n) for cut, (good, n) in cuts.items()},
+            "kl": kl,
+            "kl_error": kl_error,
+            "kl_strings": len(self.values["kl"]),
+            "kl_by_position": self.by_position[0] / self.by_position[1],
+            "kl_position_counts": self.by_position[1],
+            "kl_by_level": self._kl_by_level(),
+            "entropy": {
+                "model": self._estimate("model bits"),
+                "truth": self._estimate("truth bits"),
+                "valid_under_grammar": self._estimate("grammar bits"),
+            },
+            "length": {side: self._estimate(f"{side} length") for side in self.census},
+            "length_counts": {side: self._histogram(f"{side} length") for side in self.census},
+            "first_error_counts": self._histogram("error position"),
+            "error_causes": dict(self.causes),
+            "edits": {("none" if cost == math.inf else int(cost)): times for cost, times in edits},
+            "birthday": birthday(self.census["model"], self.census["truth"]),
+            "marginals": marginals(self.census["model"], self.census["truth"]),
+        }

@@ -1,0 +1,271 @@
+"""Models of Hugging Face Transformers as ours, and GPT-2's vocabulary. They need the extra `hf`."""
+
+import importlib
+import inspect
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tiktoken
+import torch
+from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+from tiktoken_ext.openai_public import r50k_pat_str
+from torch import Tensor, nn
+
+from nanocfg import cfg, configurator, data, model
+from nanocfg.training import own_model, token_ids
+
+NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+END_OF_TEXT = 50256
+TRANSPOSED = ("c_attn.weight", "c_proj.weight", "c_fc.weight")  # GPT-2 stores these as (in, out)
+
+
+def extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise configurator.Mistake(f'this needs {name}: run pip install ".[hf]" in the checkout') from None
+
+
+def encoding() -> tiktoken.Encoding:
+    """GPT-2's tokenizer, built from the two files of openai-community/gpt2."""
+    download = extra("huggingface_hub").hf_hub_download
+    merges = download("openai-community/gpt2", "merges.txt")
+    vocab = download("openai-community/gpt2", "vocab.json")
+    ranks = data_gym_to_mergeable_bpe_ranks(merges, vocab)
+    special = {"<|endoftext|>": END_OF_TEXT}
+    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special)
+
+
+def vocabulary(g: cfg.Grammar) -> data.Vocabulary:
+    """Each token of the grammar as its GPT-2 token, with no space in front. End-of-text is both BOS and EOS."""
+    encoded = encoding().encode_ordinary_batch(g.tokens)
+    for token, ids in zip(g.tokens, encoded, strict=True):
+        if len(ids) != 1:
+            raise configurator.Mistake(
+                f"{token!r} is {len(ids)} GPT-2 tokens, not one: rename it, or use --tokenizer compact"
+            )
+    return data.Vocabulary(END_OF_TEXT + 1, (END_OF_TEXT, *(ids[0] for ids in encoded)), END_OF_TEXT)
+
+
+def transposed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: w.T if name.endswith(TRANSPOSED) else w for name, w in weights.items()}
+
+
+class Causal(nn.Module):
+    """A causal model of `transformers`, with the methods that own_model.py asks for."""
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__()
+        self.inner = inner
+        arguments = inspect.signature(inner.forward).parameters
+        names = ("cache", "past_key_values", "cache_params")  # not RWKV's `state`, which mixes up the rows of a batch
+        self.cache_name = next((name for name in names if name in arguments), "")
+
+    def forward(self, idx: Tensor) -> Tensor:
+        return self.inner(idx, use_cache=False).logits
+
+    def step(self, idx: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """A cache of None makes the wrapper give the whole row again."""
+        if not self.cache_name:
+            return self(idx), None
+        out = self.inner(idx, use_cache=True, **{self.cache_name: cache})
+        return out.logits, out.get(self.cache_name)
+
+    def edited(self, idx: Tensor, edit: model.Edit) -> Tensor:
+        """A state is what goes into a block, or into the output layer. Their `hidden_states` differ from model to model."""
+        depth = self.inner.config.get_text_config().num_hidden_layers
+        blocks = next((m for m in self.inner.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
+        if blocks is None:
+            raise configurator.Mistake(f"{type(self.inner).__name__} has no list of {depth} blocks to read states from")
+
+        # The output layer may be of another width than the blocks, as in OPT-350m. Zeros make up the difference.
+        readers = [*blocks, self.inner.get_output_embeddings()]
+        width = max(self.inner.config.get_text_config().hidden_size, readers[-1].weight.size(1))
+
+        def before(layer: int, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            x, *others = inputs
+            new = edit(layer, nn.functional.pad(x, (0, width - x.size(-1))))
+            return None if new is None else (new[..., : x.size(-1)], *others)
+
+        hooks = [m.register_forward_pre_hook(partial(before, layer)) for layer, m in enumerate(readers)]
+        try:
+            return self(idx)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def states(self, idx: Tensor) -> Iterator[Tensor]:
+        found: list[Tensor] = []
+        self.edited(idx, lambda _, x: found.append(x.clone()))
+        return iter(found)
+
+
+def configured(config: Any, dropout: float) -> Any:
+    """A config of `transformers`, with this dropout wherever it has one."""
+    keys = [key for key in config.to_dict() if key.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate"))]
+    if dropout and not keys:
+        raise configurator.Mistake(f"{config.model_type} has no dropout: leave out --dropout")
+    config.update(dict.fromkeys(keys, dropout))
+    if hasattr(config, "rescale_every"):  # RWKV would change its weights each time that it is evaluated
+        config.rescale_every = 0
+    config._attn_implementation = None  # a config could name code on the hub for it
+    return config
+
+
+class _Imported(own_model.Wrapper):
+    """A model that is made from its config alone, so that its run needs neither the network nor --model."""
+
+    def __init__(self, inner: Any, config: own_model.Config) -> None:
+        super().__init__(lambda _: Causal(inner), config, f"transformers:{inner.config.model_type}")
+
+    @property
+    def variant(self) -> str:
+        return self.net.inner.config.model_type
+
+    def rebuilt(self, config: own_model.Config) -> "_Imported":
+        return _from_config(self._description(), config)
+
+    def fresh(self) -> own_model.Wrapper:
+        return self.rebuilt(self.config)
+
+    def record(self) -> dict[str, Any]:
+        return {"transformers": self._description(), "fingerprint": self.fingerprint()}
+
+    def advise(self, cure: str) -> str:
+        return "nanoCFG cannot do this with that architecture"
+
+    def how_to_undo(self, saved: dict[str, Any]) -> str:
+        return _how_to_undo(saved)
+
+    def _description(self) -> str:
+        return json.dumps(self.net.inner.config.to_dict())
+
+
+def _from_config(text: str, config: own_model.Config) -> _Imported:
+    """With random weights."""
+    transformers = extra("transformers")
+    options = json.loads(text)
+    theirs = configured(transformers.CONFIG_MAPPING[options["model_type"]].from_dict(options), config.dropout)
+    _require_room(theirs, config.block_size)
+    inner = transformers.AutoModelForCausalLM.from_config(theirs, dtype=torch.float32, trust_remote_code=False)
+    return _Imported(inner, config)
+
+
+def _how_to_undo(saved: dict[str, Any]) -> str:
+    return f"install transformers {json.loads(saved['transformers']).get('transformers_version')}, which made it"
+
+
+def restore(saved: dict[str, Any]) -> _Imported:
+    """A checkpoint's model. Another version of `transformers` may lack it, or build it in another way."""
+    try:
+        gpt = _from_config(saved["transformers"], own_model.Config(**saved["config"]))
+        gpt.net.load_state_dict(saved["model"])
+    except (KeyError, RuntimeError):
+        raise configurator.Mistake(f"this run's model cannot be built here: {_how_to_undo(saved)}") from None
+    return gpt
+
+
+def _room(config: Any) -> int:
+    """The longest row that a model takes."""
+    skipped = config.pad_token_id + 1 if "roberta" in config.model_type else 0  # its positions count from there
+    return (max(0, getattr(config, "max_position_embeddings", 0) or 0) or cfg.MAX_LENGTH + 2) - skipped
+
+
+def _require_room(config: Any, block_size: int) -> None:
+    if block_size > _room(config):
+        raise configurator.Mistake(f"this {config.model_type} takes at most {_room(config)} tokens: lower --block_size")
+
+
+def _download(name: str, dropout: float = 0.0) -> Any:
+    """A model by its name on the hub, or from its folder. No code that comes with it is ever run."""
+    transformers = extra("transformers")
+    if Path(name, "adapter_config.json").is_file():
+        cure = "merge it into its base with PEFT's merge_and_unload(), and save that with its tokenizer"
+        raise configurator.Mistake(f"{name} is an adapter, and no whole model: {cure}")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        theirs, found = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            config=configured(config, dropout),
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except configurator.Mistake:
+        raise
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        cause = "it needs code of its own, which we never run" if "custom code" in str(error) else str(error)
+        raise configurator.Mistake(
+            f"{name} is no run, and no causal model of Transformers: {cause.strip().splitlines()[0]}"
+        ) from None
+    if found["missing_keys"]:  # they would be random
+        raise configurator.Mistake(f"{name} has no weights for {min(found['missing_keys'])}: it is no causal model")
+    return theirs
+
+
+def _as_ours(theirs: Any) -> model.GPT | None:
+    """Our GPT with the same logits, if this is GPT-2's kind."""
+    c = theirs.config
+    if c.model_type != "gpt2" or c.activation_function not in model.ACTIVATIONS:
+        return None
+    has_our_layers = c.n_inner in (None, 4 * c.n_embd) and c.layer_norm_epsilon == 1e-5
+    has_our_scale = c.scale_attn_weights and not c.scale_attn_by_inverse_layer_idx
+    if not (has_our_layers and has_our_scale):
+        return None
+    shape = (c.vocab_size, c.n_positions, c.n_layer, c.n_head, c.n_embd)
+    tied = torch.equal(theirs.lm_head.weight, theirs.transformer.wte.weight) and c.tie_word_embeddings
+    gpt = model.GPT(model.GPTConfig(*shape, activation=c.activation_function, tied=tied))
+    gpt.load_state_dict(transposed(theirs.state_dict()))
+    return gpt.eval()
+
+
+def _declared(name: str, g: cfg.Grammar, config: Any) -> token_ids.Declared:
+    """The ids by a model's tokenizer, its template and its config; or by the list that gpt2.py exports."""
+    if (listed := Path(name, "grammar_ids.json")).is_file():
+        saved = json.loads(listed.read_text(encoding="utf-8"))
+        return token_ids.Declared(saved["columns"], [saved["bos"]], [saved["columns"][cfg.EOS]])
+
+    transformers = extra("transformers")
+    try:
+        if Path(name, "tokenizer.json").is_file() and not Path(name, "tokenizer_config.json").is_file():
+            # AutoTokenizer would take it for that of the model's kind, and make up that one's special tokens.
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(Path(name, "tokenizer.json")))
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        known = tokenizer.get_vocab()
+    except (OSError, ValueError, ImportError, TypeError):
+        return token_ids.Declared({}, [], [], "has no tokenizer that we can read")
+
+    # A terminal's spelling in the vocabulary may not be its text. One that takes several tokens has no id.
+    for x in g.tokens:
+        if x not in known or tokenizer.decode([known[x]]) != x:
+            ids = tokenizer.encode(x, add_special_tokens=False)
+            known[x] = ids[0] if len(ids) == 1 and ids[0] != tokenizer.unk_token_id else None
+
+    template = tokenizer.encode(g.tokens[0])
+    marks = set(template) - set(tokenizer.encode(g.tokens[0], add_special_tokens=False))
+    starts = [tokenizer.bos_token_id, *marks.intersection(template[:1])]
+    ends = [tokenizer.eos_token_id, *marks.intersection(template[-1:])]
+    for ids, key in ((starts, "bos_token_id"), (ends, "eos_token_id")):
+        ids += np.ravel(getattr(config, key, [])).tolist()  # a config may list several
+    return token_ids.Declared(known, starts, ends)
+
+
+def source(s: Any, g: cfg.Grammar, block_size: int) -> tuple[model.LanguageModel, token_ids.Declared]:
+    """The model that train.py's settings name as init_from."""
+    name = f"openai-community/{s.init_from}" if s.init_from in NAMES else s.init_from
+    theirs = _download(name, s.dropout)
+    c = theirs.config.get_text_config()
+    declared = _declared(name, g, c)
+    if ours := _as_ours(theirs):
+        return ours, declared
+
+    size = block_size if "block_size" in configurator.typed(s) else min(block_size, _room(c))
+    _require_room(c, size)
+    heads = getattr(c, "num_attention_heads", 1)
+    config = own_model.Config(c.vocab_size, size, c.num_hidden_layers, heads, c.hidden_size, s.dropout)
+    return _Imported(theirs, config).eval(), declared
