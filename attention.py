@@ -190,7 +190,8 @@ def statistics(s: Settings, run: checkpoint.Run, test: judge.Examples, who: str)
     """Two passes: the mean of A at each distance, then the mean of B in each cell. Returns rows, and the same as arrays."""
     by_distance, bos = mean_by_distance(run, test.strings)
     mean = torch.tensor(by_distance, dtype=torch.float32, device=run.gpt.device)
-    by_head = {name: measures.RunningRatio() for name in "abc"}
+    by_head: dict[str, Any] = dict.fromkeys("abc", 0)  # summed over the strings
+    at_ends = []  # for each string, each head's sum in panel (a) at d = 0
     sums: dict[str, list[Array]] = {name: [] for name in "abc"}  # for each string, averaged over layers and heads
     counts: dict[str, list[Array]] = {name: [] for name in "abc"}
 
@@ -202,9 +203,10 @@ def statistics(s: Settings, run: checkpoint.Run, test: judge.Examples, who: str)
         layers = watch(run.gpt, x, partial(by_cell, cells))
         for name in "abc":
             found = np.stack([layer[name] for layer in layers], 1)  # (strings, layers, heads, cells...)
-            by_head[name].add(found, cells.counts[name][:, None])
+            by_head[name] += found.sum(0)
             sums[name] += list(found.mean((1, 2)))
             counts[name] += list(cells.counts[name][:, 0])
+        at_ends += list(np.stack([layer["a"][..., 2] for layer in layers], 1))
 
     # Each panel's cells, and its effect.
     levels = range(2, run.g.levels)
@@ -218,23 +220,23 @@ def statistics(s: Settings, run: checkpoint.Run, test: judge.Examples, who: str)
     for name in "abc":
         S, C = np.array(sums[name]), np.array(counts[name])
         means, errors = measures.ratio(S, C)
-        head_means, head_errors = by_head[name].result()
-        arrays[name] = {"mean": means, "pairs": C.sum(0), "by_head": head_means, "by_head_error": head_errors}
+        head_means = by_head[name] / np.where(C.any(0), C.sum(0), np.nan)
+        arrays[name] = {"mean": means, "pairs": C.sum(0), "by_head": head_means}
         rows += tables.grid(f"panel_{name}", means, errors, who=who, **axes[name])
 
         at_peak = peak(name, C.sum(0))
         rows.append(Row("effect", *effect(S, C, at_peak, ~at_peak), who, name))
-        if (
-            name == "b"
-        ):  # (a) alone gives (b) an effect, but not if the key stays at its NT-end and only the query moves
+
+        # (a) alone gives (b) an effect, but not if the key stays at its NT-end and only the query moves.
+        if name == "b":
             query_moved = np.array([[0, 0, 0], [1, 0, 1], [0, 0, 0]], bool).ravel()
             rows.append(Row("effect", *effect(S, C, at_peak, query_moved), who, "b_query"))
 
     # Each head's B toward the NT-ends of each level is panel (a) at d = 0.
     if who == "model":
-        at_ends = (arrays["a"][key][..., 2] for key in ("by_head", "by_head_error"))
+        means, errors = measures.ratio(np.array(at_ends), np.array(counts["a"])[:, None, None, :, 2])
         heads = {"layer": range(1, len(bos) + 1), "head": range(1, bos.shape[1] + 1)}
-        rows += tables.grid("head_at_ends", *at_ends, **heads, level=levels)
+        rows += tables.grid("head_at_ends", means, errors, **heads, level=levels)
     return rows, arrays
 
 
@@ -261,10 +263,8 @@ def strongest_links(run: checkpoint.Run, string: Array, by_distance: Array) -> A
     return torch.stack(by_layer).amax(0).cpu().numpy()
 
 
-def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
-    # Fresh strings with the trees that made them, cut to the block.
+def cut_to_block(run: checkpoint.Run, whole: judge.Examples) -> judge.Examples:
     room = run.gpt.config.block_size - 1
-    whole = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
     test = judge.Examples([], [])
     for string, labels in zip(*whole, strict=True):
         if len(string):
@@ -272,6 +272,13 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
             test.labels.append(cfg.Labels(*(field[..., :room] for field in labels)))
     if len(test.strings) < 2:
         raise configurator.Mistake(f"under two of the test strings of {run.g.name} have tokens: raise --num_samples")
+    return test
+
+
+def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
+    room = run.gpt.config.block_size - 1
+    whole = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
+    test = cut_to_block(run, whole)
 
     # The paper's statistics. Even uniform attention has a B that is not 0, so the untrained twin is the control.
     rows = []

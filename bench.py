@@ -7,23 +7,24 @@ Every measurement has a process of its own, which our training steps share with 
 Run it on a quiet machine, under Linux or macOS.
 """
 
-import importlib.util
 import io
 import json
 import multiprocessing
 import os
 import random
+import runpy
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -50,10 +51,11 @@ class Settings:
     their_steps: tuple[int, ...] = (6000, 12_000, 24_000, 48_000)  # and nanoGPT's
 
     def __post_init__(self) -> None:
-        configurator.require(self, "num_samples n_layer n_head n_embd block_size batch_size our_steps their_steps", 1)
+        configurator.require(self, "n_layer n_head n_embd block_size batch_size our_steps their_steps", 1)
+        if self.num_samples < 100 or self.num_samples % 100:
+            raise configurator.Mistake("--num_samples must be a multiple of 100")
 
 
-VARIANTS = ["abs", "rel", "rot", "pos", "uni"]
 Timing = tuple[float, float]  # (seconds, units of work done)
 
 
@@ -63,28 +65,21 @@ def timed(work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def _stage(name: str) -> list[str]:
-    """Python's arguments for one of our scripts, in a checkout or installed."""
-    return ["-m", "nanocfg", name] if __package__ else [str(ROOT / f"{name}.py")]
-
-
 def _run(*words: object, **options: Any) -> None:
     done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, check=False, **options)
     if done.returncode:
-        raise configurator.Mistake(f"{words[0]} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
+        raise configurator.Mistake(f"{words[0]} failed: {done.stderr.strip().splitlines()[-1]}")
 
 
-def peer(checkout: str, file: str) -> Any:
+def peer(checkout: Any, file: str) -> Any:
+    """The module in the file of this name that is nearest the top of a checkout."""
     path = min(Path(checkout).rglob(file), key=lambda found: len(found.parts), default=None)
-    spec = importlib.util.spec_from_file_location("peer", path) if path else None
-    if spec is None or spec.loader is None:
+    if path is None:
         raise configurator.Mistake(f"no {file} under {checkout}")
-    module = sys.modules["peer"] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        return SimpleNamespace(**runpy.run_path(str(path)))
     except ImportError as error:
         raise configurator.Mistake(f"{path} needs {error.name}: install it") from None
-    return module
 
 
 # ---------------------------------------------------------------------------------------- grammars
@@ -94,24 +89,24 @@ def grammar_work(s: Settings, work: str, n: int) -> Timing:
     """Sampling counts tokens. The DP counts strings, and `check` is the whole command, from its start."""
     g = cfg.load(s.grammar)
     rng = np.random.default_rng(0)
-    if work in ("sample", "labels"):
-        draw = {
-            "sample": lambda: cfg.sample(g, 100, rng),
-            "labels": lambda: cfg.sample_trees(g, 100, rng)[1].labels(g),
-        }[work]
-        return sum(timed(draw) for _ in range(0, n, 100)), -(-n // 100) * 100 * g.mean_length
+    if work == "sample":
+        return sum(timed(lambda: cfg.sample(g, 100, rng)) for _ in range(n // 100)), n * g.mean_length
+    if work == "labels":
+        return sum(
+            timed(lambda: cfg.sample_trees(g, 100, rng)[1].labels(g)) for _ in range(n // 100)
+        ), n * g.mean_length
     chunks = (cfg.sample(g, min(2000, n - done), rng) for done in range(0, n, 2000))
     if work == "rows":
-        return sum(timed(lambda: exact.next_rows(g, strings)) for strings in chunks), n  # noqa: B023 (called at once)
+        return sum(timed(partial(exact.next_rows, g, strings)) for strings in chunks), n
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.writelines(g.decode(string) + "\n" for strings in chunks for string in strings)
         file.flush()
-        return timed(lambda: _run(*_stage("cfg"), "check", "--grammar", s.grammar, "--input", file.name)), n
+        return timed(lambda: _run(ROOT / "cfg.py", "check", "--grammar", s.grammar, "--input", file.name)), n
 
 
 def authors_work(s: Settings, work: str) -> Timing:
     """Their sampler, and their DPs on the three of 200 samples that are nearest the mean length."""
-    module = peer(str(s.authors), "data_cfg.py")
+    module = peer(s.authors, "data_cfg.py")
     rng = random.Random(0)
     mean = cfg.load(s.grammar).mean_length
     theirs = module.CFG_Config.from_graph(Path(module.__file__).parent / "configs" / f"{s.grammar}.json")
@@ -127,18 +122,8 @@ def authors_work(s: Settings, work: str) -> Timing:
 # ------------------------------------------------------------------------------------------ models
 
 
-def _rows(s: Settings) -> int:
-    return max(1, s.num_samples // 125)
-
-
-class _Model(NamedTuple):
-    step: Callable[[], Any]  # takes one AdamW step
-    generate: Callable[[int], Any]  # makes that many strings of 250 tokens
-    stream: Any
-
-
-def _model(s: Settings, variant: str, exact_targets: bool = False) -> _Model:
-    """One of our variants, or nanoGPT of the same shape."""
+def _model(s: Settings, variant: str, exact_targets: bool = False) -> tuple[Any, Callable[[], float], Any]:
+    """One of our variants, or nanoGPT of the same shape; a function that takes an AdamW step; and its data."""
     import torch  # here, so that the grammars' memory is measured without it
 
     from nanocfg import data, devices, model
@@ -150,7 +135,7 @@ def _model(s: Settings, variant: str, exact_targets: bool = False) -> _Model:
     columns = torch.tensor(v.ids, device=device)
     shape: dict[str, Any] = {key: getattr(s, key) for key in ("n_layer", "n_head", "n_embd", "block_size")}
     if variant == "nanoGPT":
-        module = peer(str(s.nanogpt), "model.py")
+        module = peer(s.nanogpt, "model.py")
         gpt = module.GPT(module.GPTConfig(vocab_size=v.size, bias=False, **shape)).to(device)
         optimizer = gpt.configure_optimizers(0.0, 3e-3, (0.9, 0.98), device.type)
     else:
@@ -170,37 +155,31 @@ def _model(s: Settings, variant: str, exact_targets: bool = False) -> _Model:
         optimizer.zero_grad()
         return loss.item()
 
-    def generate(n: int) -> Any:
-        if variant == "nanoGPT":
-            return gpt.eval().generate(torch.full((n, 1), v.bos, device=device), 250).tolist()
-        return gpt.eval().generate([[v.bos]] * n, 251, batch_size=_rows(s))
-
-    return _Model(step, generate, stream)
+    return gpt, step, stream
 
 
-def model_work(s: Settings, work: str, variant: str, n: int) -> Timing:
-    """n AdamW steps, or n strings of 250 tokens, generated in batches of the usual size. Both count tokens."""
-    step, generate, stream = _model(s, variant, exact_targets=work == "data")
-    if work == "generate":
-        return timed(lambda: generate(n)), n * 250
-    for _ in range(3):
-        step()
-    if work == "step":
-        return float(np.median([timed(step) for _ in range(n)])) * n, n * stream.tokens
-    with closing(stream.batches()) as batches:  # (seconds waited, seconds stepped)
-        waited, stepped = np.sum([(timed(lambda: next(batches)), timed(step)) for _ in range(n)], 0)
-    return waited, stepped
+def generation(s: Settings, variant: str, n: int) -> Timing:
+    """n strings of 250 tokens, in batches of the usual size."""
+    gpt, _, stream = _model(s, variant)
+    if variant == "nanoGPT":
+        prompts = gpt.lm_head.weight.new_full((n, 1), stream.vocabulary.bos).long()
+        return timed(lambda: gpt.eval().generate(prompts, 250).tolist()), n * 250
+    size = max(1, s.num_samples // 125)
+    return timed(lambda: gpt.eval().generate([[stream.vocabulary.bos]] * n, 251, batch_size=size)), n * 250
 
 
-def _steps_in_turn(s: Settings, variant: str, n: int) -> tuple[float, float]:
-    """Our tokens a second and nanoGPT's, from n steps each.
+def steps(s: Settings, variants: Sequence[str], n: int) -> list[Timing]:
+    """n steps of each. They take turns, since a machine's pace can drift by more than they differ."""
+    models = [_model(s, variant) for variant in variants]
+    seconds = [[timed(step) for _, step, _ in models] for _ in range(3 + n)]
+    return [(n * median, n * s.batch_size * s.block_size) for median in np.median(seconds[3:], 0)]
 
-    They take turns, because a virtual machine's pace can drift by a quarter within seconds, which is more than they differ.
-    """
-    ours, theirs = _model(s, variant), _model(s, "nanoGPT")
-    seconds = [(timed(ours.step), timed(theirs.step)) for _ in range(3 + n)]
-    our_rate, their_rate = ours.stream.tokens / np.median(seconds[3:], 0)
-    return our_rate, their_rate
+
+def waiting(s: Settings) -> Timing:
+    """The seconds that 100 steps wait for exact targets, and those that they take."""
+    _, step, stream = _model(s, "rot", exact_targets=True)
+    with closing(stream.batches()) as batches:
+        return tuple(np.sum([(timed(lambda: next(batches)), timed(step)) for _ in range(100)], 0))
 
 
 # ----------------------------------------------------------------------------------- time to learn
@@ -219,19 +198,19 @@ def _cpu_seconds(*words: object, cwd: str | None = None) -> float:
     return after.children_user + after.children_system - before.children_user - before.children_system
 
 
-def _train_ours(s: Settings, steps: int, folder: Path) -> float:
+def _train_ours(s: Settings, n: int, folder: Path) -> float:
     config = ROOT / "config/demo_fast.py"
-    flags = f"--max_iters {steps} --eval_interval {steps} --eval_samples 0 --device cpu --dtype float32".split()
-    return _cpu_seconds(*_stage("train"), config, *flags, "--out_dir", folder / "run")
+    flags = f"--max_iters {n} --eval_interval {n} --eval_samples 0 --device cpu --dtype float32".split()
+    return _cpu_seconds(ROOT / "train.py", config, *flags, "--out_dir", folder / "run")
 
 
-def _train_theirs(s: Settings, steps: int, folder: Path) -> float:
+def _train_theirs(s: Settings, n: int, folder: Path) -> float:
     """nanoGPT's own train.py, on more strings than it has time to read. Making them is not timed."""
-    _run(*_stage("cfg"), "prepare", "--grammar", "demo", "--num_samples", 20 * steps, "--out_dir", folder / "data")
-    flags = [f"--{key}={steps}" for key in ("max_iters", "lr_decay_iters", "eval_interval")]
+    _run(ROOT / "cfg.py", "prepare", "--grammar", "demo", "--num_samples", 20 * n, "--out_dir", folder / "data")
+    flags = [f"--{key}={n}" for key in ("max_iters", "lr_decay_iters", "eval_interval")]
     flags += [f"--dataset={folder / 'data'}", f"--out_dir={folder}"]
     seconds = _cpu_seconds("train.py", *_THEIR_FLAGS, *flags, cwd=s.nanogpt)
-    _run(*_stage("train"), "--init_from", folder, "--max_iters", 0, "--out_dir", folder / "run")
+    _run(ROOT / "train.py", "--init_from", folder, "--max_iters", 0, "--out_dir", folder / "run")
     return seconds
 
 
@@ -243,12 +222,12 @@ def _time_to_learn(s: Settings) -> None:
 
     _show("time to learn", "steps", "CPU seconds", "valid samples, %")
     for name, (learn, lengths) in learners.items():
-        for steps in sorted(lengths):
+        for n in sorted(lengths):
             with tempfile.TemporaryDirectory() as folder:
-                seconds = learn(s, steps, Path(folder))
-                _run(*_stage("sample"), "--ckpt", Path(folder, "run"), "--num_samples", 2000, "--cuts", 0)
+                seconds = learn(s, n, Path(folder))
+                _run(ROOT / "sample.py", "--ckpt", Path(folder, "run"), "--num_samples", 2000, "--cuts", 0)
                 valid = 100 * json.loads(Path(folder, "run", "sample.json").read_bytes())["accuracy"]["0"]
-            _show(name, steps, f"{seconds:.0f}", f"{valid:.2f}")
+            _show(name, n, f"{seconds:.0f}", f"{valid:.2f}")
             if valid >= 99:
                 break
 
@@ -256,58 +235,39 @@ def _time_to_learn(s: Settings) -> None:
 # --------------------------------------------------------------------------------------- the table
 
 
-class Result(NamedTuple):
-    seconds: float
-    rate: float
-    megabytes: float
-
-
-def with_memory(job: Callable[..., Timing], *arguments: Any) -> Result:
+def _with_memory(job: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     import resource  # late: Windows lacks it
 
-    seconds, units = job(*arguments)
+    sys.stdout = io.StringIO()  # peers print as they please
+    found = job(*arguments)
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return Result(seconds, units / seconds, peak / (1e6 if sys.platform == "darwin" else 1e3))
+    return found, peak / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def _mute() -> None:
-    """Peers print as they please."""
-    sys.stdout = io.StringIO()
+def apart(job: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """What a job returns in a process of its own, and that process's peak megabytes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_with_memory, job, *arguments).result()
 
 
-def _in_new_process(job: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _mute) as process:
-        return process.submit(job, *arguments).result()
-
-
-def apart(job: Callable[..., Timing], *arguments: Any) -> Result:
-    return _in_new_process(with_memory, job, *arguments)
-
-
-def compared(s: Settings, work: str) -> Iterator[list[str]]:
-    """The table's rows for one kind of work."""
-    n = {"step": 3, "generate": _rows(s)}.get(work, s.num_samples)
-    unit = "strings" if work in ("check", "rows") else "tokens"
-    by_model = work in ("step", "generate")
-    if by_model:
-        jobs = {v: partial(model_work, s, work, v) for v in (VARIANTS if work == "step" else ["abs"])}
+def row(s: Settings, work: str, variant: str) -> None:
+    """Our work at two sizes, and then beside the peer's."""
+    if work == "step":
+        ((small,), low), ((large,), high) = (apart(steps, s, [variant], n) for n in (3, 30))
+        ours, theirs = apart(steps, s, [variant, "nanoGPT"], 30)[0] if s.nanogpt else (large, None)
+    elif work == "generate":
+        n = max(1, s.num_samples // 125)
+        (small, low), (large, high) = (apart(generation, s, variant, size) for size in (n, 10 * n))
+        ours, theirs = small, s.nanogpt and apart(generation, s, "nanoGPT", n)[0]
     else:
-        jobs = {"": partial(grammar_work, s, work)}
+        (small, low), (large, high) = (apart(grammar_work, s, work, n) for n in (s.num_samples, 10 * s.num_samples))
+        ours, theirs = large, s.authors and apart(authors_work, s, work)[0]
 
-    for variant, job in jobs.items():
-        small = apart(job, n)
-        large = apart(job, 10 * n)
-        rate = small.rate if work == "generate" else large.rate  # at the size that nanoGPT is given
-        theirs = None
-        if work == "step" and s.nanogpt:
-            rate, theirs = _in_new_process(_steps_in_turn, s, variant, 10 * n)
-        elif work == "generate" and s.nanogpt:
-            theirs = apart(model_work, s, work, "nanoGPT", n).rate
-        elif s.authors and not by_model:
-            theirs = apart(authors_work, s, work).rate
-        sizes = [f"{small.seconds:.2f}, {large.seconds:.2f}", f"{small.megabytes:.0f}, {large.megabytes:.0f}"]
-        beside = [f"{theirs:,.2f}", f"{rate / theirs:,.2f}"] if theirs else ["", ""]
-        yield [f"{work} {variant}", f"{rate:,.0f} {unit}/s", *sizes, *beside]
+    rate = ours[1] / ours[0]
+    unit = "strings" if work in ("check", "rows") else "tokens"
+    sizes = [f"{small[0]:.2f}, {large[0]:.2f}", f"{low:.0f}, {high:.0f}"]
+    beside = [f"{theirs[1] / theirs[0]:,.2f}", f"{rate * theirs[0] / theirs[1]:,.2f}"] if theirs else []
+    _show(f"{work} {variant}", f"{rate:,.0f} {unit}/s", *sizes, *beside)
 
 
 def _show(*cells: object) -> None:
@@ -321,11 +281,11 @@ def bench(s: Settings) -> None:
         if work == "learn":
             _time_to_learn(s)
         elif work == "data":
-            found = apart(model_work, s, work, "rot", 100)
-            _show("waiting for data", f"{1 / found.rate:.1%} of a step", "", f"{found.megabytes:.0f}")
+            (waited, stepped), peak = apart(waiting, s)
+            _show("waiting for data", f"{waited / stepped:.1%} of a step", "", f"{peak:.0f}")
         else:
-            for row in compared(s, work):
-                _show(*row)
+            for variant in {"step": ["abs", "rel", "rot", "pos", "uni"], "generate": ["abs"]}.get(work, [""]):
+                row(s, work, variant)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

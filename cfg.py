@@ -32,9 +32,11 @@ import os
 import pickle
 import re
 import sys
+import time
 import unicodedata
 import warnings
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cache, cached_property, partial
@@ -100,6 +102,10 @@ class GrammarError(ValueError):
 
 class ChartTooLarge(GrammarError):
     pass
+
+
+class ChartIsFull(Exception):
+    """So many spans have items that exact.Dense would be faster."""
 
 
 # ---------------------------------------------------------------------------------------- grammars
@@ -276,9 +282,8 @@ class Grammar:
         words = line.split()
         if "," not in self.ids:
             words = [part for word in words for part in ([word] if word in self.ids else word.split(",")) if part]
-        words = [
-            w[1:-1] if w not in self.ids and w[0] + w[-1] in ("''", '""') and w[1:-1] in self.ids else w for w in words
-        ]
+        quoted = {q + token + q: token for token in self.tokens for q in "'\""}
+        words = [word if word in self.ids else quoted.get(word, word) for word in words]
         if all(len(token) == 1 for token in self.tokens):  # 123 and (x + 1) are run together; 1 23 is a slip
             loose = [len(words) == 1 or (not word.isalnum() and self.ids.keys() >= set(word)) for word in words]
             words = [part for word, apart in zip(words, loose, strict=True) for part in (word if apart else [word])]
@@ -436,9 +441,7 @@ def assemble(g: Grammar, generations: list[tuple[Array, Array]]) -> Trees:
 def emit(g: Grammar, terminals: Array, lengths: Array, rng: np.random.Generator) -> list[Array]:
     """Cut terminals into strings, drawing a token for each if the grammar has bags."""
     if lengths.max(initial=0) > MAX_LENGTH:  # to drop it would change the distribution
-        raise GrammarError(
-            f"{g.name}: a sample has {lengths.max():,} tokens; the limit is {MAX_LENGTH:,}: give a lower --mean_length"
-        )
+        raise GrammarError(f"{g.name}: a sample passes the limit of {MAX_LENGTH:,} tokens: give a lower --mean_length")
     tokens = terminals.copy() if g.bags else terminals
     for t in range(1, len(g.emission)):
         where = np.flatnonzero(terminals == t)
@@ -599,9 +602,8 @@ def closure(source: Array, target: Array, logw: Array, size: int, best: bool = F
         through = (source[into, None] * size + target[out]).ravel()
         weight = (logw[into, None] - math.log1p(-loop) + logw[out]).ravel()
         keys, logw = merge(np.concatenate([keys, through]), np.concatenate([logw, weight]), best)
-    keys, logw = merge(
-        np.concatenate([keys, np.arange(size) * (size + 1)]), np.concatenate([logw, np.zeros(size)]), best
-    )
+    itself = np.arange(size) * (size + 1)
+    keys, logw = merge(np.append(keys, itself), np.append(logw, np.zeros(size)), best)
     return Links(keys // size, keys % size, logw, size)
 
 
@@ -659,9 +661,7 @@ class Binarised:
         # step[row[node] + column[symbol]] is the prefix that they make together, or 0
         rows, columns = np.unique(left), np.unique(right)
         if len(rows) * len(columns) > 3 * MAX_CHART:
-            raise GrammarError(
-                f"{g.name}: too many distinct long rules: {len(rows):,} prefixes by {len(columns):,} symbols"
-            )
+            raise GrammarError(f"{g.name}: too many long rules: {len(rows):,} prefixes by {len(columns):,} symbols")
         self.row, self.column = np.zeros((2, self.size), np.int64)
         self.row[rows] = np.arange(1, len(rows) + 1) * (len(columns) + 1)
         self.column[columns] = np.arange(1, len(columns) + 1)
@@ -717,9 +717,8 @@ class Waiting:
         """The items of this width that end in a nonterminal."""
         if width % 4 == 0:  # those whose string has run out only find empty cells
             alive = np.flatnonzero(self.reach >= width)
-            self.cell, self.target, self.reach, self.logp = (
-                x.take(alive) for x in (self.cell, self.target, self.reach, self.logp)
-            )
+            self.cell, self.target = self.cell.take(alive), self.target.take(alive)
+            self.reach, self.logp = self.reach.take(alive), self.logp.take(alive)
         logp = self.logp + self.inside.take(self.cell + width * len(self.room) * self.kinds)
         hit = np.flatnonzero(logp > -np.inf)
         keys, logp = merge(self.target.take(hit), logp.take(hit), self.best)
@@ -746,7 +745,9 @@ class Chart:
     any token at a cost of 1, and values are minus the least cost; items that cost over `budget` are dropped.
     """
 
-    def __init__(self, g: Grammar, strings: Strings, mode: Mode = "sum", budget: float = math.inf) -> None:
+    def __init__(
+        self, g: Grammar, strings: Strings, mode: Mode = "sum", budget: float = math.inf, gives_up: bool = False
+    ) -> None:
         strings = encoded(g, strings)
         if mode not in g.binarised:
             g.binarised[mode] = Binarised(g, mode)
@@ -756,9 +757,7 @@ class Chart:
         self.budget = budget
         self.lengths = np.array([len(s) for s in strings])
         if self.lengths.max() > g.max_length:
-            raise GrammarError(
-                f"a string has {self.lengths.max():,} tokens; for {g.name} the limit is {g.max_length:,}"
-            )
+            raise GrammarError(f"a string has {self.lengths.max():,} tokens; {g.name}'s limit is {g.max_length:,}")
         self.last = (self.lengths + 1).cumsum() - 1  # (strings,) the spare position after each
         self.first = self.last - self.lengths
         self.string = np.repeat(np.arange(len(strings)), self.lengths + 1)  # (positions,)
@@ -767,6 +766,10 @@ class Chart:
         self.node_bits = self.nodes.size.bit_length()
         self.width_bits = int(self.lengths.max()).bit_length()
         self.entries = 0
+
+        # With `gives_up`, one step may join as many pairs as take a quarter of the time of exact.Dense.
+        n = self.lengths + 1.0
+        self.patience = self.nodes.size * (n**3 / 30_000 + n**2 / 200 + 200).sum() if gives_up else math.inf
 
         if mode == "edits":
             self.reserve(len(self.tokens) * g.root)
@@ -811,6 +814,8 @@ class Chart:
         """Each item joined to each of the `symbols` that start where it ends; `count` tallies their starts."""
         row = self.nodes.row.take(items.node)
         many = count.take(items.end) * (row > 0)
+        if self.g.layered and many.sum() > self.patience:
+            raise ChartIsFull
         first = (count.cumsum() - count).take(items.end)
         column = self.nodes.column.take(symbols.node)
         cuts = np.arange(1 << 20, many.sum(), 1 << 20)  # a million pairs at a time
@@ -891,13 +896,16 @@ def over_charts(
 
     def work(batch: list[int]) -> list[Any]:
         try:
-            return list(read(Chart(g, [strings[k] for k in batch], mode, budget)))
+            return list(read(Chart(g, [strings[k] for k in batch], mode, budget, bool(exact) and mode != "edits")))
+        except ChartIsFull:
+            return [exact.read_full(g, strings[k], read, mode) for k in batch]
         except ChartTooLarge:
             if len(batch) == 1:
                 raise
         return work(batch[: len(batch) // 2]) + work(batch[len(batch) // 2 :])
 
     keep_heap()
+    exact = _exact()
     strings = encoded(g, strings)
     order = sorted(range(len(strings)), key=lambda k: -len(strings[k]))  # the longest first: a refusal comes at once
     batches: list[list[int]] = []
@@ -924,6 +932,18 @@ def log2p(g: Grammar, strings: Strings) -> Array:
 
 def valid(g: Grammar, strings: Strings) -> Array:
     return np.isfinite(log2p(g, strings))
+
+
+def warn_if_slow(g: Grammar, charts: float, cure: str, like: Strings = ()) -> None:
+    """Before this many charts are filled, say if that will take minutes. It times a few samples, or strings `like` them."""
+    if charts < 200:
+        return
+    strings = like[:32] or sample_trees(g, 32, random_stream(0, "timing"))[0]
+    began = time.perf_counter()
+    log2p(g, [string for string in strings if len(string) <= g.max_length])
+    each = (time.perf_counter() - began) / len(strings)
+    if each > 0.005 and each * charts > 120:
+        warnings.warn(f"parsing {g.name} will take about {each * charts / 60:,.0f} minutes: {cure}", stacklevel=2)
 
 
 # ------------------------------------------------------------------------------------------- files
@@ -966,33 +986,27 @@ def read_lines(path: str | Path) -> Iterator[str]:
 
 
 def read_strings(
-    g: Grammar, path: str | Path, chunk: int = 4096, blank_lines: str = "warn", lines: Iterable[str] | None = None
-) -> Iterator[list[tuple[int, str, Array]]]:
-    """The strings in a file, or in its `lines`, as (line number, text, ids), a chunk at a time.
+    g: Grammar, path: str | Path, blank_lines: str = "warn", lines: Iterable[str] | None = None
+) -> Iterator[tuple[int, str, Array]]:
+    """The strings in a file, or in its `lines`, as (line number, text, ids).
 
     A blank line may be the empty string or mean nothing. `blank_lines` is empty, skip, refuse, or warn (and skip).
     """
-
-    def read() -> Iterator[tuple[int, str, Array]]:
-        blank = re.compile(r"\s*" if "," in g.ids else r"[\s,]*")  # a spreadsheet saves an empty row as commas
-        skipped = []
-        for number, line in enumerate(read_lines(path) if lines is None else lines, 1):
-            if blank.fullmatch(line) and blank_lines != "empty":
-                skipped.append(number)
-                continue
-            if skipped and blank_lines == "refuse":  # those at the end of a file are the editor's
-                cure = "give --blank_lines empty if it is the empty string, or --blank_lines skip"
-                raise GrammarError(f"{path}:{skipped[0]}: the line is blank: {cure}")
-            string = g.encode("" if blank.fullmatch(line) else line)
-            if len(string) > g.max_length:
-                raise GrammarError(f"{path}:{number}: it has {len(string):,} tokens; the limit is {g.max_length:,}")
-            yield number, line, string
-        if skipped and skipped != [number] and blank_lines != "skip":
-            warnings.warn(f"{path}: {len(skipped)} blank lines are skipped: write ε for an empty string", stacklevel=2)
-
-    rows = read()
-    while part := list(islice(rows, chunk)):
-        yield part
+    blank = re.compile(r"\s*" if "," in g.ids else r"[\s,]*")  # a spreadsheet saves an empty row as commas
+    skipped = []
+    for number, line in enumerate(read_lines(path) if lines is None else lines, 1):
+        if blank.fullmatch(line) and blank_lines != "empty":
+            skipped.append(number)
+            continue
+        if skipped and blank_lines == "refuse":  # those at the end of a file are the editor's
+            cure = "give --blank_lines empty if it is the empty string, or --blank_lines skip"
+            raise GrammarError(f"{path}:{skipped[0]}: the line is blank: {cure}")
+        string = g.encode("" if blank.fullmatch(line) else line)
+        if len(string) > g.max_length:
+            raise GrammarError(f"{path}:{number}: it has {len(string):,} tokens; the limit is {g.max_length:,}")
+        yield number, line, string
+    if skipped and skipped != [number] and blank_lines != "skip":
+        warnings.warn(f"{path}: {len(skipped)} blank lines are skipped: write ε for an empty string", stacklevel=2)
 
 
 def tokenised(text: str, name: str) -> list[Line]:
@@ -1303,20 +1317,28 @@ def prepare_command(s: Settings) -> None:
             Path(new, name).replace(folder / name)
 
 
+def answer_lines(g: Grammar, path: str, chunk: int, results: Callable[[list[Array]], list[dict[str, Any]]]) -> None:
+    """Print a verdict on each string of a file, from the `results` for a chunk of them at a time."""
+    lines = read_strings(g, path)
+    while rows := list(islice(lines, chunk)):
+        strings = [string for _, _, string in rows]
+        warn_if_slow(g, len(strings), f"that is up to line {rows[-1][0]}; give fewer lines", strings)
+        print("\n".join(verdict(g, *row, **result) for row, result in zip(rows, results(strings), strict=True)))
+
+
 def check_command(s: Settings) -> None:
     if len(s.input) != 1:
         raise GrammarError("check takes one --input file, since its results are numbered by line")
     g = load(s.grammar, s.mean_length, s.notation)
-    good = total = 0
-    for rows in read_strings(g, s.input[0]):
-        verdicts = []
-        for row, value in zip(rows, log2p(g, [string for _, _, string in rows]).tolist(), strict=True):
-            is_valid = value > -math.inf
-            verdicts.append(verdict(g, *row, valid=is_valid, log2p=value if is_valid else None))
-            good += is_valid
-        print("\n".join(verdicts))
-        total += len(rows)
-    print(f"{good:,} of {total:,} strings are valid", file=sys.stderr)
+    counts: Counter[bool] = Counter()
+
+    def results(strings: list[Array]) -> list[dict[str, Any]]:
+        values = [x if x > -math.inf else None for x in log2p(g, strings).tolist()]
+        counts.update(x is not None for x in values)
+        return [{"valid": x is not None, "log2p": x} for x in values]
+
+    answer_lines(g, s.input[0], 4096, results)
+    print(f"{counts[True]:,} of {counts.total():,} strings are valid", file=sys.stderr)
 
 
 def random_command(s: Settings) -> None:

@@ -16,8 +16,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
-from itertools import islice
+from functools import lru_cache, partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -68,25 +67,18 @@ def continuations(chart: cfg.Chart, items: cfg.Items, ahead: Array, base: int) -
     return items.end.take(owner.take(keep)), (pair - a * len(chart.g.symbols)).take(keep), logp.take(keep)
 
 
-def _within(chart: cfg.Chart, level: int, ahead: Array) -> tuple[Array, Array, Array]:
-    """The `continuations` of the rules of one level that have begun, from that level's `ahead`."""
-    base = int(np.argmax(chart.g.level == level))
-    expected = _row_maxima(ahead) > -np.inf
-    found = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
-    for items in chart.layers[level][:-1]:  # the longest prefixes are whole rules
-        found.append(continuations(chart, items.take(np.flatnonzero(expected.take(items.start))), ahead, base))
-    at, b, logp = map(np.concatenate, zip(*found, strict=True))
-    return at, b, logp
-
-
 def _row_maxima(x: Array) -> Array:
     """`x.max(1)`, which numpy does far more slowly on short rows."""
     return reduce(np.maximum, x.T)
 
 
-def descend(chart: cfg.Chart, level: int, ahead: Array) -> Iterator[Array]:
-    """From `ahead` at one level of a layered grammar, (positions, the level's symbols), that of each level below."""
+def descend(chart: cfg.Chart, level: int = 1, ahead: Any = None) -> Iterator[Array]:
+    """`ahead` at one level of a layered grammar, (positions, the level's symbols), and then at each level below."""
     g = chart.g
+    if ahead is None:  # the root begins each string
+        ahead = np.full((len(chart.tokens), 1), -np.inf)
+        ahead[chart.first] = 0
+    yield ahead
     corners = predictions(chart.nodes)[1]
     for upper in range(level, g.levels):
         base = int(np.argmax(g.level == upper))
@@ -96,19 +88,16 @@ def descend(chart: cfg.Chart, level: int, ahead: Array) -> Iterator[Array]:
         known = np.flatnonzero(ahead > -np.inf)
         at = known // ahead.shape[1]
         owner, b, logp = corners.follow(known - at * ahead.shape[1] + base, ahead.take(known))
-        found = [(at.take(owner), b, logp), _within(chart, upper, ahead)]
+        found = [(at.take(owner), b, logp)]
+        expected = _row_maxima(ahead) > -np.inf
+        for items in chart.layers[upper][:-1]:  # the longest prefixes are whole rules
+            found.append(continuations(chart, items.take(np.flatnonzero(expected.take(items.start))), ahead, base))
 
         at, b, logp = map(np.concatenate, zip(*found, strict=True))
         keys, logp = cfg.merge(at * len(below) + b - below[0], logp)
         ahead = np.full((len(ahead), len(below)), -np.inf)
         ahead.ravel()[keys] = logp
         yield ahead
-
-
-def root_ahead(chart: cfg.Chart) -> Array:
-    ahead = np.full((len(chart.tokens), 1), -np.inf)
-    ahead[chart.first] = 0
-    return ahead
 
 
 def sweep(chart: cfg.Chart) -> Array:
@@ -132,42 +121,24 @@ def sweep(chart: cfg.Chart) -> Array:
     return ahead
 
 
-def _layered_weights(chart: cfg.Chart) -> Array:
-    """The rows before they are normalised, (1 + terminals, positions). The last step down needs no logarithms."""
-    g = chart.g
-    level = g.levels - 1
-    ahead = [root_ahead(chart), *islice(descend(chart, 1, root_ahead(chart)), level - 1)][-1]
-    at, b, logp = _within(chart, level, ahead)
-
-    # Scale each position by its largest term.
-    top = np.maximum(chart.whole, _row_maxima(ahead))
-    np.maximum.at(top, at, logp)
-    top[top == -np.inf] = 0
-
-    # A terminal goes on with a rule, or begins one.
-    weights = np.zeros((g.root, len(top)))
-    np.add.at(weights.ravel(), b * len(top) + at, np.exp(logp - top.take(at)))
-    corners = predictions(chart.nodes)[1]
-    for a, logs in zip(np.flatnonzero(g.level == level), ahead.T, strict=True):
-        _, firsts, logw = corners.follow(np.array([a]), np.zeros(1))
-        weights[firsts] += np.exp(logw)[:, None] * np.exp(logs - top)
-    weights[0] = np.exp(chart.whole - top)
-    return weights
-
-
-def _general_weights(chart: cfg.Chart) -> Array:
-    logs = sweep(chart)[:, : chart.g.root]
-    logs[:, 0] = chart.whole
-    top = logs.max(1, keepdims=True)
-    return np.exp(logs - np.where(top > -np.inf, top, 0)).T
+def ahead_of(chart: cfg.Chart) -> list[Array]:
+    """`ahead` for the symbols from 1 on, in parts that stand side by side. The first holds the terminals."""
+    if isinstance(chart, Dense):
+        with np.errstate(divide="ignore"):
+            return [(np.log(chart.ahead(1)[1:, 0]) - chart.rate * np.arange(len(chart.tokens))).T]
+    if not chart.g.layered:
+        return [sweep(chart)[:, 1:]]
+    *above, terminals = descend(chart)
+    return [terminals, *above]
 
 
 def read_rows(chart: cfg.Chart) -> list[Array]:
     g = chart.g
-    weights = _layered_weights(chart) if g.layered else _general_weights(chart)
-    total = weights.sum(0)
-    possible = total > 0
-    rows = (weights / np.where(possible, total, 1)).T
+    logs = np.vstack([chart.whole, ahead_of(chart)[0][:, : g.root - 1].T])  # (1 + terminals, positions)
+    top = logs.max(0)
+    possible = top > -np.inf
+    weights = np.exp(logs - np.where(possible, top, 0))
+    rows = (weights / np.where(possible, weights.sum(0), 1)).T
     rows = rows @ g.emission if g.bags else rows.copy()
     counts = np.add.reduceat(possible, chart.first)
     return [rows[first : first + count] for first, count in zip(chart.first.tolist(), counts.tolist(), strict=True)]
@@ -187,13 +158,7 @@ def next_symbols(g: cfg.Grammar, strings: cfg.Strings) -> list[Array]:
     """For each string or prefix, whether each symbol can begin after its first i tokens: (length + 1, symbols)."""
 
     def read(chart: cfg.Chart) -> list[Array]:
-        if g.layered:
-            ahead = np.full((len(chart.tokens), len(g.symbols)), -np.inf)
-            for level, part in enumerate([root_ahead(chart), *descend(chart, 1, root_ahead(chart))], 1):
-                ahead[:, g.level == level] = part
-        else:
-            ahead = sweep(chart)
-        return cfg.pieces(ahead > -np.inf, chart.lengths + 1)
+        return cfg.pieces(np.column_stack([chart.whole, *ahead_of(chart)]) > -np.inf, chart.lengths + 1)
 
     return cfg.over_charts(g, strings, read)
 
@@ -444,7 +409,7 @@ def given_prefix(chart: cfg.Chart) -> tuple[Array, Array]:
         np.logaddexp.at(total, leaves.start, ahead[leaves.start, leaves.node - 1] + leaves.logp)
         return total
 
-    aheads = [root_ahead(chart), *descend(chart, 1, root_ahead(chart))]
+    aheads = list(descend(chart))
     total = np.nan_to_num(reached(aheads[-1]), neginf=0)
     ancestor, boundary = np.zeros((2, len(chart.tokens), len(g.symbols)))
     for level, ahead in enumerate(aheads, 1):
@@ -452,7 +417,7 @@ def given_prefix(chart: cfg.Chart) -> tuple[Array, Array]:
         items = chart.layers[level - 1][0]
         for k, a in enumerate(symbols):
             alone = np.where(np.arange(len(symbols)) == k, ahead, -np.inf)
-            ancestor[:, a] = np.exp(reached([alone, *descend(chart, level, alone)][-1]) - total)
+            ancestor[:, a] = np.exp(reached(list(descend(chart, level, alone))[-1]) - total)
         logp = ahead[items.start, items.node - symbols[0]] + items.logp
         np.add.at(boundary, (items.end - 1, items.node), np.exp(logp - total[items.end - 1]))
     return ancestor, boundary
@@ -467,6 +432,8 @@ def posteriors(g: cfg.Grammar, strings: cfg.Strings, prefix: bool = False) -> li
         raise cfg.GrammarError(f"{g.name}: posteriors are by level, and the grammar is not layered")
 
     def read(chart: cfg.Chart) -> list[Posterior]:
+        if isinstance(chart, Dense):
+            return [chart.given_prefix() if prefix else chart.given_string()]
         ancestor, boundary = given_prefix(chart) if prefix else given_string(chart)
         return [Posterior(ancestor[a:b], boundary[a:b]) for a, b in zip(chart.first, chart.last, strict=True)]
 
@@ -526,22 +493,131 @@ def substitutions(g: cfg.Grammar, strings: cfg.Strings) -> Array:
     budget = 1
     todo = np.flatnonzero((cost > 0) & (lengths >= g.length_range[0]) & (lengths <= g.length_range[1]))
     while len(todo):  # a small budget keeps the chart sparse, and most strings need little
-        cost[todo] = np.abs(
-            cfg.over_charts(g, [strings[k] for k in todo.tolist()], lambda chart: chart.logp, "edits", budget)
-        )
+        found = cfg.over_charts(g, [strings[k] for k in todo.tolist()], lambda chart: chart.logp, "edits", budget)
+        cost[todo] = np.abs(found)
         todo = todo[np.isinf(cost[todo]) & (lengths[todo] > budget)]
         budget = budget * 2
     return cost
 
 
 # ------------------------------------------------------------------------------------- full charts
-# In a treebank grammar nearly every span has items, and a table finds them faster than cfg.py's list does.
+# In a deep, ambiguous grammar or a treebank's, nearly every span has items, and tables beat cfg.py's lists.
+# They hold plain probabilities, scaled by their width. Where one could underflow, the lists take over again.
+
+
+def _filled(x: Array) -> slice:
+    """The columns from the first that is not all 0 to the last."""
+    filled = x.any(0)
+    return slice(filled.argmax(), len(filled) - filled[::-1].argmax())
+
+
+def _product(x: Array, y: Array) -> Array:
+    """x @ y, unless a term could leave the range of a float. Both are triangles or bands, so go by strips of rows."""
+    for z in (x, y):
+        if z.max() > 1e150 or np.count_nonzero(z > 0) > np.count_nonzero(z > 1e-150):
+            raise FloatingPointError
+    found = np.zeros(x.shape)
+    for first in range(0, len(x), 64):
+        i = slice(first, first + 64)
+        k = _filled(x[i])
+        j = _filled(y[k])
+        found[i, j] = x[i, k] @ y[k, j]
+    return found
+
+
+def _best_product(x: Array, y: Array) -> Array:
+    """The same for logarithms, with the best split in place of the sum."""
+    best = np.full_like(x, -np.inf)
+    for k in range(1, len(x) - 1):
+        np.maximum(best[:k, k:], x[:k, k, None] + y[k, k:], out=best[:k, k:])
+    return best
+
+
+class Dense(cfg.Chart):
+    """One string of a layered grammar. `inside[node][i, j]` is a matrix, so a rule is a product of matrices."""
+
+    def by_level(self, leaves: cfg.Items) -> list[list[cfg.Items]]:
+        g, nodes, n = self.g, self.nodes, len(self.tokens)
+        self.reserve(nodes.size * n * n // 3)
+        rate = self.rate = min(
+            math.log(2) * g.entropy / g.mean_length, math.log(len(g.tokens))
+        )  # a token's cost, roughly
+        symbols = np.full((len(g.symbols), n, n), -np.inf if self.best else 0.0)
+        symbols[leaves.node, leaves.start, leaves.end] = leaves.logp if self.best else np.exp(leaves.logp + rate)
+        inside = self.inside = dict(enumerate(symbols))
+
+        # Go through the rules from the lowest level up.
+        product = _best_product if self.best else _product
+        for a, path, p in zip(g.lhs[::-1], nodes.prefixes[::-1], g.prob[::-1], strict=True):
+            for node in path[2:]:
+                if node not in inside:
+                    inside[node] = product(inside[nodes.left[node]], inside[nodes.right[node]])
+            if self.best:
+                np.maximum(inside[a], inside[path[-1]] + np.log(p), out=inside[a])
+            else:
+                inside[a] += p * inside[path[-1]]
+
+        # `best_trees` reads every item. Of the sums, only the root's are needed as items.
+        if self.best:
+            spans = {node: np.nonzero(x > -np.inf) for node, x in inside.items()}
+            return [[cfg.Items(i, j, np.full(len(i), node), inside[node][i, j]) for node, (i, j) in spans.items()]]
+        (end,) = np.nonzero(inside[g.root][0])
+        return [[cfg.Items(0 * end, end, np.full(len(end), g.root), np.log(inside[g.root][0, end]) - rate * end)]]
+
+    def ahead(self, shares: int) -> Array:
+        """(symbols, shares, positions). Share 0 is all of `ahead`, and any share a is the part that lies under an a."""
+        g = self.g
+        ahead = np.zeros((len(g.symbols), shares, len(self.tokens)))
+        ahead[g.root, 0, 0] = 1
+        for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
+            ahead[a, a : a + 1] = ahead[a, 0]
+            expected = p * ahead[a]
+            for b in rhs[:-1]:
+                ahead[b] += expected
+                expected = _product(expected, self.inside[b])
+            ahead[rhs[-1]] += expected
+        return ahead
+
+    def given_prefix(self) -> Posterior:
+        symbols = range(len(self.g.symbols))
+        ahead = self.ahead(len(symbols))
+        boundary = np.array([_product(ahead[a, :1], self.inside[a])[0, 1:] for a in symbols])  # (symbols, tokens)
+        ancestor = sum(ahead[t, :, :-1] * self.inside[t].diagonal(1) for t in range(self.g.root))
+        ancestor[: self.g.root] = boundary[: self.g.root]  # a terminal ends where it is
+        total = np.where(boundary.any(0), ancestor[self.g.root], 1)
+        return Posterior((ancestor / total).T, (boundary / total).T)
+
+    def given_string(self) -> Posterior:
+        g, inside = self.g, self.inside
+        outside = np.zeros((len(g.symbols), *inside[0].shape))  # over the string's probability
+        outside[g.root, 0, -1] = 1 / (inside[g.root][0, -1] or math.inf)
+        for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
+            for k, b in enumerate(rhs):  # take the siblings away from both sides
+                part = p * outside[a]
+                for c in rhs[:k]:
+                    part = _product(inside[c].T, part)
+                for c in rhs[:k:-1]:
+                    part = _product(part, inside[c].T)
+                outside[b] += part * (inside[b] > 0)
+        mass = outside * [inside[a] for a in range(len(outside))]  # (symbols, start, end)
+        opens, closes = mass.sum(2).T, mass.sum(1).T
+        return Posterior((opens - closes).cumsum(0)[:-1].clip(0, 1), closes[1:])
+
+
+def read_full(g: cfg.Grammar, string: Array, read: Callable[[cfg.Chart], Any], mode: cfg.Mode) -> Any:
+    try:
+        with np.errstate(under="raise", over="raise"):
+            (result,) = read(Dense(g, [string], mode))
+    except (FloatingPointError, cfg.ChartTooLarge):
+        (result,) = read(cfg.Chart(g, [string], mode))
+    return result
+
 
 _TRIAL = 12  # the widths that show whether a chart is full
 
 
-class _Dense:
-    """`cfg.Waiting` as a table, in which a sum over splits is the dot product of two rows.
+class _Table:
+    """For a grammar without levels: `cfg.Waiting` as a table, in which a sum over splits is the dot product of two rows.
 
     A join is a start and a node that a prefix there may make with a nonterminal.
     Sums are of plain probabilities over exp(rate * width). `_scaled` refuses any whose products could underflow.
@@ -665,46 +741,40 @@ def widen_if_full(chart: cfg.Chart, found: list[cfg.Items], leaves: cfg.Items, w
     if fits and is_full and len(shorter) and len(longer):
         rate = (np.median(longer) - np.median(shorter)) / half  # what one more token costs
         with contextlib.suppress(FloatingPointError):
-            chart.widen(found, leaves, _Dense(chart, waiting.room, rate), longest)
+            chart.widen(found, leaves, _Table(chart, waiting.room, rate), longest)
 
 
 # ------------------------------------------------------------------------------------ command line
 
 
-def command(results: Callable[[cfg.Grammar, list[Array]], list[dict[str, Any]]]) -> Callable[[Settings], None]:
-    def run(s: Settings) -> None:
-        g = cfg.load(s.grammar, s.mean_length, s.notation)
-        for rows in cfg.read_strings(g, s.input, chunk=max(16, 4096 // len(g.columns))):
-            for row, result in zip(rows, results(g, [string for _, _, string in rows]), strict=True):
-                print(cfg.verdict(g, *row, **result))
+def _next(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
+    return [{"columns": g.columns, "probs": rows.tolist()} for rows in next_rows(g, strings)]
 
-    return run
+
+def _parse(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
+    return [{"valid": bool(tree), "tree": tree and brackets(tree)} for tree in parse(g, strings)]
+
+
+def _edits(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
+    return [{"edits": int(n) if n < math.inf else None} for n in substitutions(g, strings)]
+
+
+def _command(results: Callable[..., list[dict[str, Any]]], s: Settings) -> None:
+    g = cfg.load(s.grammar, s.mean_length, s.notation)
+    cfg.answer_lines(g, s.input, max(16, 4096 // len(g.columns)), partial(results, g))
 
 
 def _masked_command(s: Settings) -> None:
     g = cfg.load(s.grammar, s.mean_length, s.notation)
-    for rows in cfg.read_strings(g, s.input, chunk=64):
-        for (number, line, string), probs in zip(rows, masked_rows(g, [x for _, _, x in rows]), strict=True):
-            _require_tokens_or_masks(g, line, f"{s.input}:{number}")
-            places = (1 + np.flatnonzero(string == 0)).tolist()
-            result = {"line": number, "positions": places, "columns": g.columns, "probs": probs.tolist()}
-            print(json.dumps(result, ensure_ascii=False))
-
-
-def _next_results(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
-    return [{"columns": g.columns, "probs": rows.tolist()} for rows in next_rows(g, strings)]
-
-
-def _parse_results(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
-    return [{"valid": bool(tree), "tree": tree and brackets(tree)} for tree in parse(g, strings)]
-
-
-def _edits_results(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
-    return [{"edits": int(n) if n < math.inf else None} for n in substitutions(g, strings)]
+    for number, line, string in cfg.read_strings(g, s.input):
+        _require_tokens_or_masks(g, line, f"{s.input}:{number}")
+        places = (1 + np.flatnonzero(string == 0)).tolist()
+        result = {"line": number, "positions": places, "columns": g.columns}
+        print(json.dumps(result | {"probs": masked_rows(g, [string])[0].tolist()}, ensure_ascii=False))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    jobs = {"next": command(_next_results), "parse": command(_parse_results), "edits": command(_edits_results)}
+    jobs = {"next": partial(_command, _next), "parse": partial(_command, _parse), "edits": partial(_command, _edits)}
     cfg.run(Settings, jobs | {"masked": _masked_command}, argv)
 
 

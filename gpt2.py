@@ -70,17 +70,8 @@ def _as_neox(c: model.GPTConfig, shape: dict[str, int], weights: dict[str, Tenso
 def convert(gpt: model.GPT, v: data.Vocabulary) -> Any:
     """The `transformers` model with the same logits."""
     c = gpt.config
-    lacking = {
-        "Canon layers": bool(c.canon),
-        "grams": c.grams > 1,
-        "encoder": not c.causal,
-        f"{c.attention} attention": c.attention not in ("abs", "rot"),
-    }
-    for feature, needed in lacking.items():
-        if needed:
-            raise configurator.Mistake(
-                f"GPT-2 and GPT-NeoX have no {feature}: only causal abs and rot runs with --canon '' and --grams 1 can be exported"
-            )
+    if c.attention not in ("abs", "rot") or c.canon or c.grams > 1 or not c.causal:
+        raise configurator.Mistake("only causal abs and rot runs, with no Canon layers or grams, can be exported")
 
     # Theirs always have biases.
     weights = dict(gpt.state_dict())

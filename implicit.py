@@ -84,15 +84,11 @@ def _groups(run: checkpoint.Run) -> tuple[Array, dict[str, int]]:
     """Each token's group, and each group's name and size. Those in the fewest bags come first."""
     g = run.g
     if not g.bags or len(g.tokens) > MAX_TOKENS:
-        raise configurator.Mistake(
-            f"{run.folder} must be trained with bags (see --bags) of at most {MAX_TOKENS:,} tokens in all"
-        )
+        raise configurator.Mistake(f"{run.folder} must be trained with bags (--bags) of up to {MAX_TOKENS:,} tokens")
     bags = [tuple(t for t in g.terminals if token in g.bags[t]) for token in g.tokens]
     sets = sorted(set(bags), key=lambda terminals: (len(terminals), terminals))
     if not 1 < len(sets) < len(bags):
-        raise configurator.Mistake(
-            f"{run.folder}: the bags must split the tokens into two groups or more, not all of one token"
-        )
+        raise configurator.Mistake(f"{run.folder}: the bags must make two groups or more, not all of one token")
     group = np.array([sets.index(terminals) for terminals in bags])  # (tokens,)
     return group, dict(zip(map("+".join, sets), np.bincount(group).tolist(), strict=True))
 

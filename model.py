@@ -100,6 +100,7 @@ class Cache:
         self.length = 0
         self.turn = 0
         self.store: dict[Any, Tensor] = {}
+        self.own: Any = None  # another model's cache, whose rows we cannot pick out
 
     def append(self, x: Tensor) -> Tensor:
         """Add x (B, heads, T, size) to a preallocated buffer, and return all that the buffer holds."""
@@ -118,6 +119,7 @@ class Cache:
 
     def keep(self, rows: Tensor) -> None:
         self.store = {key: x.index_select(0, rows) for key, x in self.store.items()}
+        self.own = None
 
 
 # ------------------------------------------------------------------------------------------ layers
@@ -183,11 +185,11 @@ class _Grams(nn.Module):
         return torch.stack(parts).sum(0)
 
 
-def skew(x: Tensor, first: int, width: int | None = None) -> Tensor:
-    """For x of shape (..., T, R) with R > T, the view out[..., a, b] = x[..., a, first + b - a], `width` or T wide."""
+def skew(x: Tensor, first: int, width: int) -> Tensor:
+    """For x of shape (..., T, R) with R > T, the view out[..., a, b] = x[..., a, first + b - a], for b below `width`."""
     T, R = x.shape[-2:]
     flat = x.flatten(-2)[..., first : first + T * (R - 1)]
-    return flat.unflatten(-1, (T, R - 1))[..., : width or T]  # rows that are one shorter each start further left
+    return flat.unflatten(-1, (T, R - 1))[..., :width]  # rows that are one shorter each start further left
 
 
 def _distances(q: Tensor, past: int) -> Tensor:
@@ -244,26 +246,38 @@ class Attention(nn.Module):
         dropout = self.config.dropout if self.training else 0.0
         q, k, v = self._project(x, now.cache)  # each (B, heads, T, size)
         fused_is_slow = q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad  # 3 times, in its backward pass
+        outgrows_cpu_cache = q.is_cpu and B * q.size(1) * T * T > 1_500_000 and not torch.compiler.is_compiling()
 
-        # Average the values. A hook needs the weights; otherwise two shortcuts give the same without them.
+        # Average the values. A hook needs all the weights; otherwise three shortcuts give the same without them.
         if self.config.attention == "uni" and now.is_causal and not now.hook:
             y = self.running_mean(v, now.cache)
         elif self.variant.fused and not now.hook and not fused_is_slow:
             k, v = self._remember(k, v, now.cache)
             mask = None if now.is_causal else now.mask
             y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=now.is_causal and not past)
+        elif self.config.attention == "rel" and now.is_causal and not now.hook and not now.cache and outgrows_cpu_cache:
+            blocks = self._rel_blocks(q.contiguous(), k.contiguous(), now.relative, 0, 64)
+            v = v.contiguous()
+            y = torch.cat([self._average(scores, v, now, 64 * n) for n, scores in enumerate(blocks)], 2)
         else:
             k, v = self._remember(k, v, now.cache)
-            scores = self.scores(q, k, now.relative, past)  # (B, heads, T, past + T)
-            if now.mask is not None:
-                scores += now.mask
-            weights = scores.softmax(-1)
-            if now.hook:
-                weights = now.hook(now.layer, weights.expand(B, -1, -1, -1))
-            y = _weighted_sum(F.dropout(weights, dropout).to(v.dtype), v)
+            y = self._average(self.scores(q, k, now.relative, past), v, now)
 
         y = y.transpose(1, 2).reshape(B, T, C)  # the heads side by side
         return F.dropout(self.c_proj(y), dropout)
+
+    def _average(self, scores: Tensor, v: Tensor, now: Pass, first: int = 0) -> Tensor:
+        """The values, weighted by the softmax of the scores (B, heads, queries, keys) of the queries from `first` on."""
+        queries, keys = scores.shape[-2:]
+        if now.mask is not None:
+            scores += now.mask[..., first : first + queries, :keys]
+        weights = scores.softmax(-1)
+        if now.hook:
+            weights = now.hook(now.layer, weights.expand(len(v), -1, -1, -1))
+        weights = F.dropout(weights, self.config.dropout, self.training).to(v.dtype)
+        if weights.dim() == 3:  # all rows share them, so make one product and no copies
+            return torch.einsum("hji,bhid->bhjd", weights, v)
+        return weights @ v[:, :, :keys]
 
     def _project(self, x: Tensor, cache: Cache | None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values. A variant without content gets the values in all three places, for their shape."""
@@ -305,21 +319,31 @@ class Attention(nn.Module):
 
     _rot_scores = _abs_scores  # its queries and keys are already rotated
 
-    def _rel_scores(self, q: Tensor, k: Tensor, relative: Tensor, past: int) -> Tensor:
-        """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size). `relative` embeds distances up to past + T - 1."""
+    def _rel_scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
+        return next(self._rel_blocks(q, k, relative, past, q.size(2)))
+
+    def _rel_blocks(self, q: Tensor, k: Tensor, relative: Any, past: int, n: int) -> Iterator[Tensor]:
+        """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size), for n queries at a time and the keys up to them.
+
+        A term with a distance is taken at every distance, and `skew` then lines the distances up with the positions.
+        """
         _, heads, T, size = q.shape
+        zero = len(relative) - past - T  # the row of distance 0
         q_rel, k_rel = self.c_rel(relative).view(-1, 2, heads, size).permute(1, 2, 0, 3)  # (heads, distances, size)
         q = q / math.sqrt(3 * size)
         q_rel = q_rel / math.sqrt(3 * size)
 
-        scores = q @ k.mT
-        if T == 1:  # the keys lie at distances past ... 0
-            scores += torch.einsum("bhjd,hid->bhji", q, k_rel[:, -past - 1 :].flip(1))
-            scores += (k * q_rel[:, -past - 1 :].flip(1)).sum(-1)[:, :, None]
-        else:  # score every distance, and then line the distances up with the positions
-            scores += skew(q @ k_rel.flip(1).mT, T - 1)
-            scores += skew(k @ q_rel.mT, len(relative) - T).mT
-        return scores
+        tiles = []  # for each block of keys, its third term with each block of queries that is still to come
+        for first, queries, keys in zip(range(0, T, n), q.split(n, 2), k.split(past + n, 2), strict=True):
+            end = past + first + queries.size(2)
+            if past:  # the one query sees its keys at distances past ... 0
+                tiles.append(iter([(keys * q_rel[:, zero:].flip(1)).sum(-1, keepdim=True)]))
+            else:
+                tiles.append(iter(skew(keys @ q_rel[:, : zero + T - first].mT, zero, T - first).split(n, 3)))
+            scores = queries @ k[:, :, :end].mT  # (B, heads, n, end)
+            scores += skew(queries @ k_rel[:, : zero + end].flip(1).mT, queries.size(2) - 1, end)
+            scores += torch.cat([next(tile) for tile in tiles], 2).mT
+            yield scores
 
     def _pos_scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
         # Negative distances are masked anyway. Clamping them to 0 would make CUDA sum half of the gradient serially.
@@ -345,12 +369,6 @@ class Attention(nn.Module):
         inside = sums.view(B, T, heads, size).addcmul(before, (outside > 0)[..., None].float(), value=-1)
         means = inside / seen.minimum(self.window)[..., None]
         return means.to(v.dtype).transpose(1, 2)
-
-
-def _weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
-    if weights.dim() == 3:  # all rows share them, so make one product and no copies
-        return torch.einsum("hji,bhid->bhjd", weights, v)
-    return weights @ v
 
 
 class MLP(nn.Module):

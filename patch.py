@@ -88,7 +88,7 @@ def minimal_pairs(
     seed: int | np.random.Generator = 0,
     max_start: float = math.inf,
     max_length: float = math.inf,
-    skip: Callable[[Array], bool] = lambda string: False,
+    skip: Callable[[Array], bool] | None = None,
 ) -> list[Pair]:
     """Up to n pairs. There may be none: a symbol may have one subtree of each length, or no rival of its length.
 
@@ -105,7 +105,7 @@ def minimal_pairs(
     for _ in range(10):
         # One subtree at random from each of some fresh strings.
         found = [node for node in _subtrees(g, level, 2 * n, rng) if node[2] <= max_start and node[3] <= max_length]
-        found = [node for node in found if not skip(node[1])]
+        found = [node for node in found if not (skip and skip(node[1]))]
         receivers = list({id(found[k][1]): found[k] for k in rng.permutation(len(found))}.values())
         expected = exact.next_symbols(g, [string[:start] for _, string, start, _ in receivers])
         for (a, string, start, end), allowed in zip(receivers, expected, strict=True):
@@ -139,9 +139,8 @@ def trials(g: cfg.Grammar, pairs: Sequence[Pair], horizon: int, max_length: int 
     receivers = [np.concatenate([p.receiver, p.continuation[: horizon - 1]])[:max_length] for p in pairs]
     donors = [np.concatenate([p.donor, p.continuation[: horizon - 1]])[:max_length] for p in pairs]
     found = []
-    for pair, x, y, ours, theirs in zip(
-        pairs, receivers, donors, exact.next_rows(g, receivers), exact.next_rows(g, donors), strict=True
-    ):
+    rows = zip(exact.next_rows(g, receivers), exact.next_rows(g, donors), strict=True)
+    for pair, x, y, (ours, theirs) in zip(pairs, receivers, donors, rows, strict=True):
         scored = slice(len(pair.donor), len(theirs))  # the donor's rows stop where it can go no further
         found.append(Trial(pair, x[: len(theirs) - 1], y[: len(theirs) - 1], ours[scored], theirs[scored]))
     return found
@@ -209,13 +208,11 @@ def measure(s: Settings, run: checkpoint.Run) -> list[Row]:
     g = run.g
     room = min(run.gpt.config.block_size - 1, g.max_length)
     models = run.with_twin()
-    leaves_out_seen = not judge.has_seen_all(run)
+    skip = None if judge.has_seen_all(run) else partial(judge.is_seen, run)
     rows = []
     for same, level in console.progress(product((False, True), s.levels or range(g.levels - 1, 1, -1)), "patching"):
         rng = cfg.random_stream(s.seed, f"pairs with {'same' if same else 'another'} symbol", level)
-        pairs = minimal_pairs(
-            g, level, s.num_samples, same, rng, s.max_start, room, lambda x: leaves_out_seen and judge.is_seen(run, x)
-        )
+        pairs = minimal_pairs(g, level, s.num_samples, same, rng, s.max_start, room, skip)
         some = trials(g, pairs, s.horizon, room)
         for who, subject in models.items():
             rows += scores(subject, some, same, who=who, level=level)
@@ -271,9 +268,7 @@ def draw(page: figures.Page, result: driver.Result) -> None:
     for table, place in product(all_tables(pick(result.rows, who="model")), list(PLACES)[:-1]):
         kind, unit = table.title.split(": ")
         panels.append(Table(f"{kind}: {place}", pick(table.rows, case=place), unit, across="layer"))
-    figures.curves(
-        page.also("", "The donor's states at one layer and some tokens of a subtree"), panels, 4, sharey="row"
-    )
+    figures.curves(page.also("", "The donor's states at one layer, and at some tokens"), panels, 4, sharey="row")
 
 
 STAGE = driver.Stage("patch", measure, all_tables, headline, summary, draw, check)

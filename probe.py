@@ -97,7 +97,7 @@ def tally(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Arr
         (ancestor == s, everywhere),
         ((at_boundary == s) & b, b),
         (boundary == b, everywhere),
-        (boundary & b, boundary & everywhere),
+        (boundary & b, boundary & everywhere),  # a control's guess may be one column wide
         (boundary & b, b),
         ((ancestor == s) & b, b),
     ]
@@ -130,17 +130,22 @@ def majority(g: cfg.Grammar, test: judge.Examples, seed: int) -> list[Row]:
     return pick(rows, measure=list(MEASURES)[:5])
 
 
-def ceiling(g: cfg.Grammar, test: judge.Examples, prefix: bool) -> list[Row]:
-    """The scores of the exact posterior's best guess: given the whole string, or given the tokens so far."""
+def best_guesses(g: cfg.Grammar, p: exact.Posterior) -> tuple[Array, Array, Array]:
+    """The three guesses of `tally`, by the exact posterior."""
     classes = states.classes(g)
+    ancestor = np.array([level[p.ancestor[:, level].argmax(1)] for level in classes])
+    boundary = np.array([p.boundary[:, level].sum(1) > 0.5 for level in classes])
+    at_boundary = np.array([level[p.boundary[:, level].argmax(1)] for level in classes])
+    return ancestor, boundary, at_boundary
+
+
+def ceiling(g: cfg.Grammar, test: judge.Examples, prefix: bool) -> list[Row]:
+    """The scores of those guesses: given the whole string, or given the tokens so far."""
     tallies = []
     for first in range(0, len(test.strings), 200):
         posteriors = exact.posteriors(g, test.strings[first : first + 200], prefix)
         for labels, p in zip(test.labels[first:], posteriors, strict=False):
-            ancestor = np.array([level[p.ancestor[:, level].argmax(1)] for level in classes])
-            boundary = np.array([p.boundary[:, level].sum(1) > 0.5 for level in classes])
-            at_boundary = np.array([level[p.boundary[:, level].argmax(1)] for level in classes])
-            tallies.append(tally(labels, ancestor, boundary, at_boundary))
+            tallies.append(tally(labels, *best_guesses(g, p)))
     rows = scores(tallies, who="prefix_ceiling" if prefix else "ceiling")
     return pick(rows, measure=list(MEASURES)[:3])  # precision and recall trade against each other, so have none
 
@@ -149,9 +154,8 @@ def margins(rows: list[Row]) -> list[Row]:
     """What training added: the model's score minus its twin's, with errors as if they were independent."""
     found = []
     for ours, twin in zip(pick(rows, who="model"), pick(rows, who="untrained"), strict=False):
-        found.append(
-            ours._replace(who="margin", value=ours.value - twin.value, error=math.hypot(ours.error, twin.error))
-        )
+        error = math.hypot(ours.error, twin.error)
+        found.append(ours._replace(who="margin", value=ours.value - twin.value, error=error))
     return found
 
 
@@ -172,12 +176,12 @@ def shortfalls(rows: list[Row]) -> list[str]:
 # --------------------------------------------------------------------------------- the measurement
 
 
-def named_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], bool]:
-    """The layers that the settings name, and whether they ask for the best one too."""
+def named_layers(names: Sequence[str], run: checkpoint.Run) -> tuple[list[int], bool]:
+    """The layers that --layers names, and whether it asks for the best one too."""
     depth = run.gpt.state_shape[0] - 1
     choices = {str(layer): [layer] for layer in range(depth + 1)}
     choices |= {"all": list(range(depth + 1)), "last": [depth], "-1": [depth], "best": []}
-    words = " ".join(s.layers).replace(",", " ").split()
+    words = " ".join(names).replace(",", " ").split()
     if not words or set(words) - choices.keys():
         raise configurator.Mistake(f"--layers takes best, last, all, or numbers from 0 to {depth}")
     return sorted({layer for word in words for layer in choices[word]}), "best" in words
@@ -185,7 +189,7 @@ def named_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], bool]:
 
 def chosen_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], int | None]:
     """The layers to probe, and which is the best if that is asked for. The paper reads the last."""
-    layers, with_best = named_layers(s, run)
+    layers, with_best = named_layers(s.layers, run)
     if not with_best or (layers and run.is_snapshot):
         return layers, None
 
@@ -235,9 +239,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     if not run.gpt.config.causal and (scorer := judge.masked_scorer(run, min(200, s.num_samples), s.seed)):
         kl, error, floor = scorer().values()
         result.rows += [Row("masked_kl", kl, error), Row("masked_floor", floor, who="grammar")]
-        result.notes.append(
-            f"At masked tokens this encoder's KL is {kl:.4f} ± {error:.4f}, over a floor of {floor:.4f}"
-        )
+        result.notes.append(f"At masked tokens its KL is {kl:.4f} ± {error:.4f}, over a floor of {floor:.4f}")
     return result
 
 
@@ -255,9 +257,11 @@ def measure_beliefs(s: Settings, run: checkpoint.Run) -> driver.Result:
 def check(s: Settings, run: checkpoint.Run) -> None:
     judge.require_levels(run.g)
     judge.check_layer_0(run)
-    layers, with_best = named_layers(s, run)
+    layers, with_best = named_layers(s.layers, run)
     if s.target != "tree" and not run.g.layered:
         raise configurator.Mistake(f"beliefs are by level, and {run.g.name} has no levels")
+    if run.g.layered:
+        cfg.warn_if_slow(run.g, 5 * s.num_samples, "lower --num_samples")  # for the ceilings
     if s.solver == "adamw":
         console.say("note: AdamW can stop far short of what a linear probe reads: check a low figure with the defaults")
     elif s.target == "tree":
@@ -302,10 +306,7 @@ def draw(page: figures.Page, result: driver.Result) -> None:
     layers = distinct(result.rows, "layer")
     main = only(findings(result.rows), layer=[None, result.details["best_layer"], max(layers)])
     figures.points(page, only(main, who=["model", "untrained", "majority", "ceiling"]))
-    if "margin" in distinct(result.rows, "who"):
-        figures.points(
-            page.also("_margin", "The model's accuracy minus its untrained twin's"), only(main, who="margin")
-        )
+    figures.points(page.also("_margin", "The model's accuracy minus its twin's"), only(main, who="margin"))
     if len(layers) > 2:
         by_layer = only(findings(result.rows), who=["model", "untrained"])
         figures.curves(page.also("_layers"), [table._replace(across="layer") for table in by_layer])

@@ -90,9 +90,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
 def check(s: Settings, run: checkpoint.Run) -> None:
     if s.ideal and not run.g.layered:
-        raise configurator.Mistake(
-            f"the ideal predictor needs a layered grammar, and {run.g.name} is not: drop --ideal"
-        )
+        raise configurator.Mistake(f"the ideal predictor needs a layered grammar, unlike {run.g.name}: drop --ideal")
 
 
 def by_prefix(rows: list[Row]) -> list[Table]:

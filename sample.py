@@ -86,9 +86,8 @@ def measure(s: Settings, trained: checkpoint.Run, lines: Sequence[str] = ()) -> 
     total = s.num_samples or len(given) or (200 if run.is_snapshot else 2000)
     cuts = [] if run.is_snapshot else sorted(set(s.cuts or [judge.default_cut(g)]) - {0})
     limit = s.max_length or judge.length_limit(g)
-    complete = partial(
-        judge.complete, run, limit=limit, temperature=s.temperature, rng=cfg.random_stream(s.seed, "sample")
-    )
+    rng = cfg.random_stream(s.seed, "sample")
+    complete = partial(judge.complete, run, limit=limit, temperature=s.temperature, rng=rng)
 
     samples: list[Array] = []
     ended: list[bool] = []
@@ -128,9 +127,8 @@ def measure(s: Settings, trained: checkpoint.Run, lines: Sequence[str] = ()) -> 
         return driver.Result(scorecard_rows.rows_of(r), {key: r[key] for key in kept})
     errors = [{"sample": k + 1, **fault, "string": g.decode(samples[k])} for k, fault in faults.items()]
     conclude(result, g, r, [json.dumps(error, ensure_ascii=False) for error in errors])
-    result.extras["shown"] = [
-        ("invalid " if k in faults else "valid   ") + g.decode(x) for k, x in enumerate(samples[: s.show])
-    ]
+    shown = enumerate(samples[: s.show])
+    result.extras["shown"] = [("invalid " if k in faults else "valid   ") + g.decode(x) for k, x in shown]
     if strays:
         ((token, times),) = strays.most_common(1)
         name = f"id {token}" + ", BOS" * (token == run.vocabulary.bos)
@@ -141,9 +139,8 @@ def measure(s: Settings, trained: checkpoint.Run, lines: Sequence[str] = ()) -> 
         result.rows.append(Row("accuracy_past_known", **measures.share(sum(past_known), len(past_known))))
     if s.temperature == 1 and not (s.grammar or s.input):  # the paper tests on what it trains on
         result.rows += scorecard_rows.paper_rows(g, run.variant)
-    result.rows += [
-        Row("training_kl", x["kl"], step=x["step"], tokens=x["tokens"]) for x in run.log if {"kl", "tokens"} <= {*x}
-    ]
+    logged = [entry for entry in run.log if "kl" in entry and "tokens" in entry]
+    result.rows += [Row("training_kl", x["kl"], step=x["step"], tokens=x["tokens"]) for x in logged]
     extrapolation.measure(s, run, [x for x, has_ended in zip(samples, ended, strict=True) if has_ended], result)
     return result
 
@@ -172,6 +169,7 @@ def title(s: Settings, trained: checkpoint.Run, judged: checkpoint.Run) -> str:
 def check(s: Settings, run: checkpoint.Run, lines: Sequence[str] = ()) -> None:
     run = extrapolation.as_judged(s, run)
     extrapolation.require_sizes(s, run)
+    cfg.warn_if_slow(run.g, 12 * (s.num_samples or 2000), "lower --num_samples")  # six charts each, and two are slow
     if s.input and not any(cfg.valid(run.g, [string])[0] for _, _, string in given_strings.read(s, run.g, lines)):
         raise configurator.Mistake(f"none of the strings is valid under {run.g.name}, so they have no KL")
 
@@ -205,10 +203,7 @@ STAGE = driver.Stage("sample", measure, scorecard_rows.all_tables, scorecard_row
 def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
     run = extrapolation.as_judged(s, run)
     g = run.g
-    prefix = g.encode(s.prompt or "")
-    if not prefix.all():
-        stranger = g.split(s.prompt or "")[prefix.argmin()]
-        raise configurator.Mistake(f"the prompt holds {stranger!r}, which is not a token of {g.name}")
+    prefix = judge.typed_string(g, s.prompt or "")
     possible = len(exact.next_rows(g, [prefix])[0])
     if possible <= len(prefix):
         console.say(f"note: no valid string begins with the prompt's first {possible} tokens")

@@ -25,6 +25,7 @@ class Settings:
     out_dir: str = "out/paper"  # for the page, its figures and each stage's output
     models: str = "pretrained"  # the folder that holds the runs
     scale: float = 1.0  # multiplies every number of strings: 4 halves the errors
+    device: str = "auto"  # cpu, cuda or mps
 
     def __post_init__(self) -> None:
         configurator.require(self, "scale", 0.001)
@@ -71,7 +72,7 @@ def command(s: Settings, stage: str, models: str, flags: str) -> list[str]:
     for k, word in enumerate(words):
         if word in ("--num_samples", "--fit_samples"):
             words[k + 1] = str(max(10, round(int(words[k + 1]) * s.scale)))
-    return [stage, "--ckpt", *(f"{s.models}/{name}" for name in models.split()), *words]
+    return [stage, "--ckpt", *(f"{s.models}/{name}" for name in models.split()), *words, "--device", s.device]
 
 
 def run_stage(folder: Path, stage: str, *flags: str) -> None:

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-STAGES = ("cfg", "exact", "train", "sample", "probe", "attention", "implicit", "robust", "patch", "gpt2", "bench")
+STAGES = "cfg exact train sample probe attention view implicit robust patch gpt2 bench".split()
 
 
 def main() -> None:

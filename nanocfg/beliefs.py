@@ -139,6 +139,4 @@ def draw(page: figures.Page, result: driver.Result) -> None:
     rows = pick(result.rows, measure="r2")
     panels = [Table(f"R², {who}", pick(rows, who=who), "%", across="layer") for who in ("model", "untrained")]
     figures.curves(page, panels, sharey=True)
-    pictures.simplices(
-        page.also("_simplex", "A point is a token, coloured by its true belief"), result.extras["points"]
-    )
+    pictures.simplices(page.also("_simplex", "Tokens, coloured by their true belief"), result.extras["points"])

@@ -250,10 +250,8 @@ def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edit
         else:
             gpt = _our_gpt(saved, path)
     if "fingerprint" in saved and not edited and not gpt.computes(saved["fingerprint"]):
-        raise configurator.Mistake(
-            f"{gpt.name} does not compute what it did when {path} was saved: {gpt.how_to_undo(saved)}. "
-            f"To take the weights all the same, {_how_to_import(path)}"
-        )
+        cure = f"{gpt.how_to_undo(saved)}. To take the weights all the same, {_how_to_import(path)}"
+        raise configurator.Mistake(f"{gpt.name} does not compute what it did when {path} was saved: {cure}")
     vocabulary = data.Vocabulary(**saved["vocabulary"])
     if "architecture" in saved:
         own_model.check_step(gpt.eval(), vocabulary.in_strings)
@@ -270,9 +268,7 @@ def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edit
 def require_our_gpt(run: Run, stage: str) -> None:
     if run.is_own:
         cure = run.gpt.advise("add your attention to model.py as a variant (docs/models.md)")
-        raise configurator.Mistake(
-            f"{stage} reaches inside our GPT, and {run.folder} is a run of {run.gpt.name}: {cure}"
-        )
+        raise configurator.Mistake(f"{stage} reaches inside our GPT, and {run.folder} is {run.gpt.name}: {cure}")
 
 
 def require_no_stray_model(settings: object) -> None:

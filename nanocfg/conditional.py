@@ -90,9 +90,8 @@ class ByLength:
             b = np.flatnonzero((node >= len(g.symbols)) & (width > 0))
             left, right = nodes.left[node[b]], nodes.right[node[b]]
             owner, cuts = cfg.ranges(np.zeros_like(b), width[b] + 1)
-            cuts = cuts[
-                _pick(owner, self.logp[cuts, left[owner]] + self.logp[width[b][owner] - cuts, right[owner]], rng)
-            ]
+            logw = self.logp[cuts, left[owner]] + self.logp[width[b][owner] - cuts, right[owner]]
+            cuts = cuts[_pick(owner, logw, rng)]
 
             node = np.concatenate([sides, left, right])
             start = np.concatenate([start[a], start[b], start[b] + cuts])
@@ -107,9 +106,8 @@ def nesting(trees: cfg.Trees) -> Array:
     """Each node's depth. A tree's depth is its deepest node's."""
     parent = trees.parent
     depth = np.zeros(len(parent), np.int64)
-    depth[1:-1] = (
-        (parent[:-2] == parent[1:-1]) & (parent[1:-1] == parent[2:]) & (parent[:-2] < np.arange(len(parent) - 2))
-    )
+    before, own, after = parent[:-2], parent[1:-1], parent[2:]
+    depth[1:-1] = (before == own) & (own == after) & (before < np.arange(len(before)))  # no root is a sibling
     has_children = np.bincount(parent, minlength=len(parent)) > 0
     is_empty = trees.start == trees.end
     depth *= has_children | is_empty  # a terminal nests nothing
@@ -188,9 +186,7 @@ class Source:
         self.shallow = g
         if max_depth is not None:
             if not any(b >= g.root for rhs in g.rhs for b in rhs[1:-1]):
-                raise cfg.GrammarError(
-                    f"{g.name} never nests: depth needs a nonterminal between two symbols, as in ( S )"
-                )
+                raise cfg.GrammarError(f"{g.name} never nests a nonterminal between two symbols, as in ( S )")
             if not (shallow := with_depth(g, max_depth)):
                 raise cfg.GrammarError(f"{g.name} has no tree of depth {max_depth} or less")
             self.shallow = shallow
@@ -280,9 +276,7 @@ class Source:
                 break
         if not new:
             cure = "train on fewer strings, or set --eval_samples 0"
-            raise cfg.GrammarError(
-                f"the training set holds nearly all of {self.g.name}, so none can be held out: {cure}"
-            )
+            raise cfg.GrammarError(f"the training set holds nearly all of {self.g.name}, so none is held out: {cure}")
         if not copies:
             return new[:n], 1.0
 

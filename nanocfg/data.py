@@ -4,15 +4,13 @@ A batch is a function of the seed and the step: `Stream.get_batch(step)`. Every 
 """
 
 import math
-import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from multiprocessing.pool import AsyncResult, ThreadPool
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +24,6 @@ IGNORE = -1  # a target that carries no loss
 MASK_RATE = 0.15
 NOISE = {"terminal": 0.15, "random_nt": 0.10, "fixed_nt": 0.05}  # the chance that a symbol of a perturbed string is hit
 _ROWS_AT_ONCE = 5_000_000  # entries of exact targets in one job of a worker
-_SLOW = "still waiting for data. Exact targets take time cubic in a string's length: try --exact_targets false"
 
 
 @dataclass(frozen=True)
@@ -108,12 +105,13 @@ class Batch(NamedTuple):
     y: Tensor  # (B, T) targets, or IGNORE
     rows: Tensor | None  # (B, T, columns) exact targets; all 0 where y is IGNORE
     lengths: Tensor  # (B,) without padding
+    # With Stream(labels=True), the true tree over each input token. BOS, EOS and padding have zeros.
+    ancestors: Any = None  # (B, T, levels) indices into Grammar.symbols; level l is column l - 1
+    boundaries: Any = None  # (B, T, levels) the token is the last under that ancestor
 
     def share(self, k: int, parts: int, device: torch.device) -> "Batch":
         """Every `parts`-th row from the k-th, on a device."""
-        x, y, lengths = (t[k::parts].to(device) for t in (self.x, self.y, self.lengths))
-        rows = None if self.rows is None else self.rows[k::parts].to(device)
-        return Batch(x, y, rows, lengths)
+        return Batch._make(None if field is None else field[k::parts].to(device) for field in self)
 
     @property
     def targets(self) -> int:
@@ -135,19 +133,6 @@ class Batch(NamedTuple):
         logp = logits.float().log_softmax(-1).index_select(-1, columns)  # (B, T, columns)
         kl = (torch.xlogy(self.rows, self.rows) - self.rows * logp).sum(-1)  # (B, T)
         return (kl + 0.001).sqrt().sum()
-
-
-class LabelledBatch(Batch):
-    """A batch with the true tree over each input token. Level l is column l - 1; BOS, EOS and padding have zeros."""
-
-    ancestors: Tensor  # (B, T, levels) indices into Grammar.symbols
-    boundaries: Tensor  # (B, T, levels) the token is the last under that ancestor
-
-    def share(self, k: int, parts: int, device: torch.device) -> "LabelledBatch":
-        part = LabelledBatch(*super().share(k, parts, device))
-        part.ancestors = self.ancestors[k::parts].to(device)
-        part.boundaries = self.boundaries[k::parts].to(device)
-        return part
 
 
 class _Text(NamedTuple):
@@ -179,13 +164,11 @@ class Stream:
     seed: int = 0
     purpose: str = "train"  # streams for different purposes share no random numbers
     source: conditional.Source | None = None  # where the strings come from, if not from the whole grammar
-    labels: bool = False  # give LabelledBatches, for a loss on the tree
+    labels: bool = False  # give each batch its trees
 
     def __post_init__(self) -> None:
         if self.exact_targets and self.gamma:
-            raise configurator.Mistake(
-                "exact targets are undefined after an error: with --gamma, set --exact_targets false"
-            )
+            raise configurator.Mistake("exact targets are undefined after an error: set --exact_targets false")
         if self.exact_targets and self.vocabulary.mask is not None:
             raise configurator.Mistake("an encoder does not predict next-token rows: set --exact_targets false")
         if self.labels and (self.gamma or self.source):
@@ -218,12 +201,8 @@ class Stream:
         index, place = divmod(step, self.pool)
         return self._make(index, slice(place, place + 1), rank, world, partial(exact.next_rows, self.g))[0]
 
-    def make(self, index: int, rank: int = 0, world: int = 1) -> list[Batch]:
-        """One process's share of the batches of steps index * pool up to (index + 1) * pool."""
-        return self._make(index, slice(None), rank, world, partial(exact.next_rows, self.g))
-
     def _make(self, index: int, steps: slice, rank: int, world: int, next_rows: _NextRows) -> list[Batch]:
-        """The same for some of those steps."""
+        """One process's share of some of the steps of a pool."""
         rng = cfg.random_stream(self.seed, self.purpose, index)
         text, starts, ends = self._windows(index, rng) if self.packed else self._whole_strings(index, rng)
         starts = starts[steps, rank::world]  # (steps, this process's rows)
@@ -323,9 +302,8 @@ class Stream:
     def _batch(self, text: _Text, starts: Array, ends: Array, targets: tuple[Array, Array] | None) -> Batch:
         # A string that is longer than the block goes on in further rows.
         size = self.block_size
-        pieces = [
-            (at, min(size, end - at)) for start, end in zip(starts, ends, strict=True) for at in range(start, end, size)
-        ]
+        spans = zip(starts, ends, strict=True)
+        pieces = [(at, min(size, end - at)) for start, end in spans for at in range(start, end, size)]
         first, lengths = np.array(pieces).T  # each (B,)
 
         # Pad to a multiple of 8: some kernels are cached by shape.
@@ -340,12 +318,8 @@ class Stream:
             rows = torch.from_numpy(table[np.where(real, row_at[at], 0)])
         if text.tree is None:
             return Batch(x, y, rows, torch.tensor(lengths))
-
-        batch = LabelledBatch(x, y, rows, torch.tensor(lengths))
         tree = torch.from_numpy(text.tree[at] * real[..., None, None])  # (B, T, 2, levels)
-        batch.ancestors = tree[:, :, 0]
-        batch.boundaries = tree[:, :, 1].bool()
-        return batch
+        return Batch(x, y, rows, torch.tensor(lengths), tree[:, :, 0], tree[:, :, 1].bool())
 
     # ------------------------------------------------------------------ the same batches, ahead of need
 
@@ -386,11 +360,8 @@ class Stream:
                 start_next(stack.enter_context(closing(exact.Worker(self.g))).next_rows)
             while ahead:
                 result, next_rows = ahead.popleft()
-                began = time.monotonic()
                 while not result.ready() and not stopped():
                     result.wait(0.1)
-                    if time.monotonic() - began > 20:
-                        warnings.warn(_SLOW, stacklevel=2)
                 if stopped():
                     return
                 start_next(next_rows)

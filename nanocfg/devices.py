@@ -10,7 +10,10 @@ import torch
 
 from nanocfg import configurator
 
-_BUILDS = "CUDA 12.6 serves GPUs from the V100 to the H100, and CUDA 13 those from the T4 to Blackwell"
+_OTHER_BUILD = (
+    "CUDA 12.6 serves GPUs from the V100 to the H100, and CUDA 13 those from the T4 to Blackwell. To change the build: "
+    "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126 (or cu130)"
+)
 
 
 def _unusable_gpu() -> str | None:
@@ -26,11 +29,8 @@ def _unusable_gpu() -> str | None:
         return None
     name, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
     build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
-    return (
-        f"torch cannot use this machine's {name}: the driver is {driver}, and torch {torch.__version__} {build}. "
-        f"CUDA 12 needs driver 525, and CUDA 13 driver 580. {_BUILDS}. Update the driver, or pip install "
-        "another build from https://pytorch.org"
-    )
+    cause = f"the driver is {driver}, and torch {torch.__version__} {build}"
+    return f"torch cannot use the {name} here: {cause}. CUDA 12 needs driver 525, and 13 needs 580. {_OTHER_BUILD}"
 
 
 def _require_kernels(device: torch.device) -> None:
@@ -42,17 +42,15 @@ def _require_kernels(device: torch.device) -> None:
     for kind, major, minor in built:  # machine code serves its own generation, and `compute` all later ones too
         if (int(major), int(minor)) <= has and (kind == "compute" or int(major) == has[0]):
             return
-    raise configurator.Mistake(
-        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. {_BUILDS}: "
-        "pip install another build from https://pytorch.org (or go ahead with --device cpu)"
-    )
+    cause = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}"
+    raise configurator.Mistake(f"{cause}. {_OTHER_BUILD}. Or go ahead with --device cpu")
 
 
 def pick(name: str = "auto") -> torch.device:
     found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     present = [kind for kind in found if found[kind]]  # the best first
     if name.startswith(("auto", "cuda")) and "cuda" not in present and (cause := _unusable_gpu()):
-        raise configurator.Mistake(f"{cause} (or go ahead with --device cpu)")
+        raise configurator.Mistake(f"{cause}. Or go ahead with --device cpu")
     if name == "auto":
         name = present[0]
     numbered = [f"cuda:{k}" for k in range(torch.cuda.device_count())] if "cuda" in present else []
@@ -83,19 +81,9 @@ def pick_dtype(name: str, net: torch.nn.Module) -> torch.dtype:
 
 def require_compiler(device: torch.device) -> None:
     """torch.compile builds C++ for a CPU, and for CUDA a little C."""
+    variable, names = "CXX", [{"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")]
     if device.type == "cuda":
-        language = "C"
-        variable = "CC"
-        names = ["gcc", "clang"]
-    else:
-        usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-        language = "C++"
-        variable = "CXX"
-        names = [usual]
-    if variable in os.environ:
-        names = [os.environ[variable]]
-    if not any(map(shutil.which, names)):
-        raise configurator.Mistake(
-            f"--compile needs a {language} compiler, and there is no {' or '.join(names)}: "
-            f"install one, name it in {variable}, or set --compile false"
-        )
+        variable, names = "CC", ["gcc", "clang"]
+    if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names)):
+        cure = f"install {names[0]}, name another in {variable}, or set --compile false"
+        raise configurator.Mistake(f"--compile needs a compiler: {cure}")

@@ -45,6 +45,16 @@ def draw(g: cfg.Grammar, n: int, rng: np.random.Generator) -> Examples:
     return Examples(strings, trees.labels(g).split(trees.lengths))
 
 
+def typed_string(g: cfg.Grammar, text: str) -> Array:
+    """A string from the command line. It need not be valid, but the model must be able to read it."""
+    string = g.encode(text)
+    if not string.all():
+        raise configurator.Mistake(f"{g.split(text)[string.argmin()]!r} is not a token of {g.name}")
+    if len(string) > g.max_length:
+        raise configurator.Mistake(f"the string has {len(string):,} tokens; for {g.name} the limit is {g.max_length:,}")
+    return string
+
+
 def is_seen(run: checkpoint.Run, string: Array) -> bool:
     """Whether the string is in the run's training set, if that is finite."""
     return bool(run.source and run.source.is_copy(string))
@@ -166,12 +176,8 @@ def complete(
     cache = 8 * c.n_layer * c.n_embd * min(c.block_size, limit + 2)  # bytes of keys and values for one row
     size = at_once(cache + 16 * v.size, run.gpt.device, run.batch_mb)
 
-    rows, logp = [], []
-    for first in range(0, len(prefixes), size):
-        prompts = [[v.bos, *v.to_model[prefix].tolist()] for prefix in prefixes[first : first + size]]
-        new_rows, new_logp = run.gpt.generate(prompts, limit + 2, stop, temperature, generator)
-        rows += new_rows
-        logp += new_logp
+    prompts = [[v.bos, *v.to_model[prefix].tolist()] for prefix in prefixes]
+    rows, logp = run.gpt.generate(prompts, limit + 2, stop, temperature, generator, size)
 
     strings = [v.to_grammar[row[1:]] for row in rows]
     ended = np.array([len(row) > 1 and row[-1] == v.ids[0] for row in rows], bool)
@@ -212,7 +218,7 @@ def _masked_evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], di
     def score() -> dict[str, float]:
         losses, hits = [], []
         for batch in batches:
-            x, y, _, lengths = batch.share(0, 1, run.gpt.device)
+            x, y, _, lengths, *_ = batch.share(0, 1, run.gpt.device)
             masked = y != data.IGNORE
             logits = run.gpt(x, lengths)[masked]  # (masked tokens, vocab_size)
             losses += torch.nn.functional.cross_entropy(logits, y[masked], reduction="none").tolist()

@@ -52,26 +52,6 @@ def ratio(sums: Array, counts: Array) -> tuple[Array, Array]:
         return mean, np.sqrt((residuals**2).sum(0) * n / (n - 1)) / counts.sum(0)
 
 
-class RunningRatio:
-    """`ratio`, from running totals: for when every string's sums and counts would not fit in memory."""
-
-    def __init__(self) -> None:
-        self.n = 0
-        self.moments: Array = np.zeros(1)
-
-    def add(self, sums: Array, counts: Array) -> None:
-        counts = np.broadcast_to(counts, sums.shape)
-        self.n += len(sums)
-        self.moments = self.moments + np.stack([x.sum(0) for x in (sums, counts, sums**2, sums * counts, counts**2)])
-
-    def result(self) -> tuple[Array, Array]:
-        s, c, ss, sc, cc = self.moments
-        with np.errstate(divide="ignore", invalid="ignore"):
-            mean = s / c
-            squares = (ss - 2 * mean * sc + mean**2 * cc).clip(0)  # the sum of (sums - mean * counts)^2
-            return mean, np.sqrt(squares * self.n / np.float64(self.n - 1)) / c
-
-
 def added(total: Array, values: Array) -> Array:
     """The sum of two arrays whose last axes differ in length, as if both went on with zeros."""
     longer, shorter = sorted((total, values), key=lambda x: -x.shape[-1])

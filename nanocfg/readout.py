@@ -226,11 +226,6 @@ def _covariance_root(x: Tensor, mean: Tensor) -> Tensor:
     return root
 
 
-def _gained(before: tuple[float, float], after: tuple[float, float]) -> bool:
-    """Whether a question's faults fell enough to go on: its errors by a tenth, or its cross-entropy by 0.02."""
-    return after[0] < 0.9 * before[0] - 5e-4 or after[1] < before[1] - 0.02
-
-
 @torch.no_grad()
 def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | None = None) -> Linear:
     """Softmax regressions by L-BFGS, each with the L2 penalty under which it does best on `check`.
@@ -265,9 +260,8 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
         change.grad = by_change.contiguous() + 2 * penalty * change
         return loss + penalty * change.square().sum()
 
-    # Relax the penalty for as long as some question gains by it.
+    # Relax the penalty step by step, and keep each question's best.
     rows = torch.arange(classes, device=mean.device).split(list(sizes))
-    before = [(math.inf, math.inf)] * len(sizes)
     for penalty in _PENALTIES:  # noqa: B007 (the objective reads it)
         optimizer = torch.optim.LBFGS([change, shift], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
         optimizer.step(objective)
@@ -278,9 +272,8 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
                 least[question] = faults[question]
                 best.weight[own] = found.weight[own]
                 best.bias[own] = found.bias[own]
-        if not any(map(_gained, before, faults)) or not any(wrong for wrong, _ in least):
+        if not any(wrong for wrong, _ in least):
             break
-        before = faults
     return best
 
 

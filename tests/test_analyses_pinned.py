@@ -51,11 +51,8 @@ def test_as_released(case, monkeypatch, no_pixels):
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
     found = measured(case)
     for key, pinned in json.loads(PINS.read_text(encoding="utf-8"))[case].items():
-        _, who, measure, *_ = key.split(",")
-        is_solved = case == "probe" and who in ("model", "untrained", "margin")
-        if is_solved and measure in ("precision", "recall"):  # of a handful of boundaries
-            continue
-        within = 0.06 if is_solved else 2e-5  # a change in the last digit sends L-BFGS another way
+        is_solved = case == "probe" and key.split(",")[1] in ("model", "untrained", "margin")
+        within = 0.02 if is_solved else 2e-5  # a change in the last digit sends L-BFGS another way
         assert found[key] == pytest.approx(pinned, rel=1e-4, abs=within), key
 
 

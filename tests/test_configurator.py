@@ -13,7 +13,20 @@ import probe
 import sample
 import train
 
-STAGES = ["cfg", "exact", "train", "sample", "probe", "attention", "implicit", "robust", "patch", "gpt2", "bench"]
+STAGES = [
+    "cfg",
+    "exact",
+    "train",
+    "sample",
+    "probe",
+    "attention",
+    "view",
+    "implicit",
+    "robust",
+    "patch",
+    "gpt2",
+    "bench",
+]
 
 
 @pytest.mark.parametrize(

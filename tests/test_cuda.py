@@ -50,7 +50,7 @@ def assert_close(cpu, cuda, within, **wanted):
 def test_loss_and_gradients(variant):
     g = cfg.load("demo")
     vocabulary = data.Vocabulary.compact(g)
-    batch = data.Stream(g, vocabulary, 4, 64, exact_targets=True).make(0)[0]
+    batch = data.Stream(g, vocabulary, 4, 64, exact_targets=True).get_batch(0)
     torch.manual_seed(0)
     gpt = model.GPT(model.GPTConfig(vocabulary.size, 64, 2, 4, 64, variant, canon="AC"))
     found = []

@@ -99,7 +99,7 @@ def test_root_loss_is_the_formula_and_is_flat_at_the_truth():
     g = cfg.load("demo")
     vocabulary = data.Vocabulary.compact(g)
     columns = torch.tensor(vocabulary.ids)
-    batch = data.Stream(g, vocabulary, 4, 200, packed=False, exact_targets=True).make(0)[0]
+    batch = data.Stream(g, vocabulary, 4, 200, packed=False, exact_targets=True).get_batch(0)
 
     even = torch.zeros(*batch.x.shape, vocabulary.size)
     kls = [sum(p * math.log(p * vocabulary.size) for p in row if p) for row in batch.rows.flatten(0, 1).tolist()]

@@ -3,6 +3,8 @@
 import itertools
 import json
 import math
+from functools import partial
+from unittest import mock
 from collections import defaultdict
 
 import helpers
@@ -12,6 +14,7 @@ import pytest
 
 import cfg
 import exact
+from nanocfg.grammar import families
 
 REFERENCE = [
     json.loads(line)
@@ -202,8 +205,8 @@ def test_dense_tables_give_the_sparse_chart(name, mode, monkeypatch):
     g = cfg.parse(FULL[name])
     strings = [g.encode(text) for text in ("a " * 60 + "b " * 14 + "a " * 9, "a b a " * 9, "a", "a a c " * 7 + "a")]
     filed = []
-    file = exact._Dense.file
-    monkeypatch.setattr(exact._Dense, "file", lambda table, *items: file(table, *items) or filed.append(table.filed))
+    file = exact._Table.file
+    monkeypatch.setattr(exact._Table, "file", lambda table, *items: file(table, *items) or filed.append(table.filed))
     dense = cfg.Chart(g, strings, mode)
     assert (len(filed) == len(strings[0]) - 1) == (name != "underflows" or mode != "sum") and filed
 
@@ -224,6 +227,51 @@ def test_best_values_are_rounded_as_if_every_prefix_were_lifted(name, monkeypatc
     values = cfg.Chart(g, strings, "best").whole
     monkeypatch.setattr(cfg.Chart, "_with_nonterminals", lambda chart, prefixes, _: chart.lifted(prefixes))
     assert exact.parse(g, strings) == trees and cfg.Chart(g, strings, "best").whole.tolist() == values.tolist()
+
+
+DEEP = cfg.Grammar(families.layered([1] + [4] * 7, (2, 3), (1, 2, 2, 3), True, False, 0))
+RARE = cfg.parse("S -> A A\nA -> B B | B\nB -> C C | C\nC -> D D | D\nD -> 'a' 'a' [1] | 'a' [1] | 'b' [1e-60]")
+CALLS = [cfg.log2p, exact.next_rows, exact.next_symbols, exact.posteriors, partial(exact.posteriors, prefix=True)]
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.parametrize("g", [DEEP, families.with_bags(DEEP, "overlap", 8, "rank", 0), RARE])
+def test_matrices_give_what_the_sparse_chart_gives(g):
+    strings = [g.encode("b " * 8 + "a a"), g.encode("a a a")] if g is RARE else cfg.sample(g, 3, 0, 60)
+    strings += [strings[0][:-1], strings[0][::-1], np.append(strings[0][:5], [0, 1])]  # a prefix, and invalid ones
+
+    def with_every_chart(kind, call):
+        with mock.patch.object(cfg, "over_charts", lambda g, xs, read, mode="sum": [kind(x, read, mode) for x in xs]):
+            return call(g, strings)
+
+    def sparse(string, read, mode):
+        return read(cfg.Chart(g, [string], mode))[0]
+
+    for call in CALLS:
+        dense = with_every_chart(partial(exact.read_full, g), call)
+        for ours, theirs in zip(dense, with_every_chart(sparse, call), strict=True):
+            np.testing.assert_allclose(np.array(ours, float), np.array(theirs, float), rtol=1e-9, atol=1e-12)
+    assert with_every_chart(partial(exact.read_full, g), exact.parse) == with_every_chart(sparse, exact.parse)
+    if g is RARE:  # too small for a float, so the sparse chart has taken over
+        assert -1700 < with_every_chart(partial(exact.read_full, g), cfg.log2p)[0] < -1590
+    else:
+        assert exact.Dense(g, strings[:1]).logp == pytest.approx(cfg.Chart(g, strings[:1]).logp, rel=1e-12)
+
+
+def test_only_a_full_chart_goes_to_the_matrices(monkeypatch):
+    like_cfg0 = cfg.Grammar(families.layered([1] + [4] * 11, (2, 3), (1, 2), True, False, 0))
+    read_full = mock.Mock(wraps=exact.read_full)
+    monkeypatch.setattr(exact, "read_full", read_full)
+    for g, count in ((cfg.load("cfg3f"), 0), (cfg.load("cfg3e1"), 0), (like_cfg0, 2)):
+        assert cfg.valid(g, cfg.sample(g, 2, 0)).all() and read_full.call_count == count
+
+
+def test_slow_parsing_is_announced_with_an_estimate(monkeypatch):
+    monkeypatch.setattr("time.perf_counter", iter([0, 3.2, 0, 0.01]).__next__)  # for 32 strings
+    with pytest.warns(UserWarning, match="parsing demo will take about 10 minutes: ask for fewer") as caught:
+        cfg.warn_if_slow(cfg.load("demo"), 6000, "ask for fewer")
+        cfg.warn_if_slow(cfg.load("demo"), 1e7, "this is only a long run")
+    assert len(caught) == 1
 
 
 def test_a_full_chart_counts_catalan_trees():

@@ -104,7 +104,7 @@ def test_the_tables_test_on_what_is_new_in_one_way_only(tmp_path, monkeypatch):
 
     strings, _ = judge.test_strings(run, 50, np.random.default_rng(0))
     assert max(map(len, strings)) > 12 and not any(map(run.source.is_copy, strings))
-    batch = data.Stream(run.g, run.vocabulary, 16, 64, packed=False, source=run.source).make(0)[0]
+    batch = data.Stream(run.g, run.vocabulary, 16, 64, packed=False, source=run.source).get_batch(0)
     assert len({tuple(x[:n].tolist()) for x, n in zip(batch.x, batch.lengths, strict=True)}) > 8
 
 

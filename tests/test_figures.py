@@ -74,10 +74,3 @@ def test_a_logarithmic_axis_has_labels_however_short_it_is(ends, tmp_path):
 def test_a_signed_scale_is_centred_on_zero():
     scale = figures.centred(np.array([-5.9, 3.3, np.nan]))
     assert (scale["vmin"], scale["vmax"]) == (-5.9, 5.9)
-
-
-def test_missing_glyphs_get_one_warning(tmp_path):
-    with pytest.warns(UserWarning, match="shows boxes for 犬 猫") as caught:
-        with figures.Page(tmp_path / "x.png", "猫 and 犬").grid((1, 1), (2, 2)):
-            pass
-    assert len(caught) == 1

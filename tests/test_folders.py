@@ -172,12 +172,13 @@ def test_a_node_that_joins_an_elastic_job_does_not_make_it_start_again(tmp_path)
             time.sleep(0.1)
         raise AssertionError((tmp_path / "output").read_text())
 
+    env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # else the workers find stale addresses
     nodes = []
     with open(tmp_path / "output", "a") as output:
         try:
             for text in ("step 50/", "resuming at step"):
                 words = [*command, "--eval_interval", "50"]
-                nodes.append(subprocess.Popen(words, cwd=helpers.ROOT, stderr=output, start_new_session=True))
+                nodes.append(subprocess.Popen(words, cwd=helpers.ROOT, stderr=output, env=env))
                 wait_for(text)
         finally:
             for node in nodes:

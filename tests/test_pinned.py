@@ -48,7 +48,7 @@ def training(name):
 
 def batches(vocabulary, **options):
     stream = data.Stream(cfg.load("demo"), vocabulary, 3, 24, seed=1, **options)
-    return [list(batch) for batch in stream.make(2, rank=1, world=2)[:2]]
+    return [list(stream.get_batch(2 * stream.pool + k, rank=1, world=2))[:4] for k in range(2)]
 
 
 def grammar(path):

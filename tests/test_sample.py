@@ -107,7 +107,7 @@ def test_accuracy_counts_the_samples_that_are_shown(trained, tmp_path, capsys):
     r = json.loads((tmp_path / "sample.json").read_text())
     g = checkpoint.load(trained).g
     shown = [
-        line.partition(" ") for line in capsys.readouterr().out.splitlines() if re.match("(in)?valid +[abc ]*$", line)
+        line.partition(" ") for line in capsys.readouterr().out.splitlines() if re.match("(in)?valid +[abcε ]*$", line)
     ]
     in_language = [tuple(g.encode(text)) in helpers.language(g) for verdict, _, text in shown if verdict == "valid"]
     assert len(shown) == 40 and 0 < len(in_language) < 40 and all(in_language)

@@ -33,7 +33,8 @@ def taught(start=(1,), first=(4, 5), later=(4, 5), end=2, size=8):
     optimizer = torch.optim.Adam(gpt.parameters(), 0.01)
     rows = {(*start, first[x[0] - 1], *(later[t - 1] for t in x[1:]), end) for x in cfg.sample(G, 300)}
     batch = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sorted(rows))), True, -100)
-    for _ in range(120):
+    for step in range(200):
+        optimizer.param_groups[0]["lr"] = 0.005 * min(1, (200 - step) / 100)
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(gpt(batch[:, :-1].clamp(min=0)).mT, batch[:, 1:]).backward()
         optimizer.step()

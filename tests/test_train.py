@@ -49,7 +49,7 @@ def test_train_loss_is_per_target(packed, tmp_path):
     flags = ["--grammar", tmp_path / "g.cfg", "--block_size", 16, "--packed", packed, "--learning_rate", 0]
     run = fit(tmp_path / "run", *flags, "--muon_rate", 0, "--exact_targets", "false", "--dtype", "float32")
     stream = data.Stream(run.g, run.vocabulary, run.settings["batch_size"], 16, packed == "true")
-    batches = stream.make(0)[:4]
+    batches = list(map(stream.get_batch, range(4)))
     logits, y = torch.cat([run.gpt(b.x).flatten(0, 1) for b in batches]), torch.cat([b.y.flatten() for b in batches])
     expected = torch.nn.functional.cross_entropy(logits, y, ignore_index=data.IGNORE).item()
     assert run.log[-1]["train_loss"] == pytest.approx(expected, rel=1e-5)
@@ -179,7 +179,7 @@ def test_a_finished_run_goes_on(tmp_path, capsys):
         ("--max_length 2", "no string of 2 tokens"),
         ("--n_head 5", "multiple"),
         ("--gradient_accumulation_steps 5", "batch_size must be at least 5"),
-        ("--compile", "needs a C++ compiler"),
+        ("--compile", "needs a compiler"),
         ("--root_loss true --packed true", "--packed false"),
         ("--root_loss true --train_strings 10", "--exact_targets true"),
         ("--train_strings 10 --exact_targets true", "would tell the model"),

@@ -23,22 +23,14 @@ def _whiteners(s: Any, run: checkpoint.Run, layers: Sequence[int]) -> dict[int, 
     return {layer: readout.whitener(x) for layer, x in states.end_to_end(run, strings, layers).items()}
 
 
-def _shape(s: Any, run: checkpoint.Run) -> tuple[int, int, int]:
-    """A probe's positions, heads H and position size d'."""
-    heads = s.heads or (16 if run.gpt.state_shape[1] >= 512 else 8)
-    return judge.length_limit(run.g), heads, s.position_size or 4 * heads
-
-
 class Reading(NamedTuple):
     """What the probes of one layer and mask make of some strings."""
 
     key: tuple[int, str]
     batch: list[int]  # which strings
     loss: Tensor  # summed over tokens and levels
-    ancestors: Tensor  # (B, T, levels) symbols
-    boundaries: Tensor  # (B, T, levels)
     hits: Tensor  # the ancestors that are right, averaged over levels
-    at_boundary: Tensor  # (B, T, levels) symbols, from the probe that is fitted at boundaries
+    guesses: tuple[Tensor, Tensor, Tensor]  # each (B, T, levels): ancestors, boundaries, and ancestors at boundaries
 
 
 class Probes(torch.nn.Module):
@@ -49,14 +41,14 @@ class Probes(torch.nn.Module):
         self.run = run
         self.layers = layers
         self.keys = list(product(layers, masks))
-        self.sizes = [len(level) for level in states.classes(run.g)]
-        self.base = torch.tensor(
-            [level[0] for level in states.classes(run.g)], device=run.gpt.device
-        )  # each level's class 0
+        classes = states.classes(run.g)
+        self.sizes = [len(level) for level in classes]
+        self.base = torch.tensor([level[0] for level in classes], device=run.gpt.device)  # each level's class 0
         self.white = _whiteners(s, run, layers) if s.whiten else {}
 
         width = run.gpt.state_shape[1]
-        shape = _shape(s, run)
+        heads = s.heads or (16 if width >= 512 else 8)
+        shape = (judge.length_limit(run.g), heads, s.position_size or 4 * heads)  # positions, H and d'
 
         def one_each(outputs: int) -> torch.nn.ModuleList:
             return torch.nn.ModuleList(readout.Probe(width, outputs, *shape, mask) for _, mask in self.keys)
@@ -100,7 +92,7 @@ class Probes(torch.nn.Module):
                 loss = F.binary_cross_entropy_with_logits(odds, ends.float(), real.float(), reduction="sum")
                 loss = loss + losses.sum() + end_losses @ rarity
                 hits = (guess == symbols).sum() / len(self.sizes)
-                yield Reading(key, batch, loss, guess, odds > 0, hits, end_guess)
+                yield Reading(key, batch, loss, hits, (guess, odds > 0, end_guess))
 
 
 def _train(s: Any, probes: Probes) -> None:
@@ -109,9 +101,7 @@ def _train(s: Any, probes: Probes) -> None:
     on_cpu = probes.run.gpt.device.type == "cpu"
     size = s.batch_size or (max(4, round(1300 / g.mean_length)) if on_cpu else 60)
     window = _WINDOW * math.ceil(math.sqrt(max(1, 24 / size)))  # fewer strings a step need more steps for a steady mean
-    optimizer = torch.optim.AdamW(
-        probes.parameters(), s.learning_rate, (0.9, 0.98), weight_decay=s.weight_decay, fused=True
-    )
+    optimizer = torch.optim.AdamW(probes.parameters(), betas=(0.9, 0.98), weight_decay=s.weight_decay, fused=True)
     end = s.max_iters
     settled = False
     hits, before = np.zeros((2, len(probes.keys)))  # for each layer and mask
@@ -157,6 +147,6 @@ def guesses(
 
     probes.requires_grad_(False)
     for reading in probes(test):
-        answers = [x.cpu().numpy() for x in (reading.ancestors, reading.boundaries, reading.at_boundary)]
+        answers = [x.cpu().numpy() for x in reading.guesses]
         for row, k in enumerate(reading.batch):
             yield reading.key[0], reading.key[1], k, [x[row, : len(test.strings[k])].T for x in answers]

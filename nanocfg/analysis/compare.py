@@ -59,9 +59,8 @@ def _recipe(run: checkpoint.Run) -> dict[str, Any]:
     if not c["causal"]:
         recipe["attention"] = c["attention"]
     if run.corpus:  # one path may have held other strings
-        recipe["train_file"] = (
-            f"{recipe.get('train_file')} ({zlib.crc32(b'|'.join(x.tobytes() for x in run.corpus)):08x})"
-        )
+        checksum = zlib.crc32(b"|".join(x.tobytes() for x in run.corpus))
+        recipe["train_file"] = f"{recipe.get('train_file')} ({checksum:08x})"
     if run.parent:  # and other weights
         recipe["init_from"] = f"{recipe['init_from']} ({run.parent})"
     recipe["stopped_at"] = None if run.step == run.settings.get("max_iters") else run.step
@@ -152,7 +151,7 @@ def side_by_side(found: Sequence[Group], names: Sequence[str], by_run: Sequence[
             rows += [row._replace(run=name) for row in _over_seeds(seeds)]
         first, *others = sum(versions, [])
         merged.append(first._replace(rows=rows, mark=first.mark if all(t.mark == first.mark for t in others) else None))
-    return merged
+    return [table for table in merged if table.rows]
 
 
 def draw(page: figures.Page, found: Sequence[Group], runs: Sequence[checkpoint.Run], tables: Sequence[Table]) -> None:

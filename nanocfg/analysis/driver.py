@@ -120,11 +120,9 @@ class Stage:
                 continue
             console.say(f"{self.name}: step {earlier.step}")
             then = self._measured(s, replace(earlier, is_snapshot=True))
-            when = {"step": earlier.step, "tokens": earlier.tokens}
+            when: dict[str, Any] = {"step": earlier.step, "tokens": earlier.tokens}
             found[earlier.step] = when | then.details
-            rows = [
-                row._replace(step=earlier.step, tokens=earlier.tokens) for row in tables.pick(then.rows, who="model")
-            ]
+            rows = [row._replace(**when) for row in tables.pick(then.rows, who="model")]
             result.rows += [row._replace(who="snapshot") for row in rows]
             for table in self.headline(rows):
                 so_far = curves[table.title].rows if table.title in curves else []
@@ -163,9 +161,7 @@ class Stage:
         """The headline, with a line for each group of seeds; and all the rows of all the runs in one CSV."""
         groups = compare.groups(runs)
         headlines = [self.headline([row for row in result.rows if row.who != "snapshot"]) for result in results]
-        merged = [
-            table for table in compare.side_by_side(groups, compare.labels(groups, runs), headlines) if table.rows
-        ]
+        merged = compare.side_by_side(groups, compare.labels(groups, runs), headlines)
         along = [table for table in merged if table.is_curve]
         others = [table for table in merged if not table.is_curve]
 

@@ -39,9 +39,7 @@ def with_context(run: checkpoint.Run, block_size: int) -> checkpoint.Run:
         gpt.load_state_dict(run.gpt.state_dict())
     except RuntimeError:
         size = run.gpt.config.block_size
-        raise configurator.Mistake(
-            f"{run.variant} has weights for a context of {size}: leave out --block_size"
-        ) from None
+        raise configurator.Mistake(f"{run.variant} has weights for a context of {size}: drop --block_size") from None
     return replace(run, gpt=gpt.to(run.gpt.device).eval())
 
 
@@ -57,9 +55,7 @@ def as_judged(s: Any, run: checkpoint.Run) -> checkpoint.Run:
 def require_sizes(s: Any, run: checkpoint.Run) -> None:
     g = run.g
     if max(s.lengths, default=0) > g.max_length:
-        raise configurator.Mistake(
-            f"cannot score {max(s.lengths):,} tokens: for {g.name} the limit is {g.max_length:,}"
-        )
+        raise configurator.Mistake(f"cannot score {max(s.lengths):,} tokens: {g.name}'s limit is {g.max_length:,}")
     if s.lengths:
         conditional.ByLength(run.source.shallow if run.source else g, max(s.lengths)).sample(s.lengths)
     if s.depths:

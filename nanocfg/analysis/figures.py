@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-import re
 import textwrap
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,20 +50,7 @@ class Page(NamedTuple):
             figure = Figure(figsize=(width, size[1] * shape[0] + 0.2 * len(lines)), dpi=150, layout="constrained")
             figure.suptitle("\n".join(lines), fontsize=9)
             yield figure.subplots(*shape, squeeze=False, **options)
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                figure.savefig(self.path)
-
-        # Pass matplotlib's warnings on, but those for missing glyphs as one.
-        missing = set()
-        for warning in caught:
-            if glyph := re.match(r"Glyph (\d+) ", str(warning.message)):
-                missing.add(chr(int(glyph[1])))
-            else:
-                warnings.warn(warning.message, stacklevel=3)
-        if missing:
-            advice = "name a font that has them under font.family in a file matplotlibrc"
-            warnings.warn(f"{self.path.name} shows boxes for {' '.join(sorted(missing)[:10])}: {advice}", stacklevel=3)
+            figure.savefig(self.path)
 
     @contextlib.contextmanager
     def panels(self, n: int, size: tuple[float, float], columns: int = 3, **options: Any) -> Iterator[list[Any]]:

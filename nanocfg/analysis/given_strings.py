@@ -6,7 +6,6 @@ Here `s` is sample.py's settings.
 import math
 import zipfile
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ Array = np.ndarray
 
 def read(s: Any, g: cfg.Grammar, lines: Sequence[str] | None = None) -> list[tuple[int, str, Array]]:
     """(line number, text, ids) for each string of --input."""
-    found = list(chain.from_iterable(cfg.read_strings(g, s.input, blank_lines=s.blank_lines, lines=lines)))
+    found = list(cfg.read_strings(g, s.input, s.blank_lines, lines))
     if not found:
         raise configurator.Mistake(f"{s.input} holds no strings")
     return found
@@ -45,9 +44,7 @@ def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
         table = table[np.arange(table.shape[1]) < counts[:, None]]
     shape = (int(counts.sum()), len(names))
     if table.shape != shape:
-        raise configurator.Mistake(
-            f"{path}: `{kind}` has shape {table.shape}, but a row before each token and one after the last make {shape}"
-        )
+        raise configurator.Mistake(f"{path}: `{kind}` is {table.shape}, not {shape}: a row for each token and each end")
 
     # Normalise over all the model's columns, and then keep the grammar's.
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -90,9 +87,7 @@ def to_test_on(s: Any, run: checkpoint.Run, lines: Sequence[str], result: driver
                 unseen.append(string)
 
     result.files["sample_strings.jsonl"] = "".join(verdicts)
-    result.notes.append(
-        f"Of {len(given)} given strings, {len(unseen)} are valid and new, and {len(seen)} were trained on."
-    )
+    result.notes.append(f"Of {len(given)} given strings, {len(unseen)} are valid and new; {len(seen)} were trained on.")
     if seen and unseen:
         result.rows.append(Row("kl", *measures.mean_error(seen_kl), case="on training strings", n=len(seen)))
     elif seen and "training strings" not in result.title:
@@ -117,11 +112,9 @@ def score_file(s: Any, card: measures.Scorecard) -> tuple[list[str], list[tuple[
         chunk, logp = given[first : first + size], rows[first : first + size]
         strings = [string for _, _, string in chunk]
         if s.whose == "grammar":
-            for (number, _, _), is_valid in zip(chunk, cfg.valid(g, strings), strict=True):
-                if not is_valid:
-                    raise configurator.Mistake(
-                        f"{s.input}:{number}: this is no string of {g.name}: is it --whose model?"
-                    )
+            if not (is_valid := cfg.valid(g, strings)).all():
+                number = chunk[is_valid.argmin()][0]
+                raise configurator.Mistake(f"{s.input}:{number}: this is no string of {g.name}: is it --whose model?")
             card.add_rows(strings, logp)
             faults = {}
         else:

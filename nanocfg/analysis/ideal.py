@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nanocfg import cfg, data, model
 
-Array = np.ndarray
 _zeros = partial(torch.zeros, dtype=torch.float64)
 
 # Data with errors in it comes from a PCFG too, and the best model of that data gives that grammar's next-token rows.
@@ -56,7 +55,7 @@ class _Level:
     does no harm: it could only be part of a longer subtree.
     """
 
-    def __init__(self, g: cfg.Grammar, level: int, longest: Array) -> None:
+    def __init__(self, g: cfg.Grammar, level: int, longest: np.ndarray) -> None:
         heads = np.flatnonzero(g.level == level).tolist()
         below = np.flatnonzero(g.level == level + 1).tolist()
         self.width = 1 if level == 1 else int(longest[heads].max())  # the root starts at 0 alone

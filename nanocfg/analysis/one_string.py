@@ -32,6 +32,7 @@ def draw_rows(page: figures.Page, g: cfg.Grammar, string: Array, logp: Array | N
     (rows,) = exact.next_rows(g, [string])
     true[: len(rows)] = rows
     shown = np.sort(np.argsort(-rows.sum(0), kind="stable")[:12])
+    names = [g.columns[t] for t in shown]
     grey: dict[str, Any] = {"vmin": 0, "vmax": 1, "cmap": "Greys"}
     panels = [("grammar", true, grey)]
     if logp is not None:
@@ -42,9 +43,7 @@ def draw_rows(page: figures.Page, g: cfg.Grammar, string: Array, logp: Array | N
     with page.grid((len(ratios), 1), (6.9, 0.65 + 0.08 * len(shown)), sharex=True, height_ratios=ratios) as axes:
         for ax, (name, values, options) in zip(axes[1:, 0], panels, strict=True):
             values = values[: FITS + 1, shown].T
-            image = figures.heat_map(
-                ax, values, [g.columns[t] for t in shown], range(1, values.shape[1] + 1), **options
-            )
+            image = figures.heat_map(ax, values, names, range(1, values.shape[1] + 1), **options)
             ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
         ax.set_xlabel("position")
         _draw_tree(axes[0, 0], g, string)

@@ -105,17 +105,12 @@ def nt_ends(page: figures.Page, panels: dict[str, dict[str, Array]]) -> None:
         values["c"].append(100 * cells["c"][::-1, ::-1].reshape(len(levels) ** 2, -1).T)
     first_r = int(np.isnan(values["c"][0][0]).all())  # at the key's level r is never 0
     values["c"] = [x[first_r:] for x in values["c"]]
+    distances = range(first_r, first_r + len(values["c"][0]))
     pairs = [f"{query}→{key}" for query in levels for key in levels]
     layouts = {  # the title, the rows' labels, the columns', and the names of the y-axis and the x-axis
         "a": ("to NT-ends", [f"NT{level}" for level in levels], range(-2, 3), "", "NT-end − key"),
         "b": ("between NT-ends", offsets, offsets, "NT-end − key", "NT-end − query"),
-        "c": (
-            "to the nearest NT-end",
-            range(first_r, first_r + len(values["c"][0])),
-            pairs,
-            "r",
-            "query's → key's level",
-        ),
+        "c": ("to the nearest NT-end", distances, pairs, "r", "query's → key's level"),
     }
     with page.grid((len(panels), 3), (3, 1.9), width_ratios=[5, 4, 3 + len(pairs) / 2.5]) as axes:
         for column, (name, (title, rows, columns, y, x)) in zip(axes.T, layouts.items(), strict=True):
@@ -147,9 +142,8 @@ def by_head(page: figures.Page, table: Any) -> None:
     values = table.scale * np.array([[line[x].value if x in line else math.nan for x in columns] for line in lines])
     names = ["{0.layer}.{0.head}".format(next(iter(line.values()))) for line in lines]
     with page.grid((1, 1), (3.6, 1.2 + 0.12 * min(33, len(names)))) as ((ax,),):
-        image = figures.heat_map(
-            ax, values, names, [table.name("level", x) for x in columns], **figures.centred(values)
-        )
+        levels = [table.name("level", x) for x in columns]
+        image = figures.heat_map(ax, values, names, levels, **figures.centred(values))
         ax.figure.colorbar(image, label=table.unit, aspect=30)
         ax.set(title=table.title, ylabel="layer.head")
 

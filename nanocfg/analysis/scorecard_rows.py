@@ -41,10 +41,8 @@ def rows_of(r: dict[str, Any]) -> list[Row]:
             place = {"case": x["symbol"], "x": x["to_level"], "level": x["level"], "n": x["samples"]}
             rows.append(Row("distinct", x[side]["distinct"], x[side]["error"], who, **place))
     for level, x in r["marginals"]["by_level"].items():
-        rows += [
-            Row("marginal_gap", x["gap"], level=level),
-            Row("marginal_gap", x["chance"], who="chance", level=level),
-        ]
+        rows.append(Row("marginal_gap", x["gap"], level=level))
+        rows.append(Row("marginal_gap", x["chance"], who="chance", level=level))
     return rows
 
 

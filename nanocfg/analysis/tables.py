@@ -106,9 +106,8 @@ class Table(NamedTuple):
     def cell(self, row: Row | None) -> str:
         if row is None:
             return "-"
-        value, error, low, high = (
-            f"{self.scale * x:z.{self.digits}f}" for x in (row.value, row.error, row.low, row.high)
-        )
+        numbers = (row.value, row.error, row.low, row.high)
+        value, error, low, high = (f"{self.scale * x:z.{self.digits}f}" for x in numbers)
         if not math.isnan(row.low):
             return f"{value} ({low} to {high})"
         return value if math.isnan(row.error) else f"{value} ± {error}"

@@ -9,9 +9,8 @@ import numpy as np
 
 from nanocfg import cfg
 
-_NOTATION = re.compile(
-    r"""(#|//).*|['"‘“].+['"’”]|["“].+|\||.*[\[(:=]?\d*\.\d+[])]?|.*[\[(:=]\d+[])]?"""
-)  # in a file of bags
+# What may be a remark, a quotation or a weight in a file of bags.
+_NOTATION = re.compile(r"""(#|//).*|['"‘“].+['"’”]|["“].+|\||.*[\[(:=]?\d*\.\d+[])]?|.*[\[(:=]\d+[])]?""")
 
 
 def layered(
@@ -24,9 +23,7 @@ def layered(
 ) -> cfg.Rules:
     """Rules for `cfg.Grammar`, in which every symbol is used. Names count up from the terminals, as the authors' do."""
     if len(sizes) < 2 or sizes[0] != 1 or min([*sizes, *degrees, *lengths]) < 1 or not degrees or not lengths:
-        raise cfg.GrammarError(
-            "sizes must start with 1 and have two levels or more; sizes, degrees and rule lengths must be at least 1"
-        )
+        raise cfg.GrammarError("give two sizes or more, from 1; sizes, degrees and rule lengths must be at least 1")
     if sum(sizes) * max(degrees) * max(lengths) > 1_000_000:
         raise cfg.GrammarError("these sizes, degrees and rule lengths pass the limit of a million symbols in all rules")
     rng = np.random.default_rng(seed)
@@ -37,9 +34,7 @@ def layered(
         room = {n: math.perm(len(below), n) if distinct_symbols else len(below) ** n for n in lengths}
         fits = [d for d in degrees if d * (len(above) if distinct_rules else 1) <= sum(room.values())]
         if not fits:
-            raise cfg.GrammarError(
-                f"level {level} has only {sum(room.values())} distinct right sides: lower the degrees, or allow longer rules or repeats"
-            )
+            raise cfg.GrammarError(f"level {level} has only {sum(room.values())} distinct right sides: lower --degrees")
         for _ in range(100):
             drawn: cfg.Rules = {a: {} for a in above}
             unused = dict.fromkeys(rng.permutation(below).tolist())
@@ -59,9 +54,7 @@ def layered(
             if not unused:
                 break
         else:
-            raise cfg.GrammarError(
-                f"level {level}'s rules cannot use all {len(below)} symbols below: raise the degrees or lower that size"
-            )
+            raise cfg.GrammarError(f"level {level}'s rules cannot use all {len(below)} symbols below: raise --degrees")
         rules.update(drawn)
     return rules
 
@@ -115,9 +108,7 @@ def bags(terminals: Sequence[str], source: str, tokens: int, weights: str, seed:
                 continue
             words = [part for word in rest.split() for part in word.split(",") if part]
             if not colon or terminal not in terminals or not words:
-                raise cfg.GrammarError(
-                    f"{source}:{number}: expected a terminal of the grammar, a colon and words, as in `{terminals[0]}: cat dog`"
-                )
+                raise cfg.GrammarError(f"{source}:{number}: expected a terminal and words, as in `{terminals[0]}: cat`")
             is_weighted = len(words) % 2 == 0 and all(word.isdigit() == (k % 2 == 1) for k, word in enumerate(words))
             if odd := next((word for word in words if _NOTATION.fullmatch(word)), words[-1] if is_weighted else None):
                 cure = f"put the bags in the grammar's file, as in %bag '{terminal}' -> 'cat' [2] | 'dog' [1]"

@@ -55,9 +55,7 @@ def _doubt_words(rules: list[cfg.Rule], comments: dict[str, str]) -> None:
     for lhs, rhs, _, where in rules:
         alone = rhs[0].removeprefix("'") if len(rhs) == 1 and rhs[0] not in defined else ""
         if rhs == (lhs,):
-            raise cfg.GrammarError(
-                f"{where}: {lhs} has a rule, so this is a loop. Drop it or, for a word, quote the terminals"
-            )
+            raise cfg.GrammarError(f"{where}: {lhs} has a rule, so this is a loop. Drop it, or quote the terminals")
         if _EMPTY.fullmatch(alone) or _MAYBE_EMPTY.fullmatch(alone) or (alone == "e" and not words & {"d", "f", "i"}):
             raise cfg.GrammarError(f"{where}: is {alone} the empty string? Write ε for that, or quote the terminals")
     for where, comment in comments.items():
@@ -68,10 +66,8 @@ def _doubt_words(rules: list[cfg.Rule], comments: dict[str, str]) -> None:
     terminals = [b for b in places if _spelling(b)]  # signs say nothing either way
     alike = [b for b in terminals if _spelling(b) in spellings]
     if 0 < 2 * len(alike) <= len(terminals):
-        cause = "has no rule, but is spelt like the symbols that have one"
-        raise cfg.GrammarError(
-            f"{places[alike[0]]}: {' or '.join(alike[:5])} {cause}. Mend its spelling, or quote the terminals"
-        )
+        cause = "has no rule, but is spelt like the symbols that have one. Mend its spelling"
+        raise cfg.GrammarError(f"{places[alike[0]]}: {' or '.join(alike[:5])} {cause}, or quote the terminals")
 
 
 def _doubt_weights(rules: list[cfg.Rule], comments: dict[str, str], defined: set[str]) -> None:
@@ -143,9 +139,7 @@ def _tidied(lines: list[cfg.Line]) -> tuple[list[cfg.Line], bool]:
         above = joined[-1].tokens if joined and not opens(line) else [("", "")]
         has_bar = line.tokens[0][0] == "bar"
         if has_bar and above[-1][0] == "arrow":
-            raise cfg.GrammarError(
-                f"{line.where}: nothing after the arrow above would be an empty rule: drop this |, or write ε"
-            )
+            raise cfg.GrammarError(f"{line.where}: the arrow above would be an empty rule: drop this |, or write ε")
         is_word = above[-1][1] in heads or (has_bar and not quotes and above[-2:-1] == [("bar", "|")])
         if above[-1][1].endswith("\\") and not is_word:
             drop_last_sign(above)
@@ -169,9 +163,7 @@ def _plain(text: str, name: str, chosen: bool) -> cfg.Grammar:
     """Rules with arrows and bars. Unless this notation was `chosen`, signs of EBNF are refused."""
     lines, quotes = _tidied(cfg.tokenised(text, name))
     if glued := next((line for line in lines if re.match(r"\s*[^\s|'\"]+\|<", line.text)), None):
-        raise cfg.GrammarError(
-            f"{glued.where}: | parts alternatives, so no name can hold it: write NP_A_N for NP|<A-N>"
-        )
+        raise cfg.GrammarError(f"{glued.where}: | parts alternatives, so no name holds it: write NP_A for NP|<A>")
     written, start = cfg.written_rules(lines)
     rules = [rule for rule in written if rule.lhs[0] != "'"]  # without the bags
     defined = {rule.lhs for rule in rules}
@@ -281,14 +273,10 @@ def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
         written.append((found["lhs"], words.split(), weight, where))
 
     if len(written) > 2 and all(found and found["weight"].rstrip(".") == str(k) for k, found in enumerate(matches, 1)):
-        raise cfg.GrammarError(
-            f"{rows[0][0]}: do 1, 2, 3 ... only number the rules? Remove them, or write 1.0 for a weight"
-        )
+        raise cfg.GrammarError(f"{rows[0][0]}: do 1, 2, 3 ... only number the rules? Remove them, or write 1.0")
     labelled = [where for where, text in rows if not has_arrows and "\t" in text.strip().split(None, 2)[-1]]
     if labelled and all(len(words) < 2 for _, words, *_ in written):
-        raise cfg.GrammarError(
-            f"{labelled[0]}: a fourth column would be a label: drop it, or put spaces, not tabs, within a right side"
-        )
+        raise cfg.GrammarError(f"{labelled[0]}: a fourth column would be a label: put spaces within a right side")
 
     # Words stand as they are, 's and ? included. Quotes are quotes only round a whole word that has no rule.
     used = {word for _, words, *_ in written for word in words} - {"ε", "ϵ"}

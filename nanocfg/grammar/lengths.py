@@ -32,9 +32,8 @@ class _System:
         after = np.cumprod(np.hstack([ones, factors[:, :0:-1]]), 1)[:, ::-1]
         rule, _ = np.nonzero(self.inner)
         slope = np.zeros((self.n, self.n), factors.dtype)
-        np.add.at(
-            slope, (self.lhs[rule], self.rhs[self.inner] - self.g.root), (p[:, None] * before * after)[self.inner]
-        )
+        others = p[:, None] * before * after  # a term without one of its factors
+        np.add.at(slope, (self.lhs[rule], self.rhs[self.inner] - self.g.root), others[self.inner])
         return p * factors.prod(1), slope
 
     def solve(self, p: Array, z: complex) -> Array | None:

@@ -65,9 +65,7 @@ def _nodes(name: str, lines: list[str], escapes: bool) -> list[_Node]:
             elif token == ")":
                 nodes.append(stack.pop())
                 if stack and nodes[-1].label is None:
-                    raise cfg.GrammarError(
-                        f"{nodes[-1].where}: this bracket has no label: is it empty, or is one missing before it?"
-                    )
+                    raise cfg.GrammarError(f"{nodes[-1].where}: this bracket has no label: is it empty, or unpaired?")
                 if stack:
                     stack[-1].children.append(nodes[-1])
             elif stack[-1].label is None and not stack[-1].children:
@@ -110,9 +108,7 @@ def _drop_annotation(nodes: list[_Node], dropped: Counter[str]) -> list[_Node]:
 
     def is_trace(label: str, word: str) -> bool:
         is_zero = word == "0" and not label.startswith(("NUM", "CD"))
-        is_phrase = (
-            not is_mixed and symbol(label) in phrases and (label != symbol(label) or word == "*")
-        )  # as NP-SBJ is
+        is_phrase = not is_mixed and symbol(label) in phrases and (label != symbol(label) or word == "*")  # NP-SBJ
         return bool(_TRACE.fullmatch(word)) or ((is_historical or is_phrase) and (word.startswith("*") or is_zero))
 
     for node in (node for node in nodes if node.children and node not in gone):

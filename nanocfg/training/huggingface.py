@@ -45,9 +45,7 @@ def vocabulary(g: cfg.Grammar) -> data.Vocabulary:
     encoded = encoding().encode_ordinary_batch(g.tokens)
     for token, ids in zip(g.tokens, encoded, strict=True):
         if len(ids) != 1:
-            raise configurator.Mistake(
-                f"{token!r} is {len(ids)} GPT-2 tokens, not one: rename it, or use --tokenizer compact"
-            )
+            raise configurator.Mistake(f"{token!r} is {len(ids)} GPT-2 tokens: rename it, or use --tokenizer compact")
     return data.Vocabulary(END_OF_TEXT + 1, (END_OF_TEXT, *(ids[0] for ids in encoded)), END_OF_TEXT)
 
 
@@ -84,7 +82,7 @@ class Causal(nn.Module):
 
         # The output layer may be of another width than the blocks, as in OPT-350m. Zeros make up the difference.
         readers = [*blocks, self.inner.get_output_embeddings()]
-        width = max(self.inner.config.get_text_config().hidden_size, readers[-1].weight.size(1))
+        width = max(self.inner.config.get_text_config().hidden_size, getattr(readers[-1], "in_features", 0))
 
         def before(layer: int, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
             x, *others = inputs
@@ -187,21 +185,17 @@ def _download(name: str, dropout: float = 0.0) -> Any:
         cure = "merge it into its base with PEFT's merge_and_unload(), and save that with its tokenizer"
         raise configurator.Mistake(f"{name} is an adapter, and no whole model: {cure}")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = configured(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False), dropout)
         theirs, found = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            config=configured(config, dropout),
-            dtype=torch.float32,
-            trust_remote_code=False,
-            output_loading_info=True,
+            name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     except configurator.Mistake:
         raise
     except (OSError, ValueError, ImportError, RuntimeError) as error:
-        cause = "it needs code of its own, which we never run" if "custom code" in str(error) else str(error)
-        raise configurator.Mistake(
-            f"{name} is no run, and no causal model of Transformers: {cause.strip().splitlines()[0]}"
-        ) from None
+        cause = str(error).strip().splitlines()[0]
+        if "custom code" in str(error):
+            cause = "it needs code of its own, which we never run"
+        raise configurator.Mistake(f"{name} is no run, and no causal model of Transformers: {cause}") from None
     if found["missing_keys"]:  # they would be random
         raise configurator.Mistake(f"{name} has no weights for {min(found['missing_keys'])}: it is no causal model")
     return theirs

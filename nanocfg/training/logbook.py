@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import math
 import os
 import re
 import tempfile
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -14,18 +14,12 @@ from typing import Any
 
 from nanocfg import checkpoint, console, folders
 from nanocfg.analysis import figures
+from nanocfg.analysis.tables import Row, Table
 
 LEVEL_KL = re.compile(r"kl_(\d+)")
-_LOSS, _KL, _VALID = "loss, nats a token", "KL, nats a token", "share of valid samples"
-_LINES = {  # a key of the log -> its axis, label and colour
-    "train_loss": (_LOSS, "training", "C0"),
-    "loss": (_LOSS, "held out", "C1"),
-    "floor": (_LOSS, "floor", "black"),
-    "grammar_loss": (_LOSS, "the grammar's", "grey"),
-    "kl": (_KL, "all tokens", "black"),
-    "accuracy": (_VALID, "", "black"),
-    "masked_accuracy": ("share of masked tokens right", "", "black"),
-}
+_LOSSES = {"train_loss": "training", "loss": "held out", "floor": "floor", "grammar_loss": "the grammar's"}
+_KL = ("KL, and just after a boundary", "nats a token")
+_SHARES = {"accuracy": "valid samples", "masked_accuracy": "masked tokens right"}
 
 
 def write(run: checkpoint.Run, figure_format: str) -> None:
@@ -41,29 +35,18 @@ def write(run: checkpoint.Run, figure_format: str) -> None:
 
 def draw(path: Path, run: checkpoint.Run) -> None:
     """A panel each for the loss, the KL and the accuracy, and one for every other number in the log."""
-    panels: dict[str, dict[str, dict[str, str]]] = {}  # the axis -> each line's key and style
-    for key in dict.fromkeys(key for entry in run.log for key, x in entry.items() if isinstance(x, int | float)):
-        if level := LEVEL_KL.fullmatch(key):
-            style = {"label": f"after NT{level[1]}", "color": figures.level_colour(int(level[1]))}
-            panels.setdefault(_KL, {})[key] = style
-        elif key not in ("step", "tokens", "seconds"):
-            axis, label, colour = _LINES.get(key, (key, "", "black"))
-            panels.setdefault(axis, {})[key] = {"label": label, "color": colour}
-
-    tokens = [entry.get("tokens", entry["step"]) for entry in run.log]
-    with figures.Page(path, f"{run.variant} on {run.g.name}").panels(len(panels), (2.3, 2.2)) as axes:
-        for ax, (axis, lines) in zip(axes, panels.items(), strict=True):
-            for key, style in lines.items():
-                ax.plot(tokens, [entry.get(key, math.nan) for entry in run.log], marker=".", **style)
-            ax.set_ylabel(axis)
-            figures.token_axis(ax)
-            if axis == _KL:
-                figures.log_scale(ax, "y")
-            if axis.startswith("share"):
-                ax.set_ylim(0, 1)
-                ax.lines[0].set_clip_on(False)
-            if len(lines) > 1:
-                ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=0.8, handlelength=1)
+    panels = defaultdict(list)
+    for entry in run.log:
+        for key in [key for key in entry if key not in ("step", "tokens", "seconds")]:
+            row = Row(key, entry[key], tokens=entry.get("tokens", entry["step"]))
+            if key in _LOSSES:
+                panels["loss", "nats a token"].append(row._replace(measure="loss", case=_LOSSES[key]))
+            elif level := LEVEL_KL.fullmatch(key):
+                panels[_KL].append(row._replace(measure="kl", level=int(level[1])))
+            else:
+                panels[_KL if key == "kl" else (_SHARES.get(key, key), "%" * (key in _SHARES))].append(row)
+    tables = [Table(title, rows, unit, across="tokens") for (title, unit), rows in panels.items()]
+    figures.curves(figures.Page(path, f"{run.variant} on {run.g.name}"), tables)
 
 
 @contextlib.contextmanager

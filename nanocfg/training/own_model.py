@@ -38,16 +38,6 @@ class Config:
     causal: bool = True  # always
 
 
-class _Cache:
-    """Stands in a model.Cache for the user's own, whose rows we cannot pick out. After a drop it is filled again."""
-
-    def __init__(self, contents: Any = None) -> None:
-        self.contents = contents
-
-    def index_select(self, *_: Any) -> "_Cache":
-        return _Cache()
-
-
 class Wrapper(model.LanguageModel):
     """The user's `net`, with what the stages ask of our GPT."""
 
@@ -80,10 +70,8 @@ class Wrapper(model.LanguageModel):
             if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
                 reset()
         if kept := _same_in_both(twin, before).keys() & repeated.keys():
-            raise configurator.Mistake(
-                f"{self.name} gives {min(kept)} the same values whatever the seed, so it has no untrained twin, and "
-                "those rows are left out: give that module a method reset_parameters"
-            )
+            cause = f"{self.name} gives {min(kept)} the same values whatever the seed, so it has no untrained twin"
+            raise configurator.Mistake(f"{cause}: give that module a method reset_parameters")
         return twin
 
     def record(self) -> dict[str, Any]:
@@ -102,10 +90,8 @@ class Wrapper(model.LanguageModel):
 
     def states(self, idx: Tensor, lengths: Tensor | None = None) -> Iterator[Tensor]:
         if not callable(getattr(self.net, "states", None)):
-            raise configurator.Mistake(
-                f"{self.name} shows no hidden states: add a method states(self, idx) that yields (B, T, C) for each "
-                "layer, from the embeddings up. The run need not be trained again"
-            )
+            cure = "add a method states(self, idx) that yields (B, T, C) for each layer, from the embeddings up"
+            raise configurator.Mistake(f"{self.name} shows no hidden states: {cure}. It need not be trained again")
         return (x.clone() for x in self.net.states(idx))  # the net may go on to change them in place
 
     def edited(self, idx: Tensor, edit: model.Edit) -> Tensor:
@@ -134,9 +120,7 @@ class Wrapper(model.LanguageModel):
         with torch.no_grad():
             shapes = [tuple(x.shape) for x in self.states(idx)]
         if len(set(shapes)) != 1 or shapes[0][:-1] != idx.shape:
-            raise configurator.Mistake(
-                f"{self.name}: states must all be (B, T, C) with one C, but are {shapes} for idx (2, 2)"
-            )
+            raise configurator.Mistake(f"{self.name}: states must all be (B, T, C) = (2, 2, C), but are {shapes}")
         return len(shapes), shapes[0][-1]
 
     def next_logits(self, idx: Tensor, cache: model.Cache) -> Tensor:
@@ -144,10 +128,7 @@ class Wrapper(model.LanguageModel):
         cache.advance(idx.size(1))
         if not callable(getattr(self.net, "step", None)):
             return self.net(context)[:, -1]
-        store: dict[Any, Any] = cache.store
-        earlier = store.get("own", _Cache()).contents
-        logits, contents = self.net.step(context if earlier is None else idx, earlier)
-        store["own"] = _Cache(contents)
+        logits, cache.own = self.net.step(context if cache.own is None else idx, cache.own)
         return logits[:, -1]
 
     @torch.no_grad()
@@ -249,10 +230,8 @@ def restore(saved: dict[str, Any], given: Sequence[str], path: Path) -> Wrapper:
     names = [name] if name in given or (_approval(name).exists() and file.is_file()) else []
     names += [other for other in given if other != name and _split(other)[1] == cls]
     if not names:
-        raise configurator.Mistake(
-            f"{path} needs the class {name!r}, and a checkpoint is not allowed to choose code to run: "
-            "if you trust that file, give it once with --model"
-        )
+        cure = "if you trust that file, give it once with --model"
+        raise configurator.Mistake(f"{path} needs the class {name!r}, and may not choose code to run: {cure}")
 
     # Several files may have a class of this name. Take the one that computes what the saved one did.
     misses = {}
@@ -266,8 +245,7 @@ def restore(saved: dict[str, Any], given: Sequence[str], path: Path) -> Wrapper:
             misses[gpt] = float((gpt.fingerprint() - saved["fingerprint"]).abs().nan_to_num().max())
     if not misses:
         raise configurator.Mistake(f"the weights in {path} do not fit {detail}")
-    gpt = min(misses, key=misses.__getitem__)
-    return gpt
+    return min(misses, key=misses.__getitem__)
 
 
 # ------------------------------------------------------------------------------------- checking it
@@ -288,9 +266,7 @@ def check(gpt: Wrapper, ids: Tensor) -> None:
     logits = gpt.eval()(idx)
     if not isinstance(logits, Tensor) or logits.shape != (*idx.shape, c.vocab_size):
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise configurator.Mistake(
-            f"{gpt.name}: forward must return logits alone, {(*idx.shape, c.vocab_size)}, not {found}"
-        )
+        raise configurator.Mistake(f"{gpt.name}: forward must return logits alone, (B, T, {c.vocab_size}), not {found}")
 
     with torch.random.fork_rng(devices=[]):
         # Weights that start at 0 would hide a leak, so shake a copy's.

@@ -8,7 +8,6 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +92,7 @@ def _read_corpus(path: str, g: cfg.Grammar, blank_lines: str) -> list[np.ndarray
     """The strings of train_file. They need not be valid, but must be made of the grammar's tokens."""
     strings = []
     tokens = 0
-    for number, line, string in chain.from_iterable(cfg.read_strings(g, path, blank_lines=blank_lines)):
+    for number, line, string in cfg.read_strings(g, path, blank_lines):
         if not string.all():
             stranger = g.split(line)[string.argmin()]
             raise configurator.Mistake(f"{path}:{number}: {stranger} is no token of {g.name}: give its --grammar")
@@ -123,6 +122,9 @@ def check(s: Any, run: checkpoint.Run, stream: data.Stream) -> None:
         devices.require_compiler(run.gpt.device)
     if run.step < s.max_iters:
         _require_short_strings(s, stream, s.max_iters - run.step)
+        strings = (s.max_iters - run.step) * stream.tokens / (stream.mean_length + 1) / processes.count()
+        if s.exact_targets:
+            cfg.warn_if_slow(run.g, strings / s.data_workers, "raise --data_workers, or set --exact_targets false")
         _try_a_step(s, run, stream)
 
     # This also makes rank 0 wait for the others' checks.
@@ -158,8 +160,6 @@ def _require_short_strings(s: Any, stream: data.Stream, steps: int) -> None:
     for count, limit in ((parsed, g.max_length), (drawn, cfg.MAX_LENGTH)):
         chance = -math.expm1(-count * lengths.tail(g, limit))
         if chance > 0.01:
-            raise configurator.Mistake(
-                f"{g.name} has a heavy tail: with a chance of {chance:.0%}, this run would draw a string past the "
-                f"limit of {limit:,} tokens, and could never finish. "
-                f"Give a --mean_length below its {stream.g.mean_length:.3g}, or a --max_length"
-            )
+            cause = f"with a chance of {chance:.0%}, this run would draw a string past the limit of {limit:,} tokens"
+            cure = f"give a --mean_length below its {stream.g.mean_length:.3g}, or a --max_length"
+            raise configurator.Mistake(f"{g.name} has a heavy tail: {cause}: {cure}")

@@ -226,7 +226,6 @@ class Supervisor(ExitStack):
         kept = folder / f"earlier/step{self.saved_step}/ckpt.pt"
         if kept.exists():
             kept = folders.vacant(folder, f"step{self.saved_step}_") / "ckpt.pt"
-        folders.write(
-            folders.claim(folder, "train", kept.relative_to(folder).as_posix()), (folder / "ckpt.pt").read_bytes()
-        )
+        folders.claim(folder, "train", kept.relative_to(folder).as_posix())
+        folders.write(kept, (folder / "ckpt.pt").read_bytes())
         return kept

@@ -1,0 +1,5 @@
+# What `bash run.sh` trains: the default model on the demo. With the root loss it needs half the steps.
+out_dir = "out/quick"
+root_loss = True
+max_iters = 1200
+eval_samples = 100

@@ -1,0 +1,167 @@
+"""One string: its tree, the exact next-token probabilities beside the model's, what a probe reads, and attention.
+
+    python view.py --ckpt pretrained/plain_rel                  a string of the grammar
+    python view.py --ckpt out/demo --string "3 1 2 1"           yours; it may be invalid, or a prefix
+    python view.py --ckpt out/demo --error 3                    line 3 of the run's sample_errors.jsonl
+
+It writes view.html, which opens from disk, and the same string as figures for a paper.
+"""
+
+import base64
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanocfg import attention, cfg, checkpoint, configurator, exact, judge, measures, probe
+from nanocfg.analysis import driver, figures, one_string, solved_probe, tables
+from nanocfg.analysis.tables import Row, Table, pick
+
+Array = np.ndarray
+MAX_WEIGHTS = 20_000_000  # of attention on a page. Each takes 4/3 of a byte at most
+
+
+@dataclass(frozen=True)
+class Settings(driver.Settings):
+    string: str | None = None  # its tokens, with spaces between; by default one is drawn from the grammar
+    error: int | None = None  # or this line of the sample_errors.jsonl that sample.py wrote
+    layers: tuple[str, ...] = ("last",)  # to probe: last, all, or numbers
+    mask: probe.Mask = "full"  # the states that the probe reads
+    fit_samples: int = 300  # strings to fit the probe on
+    num_samples: int = 50  # test strings, for its accuracy and to choose the head
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        configurator.require(self, "error", 1)
+        configurator.require(self, "fit_samples num_samples", 10)
+        if self.snapshots or (self.error and self.string is not None):
+            raise configurator.Mistake("a page has one string and one step: give --string or --error, no --snapshots")
+
+
+def chosen_string(s: Settings, run: checkpoint.Run) -> Array:
+    text = s.string
+    if s.error:
+        path = Path(s.out_dir or run.folder, "sample_errors.jsonl")
+        lines = list(cfg.read_lines(path)) if path.exists() else []
+        if s.error > len(lines):
+            raise configurator.Mistake(f"{path} has no line {s.error}: sample.py writes one for each invalid sample")
+        text = json.loads(lines[s.error - 1])["string"]
+    if text is None:  # of middling length
+        drawn = judge.test_strings(run, 9, cfg.random_stream(s.seed, "view")).strings
+        return sorted(drawn, key=len)[len(drawn) // 2]
+    return judge.typed_string(run.g, text)
+
+
+def exact_side(g: cfg.Grammar, string: Array, possible: int) -> dict[str, Any]:
+    """The likeliest tree and its labels. With no tree, the likeliest labels given the tokens so far, while there are any."""
+    (trees,) = exact.over_trees(g, [string], lambda trees: iter([trees]))
+    if trees:
+        labels = trees.labels(g)
+        return {"tree": trees._asdict(), "ancestors": labels.symbols[1:-1], "deepest": labels.deepest}
+    if not g.layered or g.levels < 3:
+        return {"ancestors": [], "deepest": []}
+    (p,) = exact.posteriors(g, [string[:possible]], prefix=True)
+    ancestors, ends, _ = probe.best_guesses(g, p)
+    return {"ancestors": ancestors, "deepest": (g.levels - ends.sum(0)) * ends.any(0)}
+
+
+def probe_side(s: Settings, run: checkpoint.Run, string: Array, test: judge.Examples) -> tuple[list[Row], Any]:
+    """The probe's accuracy on the test strings, and for each layer the ancestors that it reads in ours."""
+    layers, _ = probe.named_layers(s.layers, run)
+    fit = judge.draw(run.g, s.fit_samples, cfg.random_stream(s.seed, "probe"))
+    tallies = defaultdict(list)
+    read = {}
+    for layer, _, k, guess in solved_probe.guesses(run, fit, layers, [s.mask], [*test.strings, string], s.seed):
+        if k < len(test.strings):
+            tallies[layer].append(probe.tally(test.labels[k], *guess))
+        else:
+            read[layer] = guess[0]
+    rows = [row for layer in layers for row in pick(probe.scores(tallies[layer], layer=layer), measure="ancestor")]
+    accuracy = {layer: [row.value for row in pick(rows, layer=layer)] for layer in layers}
+    return rows, [{"layer": layer, "read": read[layer], "accuracy": accuracy[layer]} for layer in layers]
+
+
+@torch.inference_mode()
+def attention_side(run: checkpoint.Run, string: Array, test: judge.Examples) -> tuple[list[dict[str, Any]], Array]:
+    """Each head's weights, from the head that most favours NT-ends on; and the links that attention.py would draw."""
+    _, arrays = attention.statistics(attention.Settings(), run, attention.cut_to_block(run, test), "model")
+    favour = np.nan_to_num(arrays["a"]["by_head"][..., 2]).mean(-1)  # (layers, heads) B at NT-ends, over the levels
+
+    # A weight goes on the page as one byte of its square root, which is within 0.004 of it.
+    j, i = np.tril_indices(len(string) + 1)
+    x = run.vocabulary.pad([string])[:, :-1].to(run.gpt.device)
+    codes = attention.watch(run.gpt, x, lambda _, w: (255 * w[0].sqrt()).round().byte().cpu().numpy()[:, j, i])
+    heads = []
+    for layer, head in sorted(np.ndindex(favour.shape), key=lambda x: -favour[x])[: MAX_WEIGHTS // len(j)]:
+        packed = base64.b64encode(zlib.compress(codes[layer][head].tobytes())).decode()
+        heads.append({"layer": layer + 1, "head": head + 1, "favour": favour[layer, head], "weights": packed})
+    by_distance = measures.added(np.zeros((*favour.shape, len(string))), arrays["by_distance"])  # 0 past the longest
+    return heads, attention.strongest_links(run, string, by_distance)
+
+
+def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
+    g = run.g
+    string = chosen_string(s, run)
+    (true,) = exact.next_rows(g, [string])  # they stop at an impossible token
+    (logp,) = judge.log_rows(run, [string])
+    kl = exact.divergence(true, logp[: len(true)])
+    result = driver.Result([Row("kl", x, x=k) for k, x in enumerate(kl.tolist(), 1)], {"string": g.decode(string)})
+    result.extras["rows"] = (g, string, logp)
+
+    # The page has the 12 likeliest columns of the rows.
+    shown = np.sort(np.argsort(-true.sum(0) - np.exp(logp).sum(0), kind="stable")[:12])
+    page = {"title": driver.title_of(run), "symbols": g.symbols, "root": g.root, "levels": g.levels, "mask": s.mask}
+    page |= {"tokens": [g.columns[t] for t in string], "columns": [g.columns[t] for t in shown], "kl": kl.round(6)}
+    page |= {"grammar": true[:, shown].round(5), "model": np.exp(logp[:, shown]).round(5)}
+    page |= exact_side(g, string, len(true) - 1) | {"colours": figures.LEVEL_COLOURS}
+
+    # A model fills the panels that it can.
+    if g.levels > 2 and len(string):
+        test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
+        if not run.is_own or hasattr(run.gpt.net, "states"):
+            rows, page["probes"] = probe_side(s, run, string, test)
+            result.rows += rows
+        if not run.is_own:
+            in_block = string[: run.gpt.config.block_size - 1]
+            page["heads"], links = attention_side(run, in_block, test)
+            page["allHeads"] = run.gpt.config.n_layer * run.gpt.config.n_head
+            result.extras["links"] = (g, string, links)
+
+    template = Path(one_string.__file__).with_name("view.html").read_text(encoding="utf-8")
+    contents = json.dumps(tables.plain(page)).replace("<", "\\u003c")  # so that no token can end the script
+    result.files["view.html"] = template.replace("PAGE_DATA", contents)
+    result.notes.append("Open view.html in a browser.")
+    return result
+
+
+def check(s: Settings, run: checkpoint.Run) -> None:
+    chosen_string(s, run)
+    if "best" in s.layers:
+        raise configurator.Mistake("give --layers as numbers, last or all: probe.py finds the best")
+
+
+def accuracy(rows: list[Row]) -> list[Table]:
+    return [Table("the probe's ancestors on test strings", pick(rows, measure="ancestor"), "%", 1)]
+
+
+def draw(page: figures.Page, result: driver.Result) -> None:
+    one_string.draw_rows(page, *result.extras["rows"])
+    if "links" in result.extras:
+        one_string.draw_links(page.also("_attention", "The strongest links of any head"), *result.extras["links"])
+
+
+STAGE = driver.Stage("view", measure, accuracy, accuracy, draw=draw, check=check)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    configurator.run(Settings, STAGE.run, argv)
+
+
+if __name__ == "__main__":
+    main()
