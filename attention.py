@@ -303,7 +303,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
     extras = {}
     if fitting := [string for string in whole.strings if 0 < len(string) <= room]:
-        string = one_string.nearest_to_a_page(fitting)
+        string = min(fitting, key=lambda x: abs(len(x) - one_string.FITS))
         extras["links"] = (run.g, string, strongest_links(run, string, details["model"]["by_distance"]))
     return driver.Result(rows, details, extras, notes)
 

@@ -916,7 +916,7 @@ def over_charts(
             load = 0
         batches[-1].append(k)
         n = len(strings[k]) + 1  # a batch should fit the processor's cache: guess at its entries for each position
-        entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 500) // 8)
+        entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 1500) // 8)
         load += n * max(20, entries) / 1_000_000
     with ThreadPool(min(4, os.cpu_count() or 1)) as pool:  # unlike concurrent.futures, it lets Ctrl-C through at once
         found = [result for part in pool.imap(work, batches) for result in part]
@@ -938,9 +938,9 @@ def warn_if_slow(g: Grammar, charts: float, cure: str, like: Strings = ()) -> No
     """Before this many charts are filled, say if that will take minutes. It times a few samples, or strings `like` them."""
     if charts < 200:
         return
-    strings = like[:32] or sample_trees(g, 32, random_stream(0, "timing"))[0]
+    strings = like[:32] or sample(g, 32, random_stream(0, "timing"), g.max_length)
     began = time.perf_counter()
-    log2p(g, [string for string in strings if len(string) <= g.max_length])
+    log2p(g, strings)
     each = (time.perf_counter() - began) / len(strings)
     if each > 0.005 and each * charts > 120:
         warnings.warn(f"parsing {g.name} will take about {each * charts / 60:,.0f} minutes: {cure}", stacklevel=2)

@@ -16,7 +16,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -67,11 +67,6 @@ def continuations(chart: cfg.Chart, items: cfg.Items, ahead: Array, base: int) -
     return items.end.take(owner.take(keep)), (pair - a * len(chart.g.symbols)).take(keep), logp.take(keep)
 
 
-def _row_maxima(x: Array) -> Array:
-    """`x.max(1)`, which numpy does far more slowly on short rows."""
-    return reduce(np.maximum, x.T)
-
-
 def descend(chart: cfg.Chart, level: int = 1, ahead: Any = None) -> Iterator[Array]:
     """`ahead` at one level of a layered grammar, (positions, the level's symbols), and then at each level below."""
     g = chart.g
@@ -89,7 +84,7 @@ def descend(chart: cfg.Chart, level: int = 1, ahead: Any = None) -> Iterator[Arr
         at = known // ahead.shape[1]
         owner, b, logp = corners.follow(known - at * ahead.shape[1] + base, ahead.take(known))
         found = [(at.take(owner), b, logp)]
-        expected = _row_maxima(ahead) > -np.inf
+        expected = np.bincount(at, minlength=len(ahead)) > 0
         for items in chart.layers[upper][:-1]:  # the longest prefixes are whole rules
             found.append(continuations(chart, items.take(np.flatnonzero(expected.take(items.start))), ahead, base))
 
@@ -507,7 +502,7 @@ def substitutions(g: cfg.Grammar, strings: cfg.Strings) -> Array:
 
 def _filled(x: Array) -> slice:
     """The columns from the first that is not all 0 to the last."""
-    filled = x.any(0)
+    filled: Any = x.any(0)
     return slice(filled.argmax(), len(filled) - filled[::-1].argmax())
 
 
@@ -582,7 +577,7 @@ class Dense(cfg.Chart):
         symbols = range(len(self.g.symbols))
         ahead = self.ahead(len(symbols))
         boundary = np.array([_product(ahead[a, :1], self.inside[a])[0, 1:] for a in symbols])  # (symbols, tokens)
-        ancestor = sum(ahead[t, :, :-1] * self.inside[t].diagonal(1) for t in range(self.g.root))
+        ancestor = np.sum([ahead[t, :, :-1] * self.inside[t].diagonal(1) for t in range(self.g.root)], 0)
         ancestor[: self.g.root] = boundary[: self.g.root]  # a terminal ends where it is
         total = np.where(boundary.any(0), ancestor[self.g.root], 1)
         return Posterior((ancestor / total).T, (boundary / total).T)

@@ -484,22 +484,12 @@ class LanguageModel(nn.Module):
         """
         if not self.config.causal:
             raise ValueError("an encoder cannot generate")
-        size = batch_size or max(1, len(prompts))
-        rows, logp = [], []
-        for first in range(0, len(prompts), size):
-            new_rows, new_logp = self._generate(prompts[first : first + size], max_length, stop, temperature, generator)
-            rows += new_rows
-            logp += new_logp
-        return rows, logp
-
-    def _generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_length: int,
-        stop: Sequence[int],
-        temperature: float,
-        generator: torch.Generator | None,
-    ) -> tuple[list[list[int]], list[float]]:
+        if len(prompts) > (size := batch_size or len(prompts)):
+            batches = [prompts[first : first + size] for first in range(0, len(prompts), size)]
+            parts = [self.generate(batch, max_length, stop, temperature, generator) for batch in batches]
+            return [row for rows, _ in parts for row in rows], [x for _, logp in parts for x in logp]
+        if not len(prompts):
+            return [], []
         device = self.device
         max_length = max(max_length, *map(len, prompts))
         is_stop = torch.zeros(self.config.vocab_size, dtype=torch.bool, device=device)

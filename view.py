@@ -33,8 +33,8 @@ class Settings(driver.Settings):
     error: int | None = None  # or this line of the sample_errors.jsonl that sample.py wrote
     layers: tuple[str, ...] = ("last",)  # to probe: last, all, or numbers
     mask: probe.Mask = "full"  # the states that the probe reads
-    fit_samples: int = 300  # strings to fit the probe on
-    num_samples: int = 50  # test strings, for its accuracy and to choose the head
+    fit_samples: int = 300  # strings to fit the probe on, at about 30 tokens of each
+    num_samples: int = 30  # test strings, for its accuracy and to choose the head
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,7 +77,8 @@ def probe_side(s: Settings, run: checkpoint.Run, string: Array, test: judge.Exam
     fit = judge.draw(run.g, s.fit_samples, cfg.random_stream(s.seed, "probe"))
     tallies = defaultdict(list)
     read = {}
-    for layer, _, k, guess in solved_probe.guesses(run, fit, layers, [s.mask], [*test.strings, string], s.seed):
+    strings = [*test.strings, string]
+    for layer, _, k, guess in solved_probe.guesses(run, fit, layers, [s.mask], strings, s.seed, 30 * s.fit_samples):
         if k < len(test.strings):
             tallies[layer].append(probe.tally(test.labels[k], *guess))
         else:

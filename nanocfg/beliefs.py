@@ -4,6 +4,7 @@ To add a target, write a function from a grammar and strings to {level: (tokens,
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,15 @@ Array = np.ndarray
 Target = Callable[[cfg.Grammar, Sequence[Array]], dict[int, Array]]  # for the strings laid end to end
 
 
-def belief(g: cfg.Grammar, strings: Sequence[Array]) -> dict[int, Array]:
-    """For each level, the probability that a token lies under each of its symbols, given the tokens up to it."""
-    p = np.concatenate([found.ancestor for found in exact.posteriors(g, strings, prefix=True)])
+def _posterior(field: str, g: cfg.Grammar, strings: Sequence[Array]) -> dict[int, Array]:
+    p = np.concatenate([getattr(found, field) for found in exact.posteriors(g, strings, prefix=True)])
     return {level: p[:, g.level == level] for level in range(2, g.levels)}
 
 
-def ending(g: cfg.Grammar, strings: Sequence[Array]) -> dict[int, Array]:
-    """For each level, the probability that a token ends each of its symbols, given the tokens up to it."""
-    p = np.concatenate([found.boundary for found in exact.posteriors(g, strings, prefix=True)])
-    return {level: p[:, g.level == level] for level in range(2, g.levels)}
-
-
-TARGETS: dict[str, Target] = {"belief": belief, "ending": ending}
+TARGETS: dict[str, Target] = {  # given the tokens up to it, the probability that a token ...
+    "belief": partial(_posterior, "ancestor"),  # lies under each symbol
+    "ending": partial(_posterior, "boundary"),  # is the last under each symbol
+}
 
 # Gives the features (readers, tokens, C) of some strings. A reader is a layer, or a control.
 _Features = Callable[[Sequence[Array]], Array]

@@ -250,7 +250,7 @@ def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edit
         else:
             gpt = _our_gpt(saved, path)
     if "fingerprint" in saved and not edited and not gpt.computes(saved["fingerprint"]):
-        cure = f"{gpt.how_to_undo(saved)}. To take the weights all the same, {_how_to_import(path)}"
+        cure = f"{gpt.how_to_undo}. To take the weights all the same, {_how_to_import(path)}"
         raise configurator.Mistake(f"{gpt.name} does not compute what it did when {path} was saved: {cure}")
     vocabulary = data.Vocabulary(**saved["vocabulary"])
     if "architecture" in saved:

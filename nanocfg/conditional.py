@@ -231,14 +231,6 @@ class Source:
             strings = self.by_length.sample(rng.choice(len(self.chances), n, p=self.chances), rng)
         return in_tokens_of(self.g, self.shallow, strings)
 
-    def draw(self, n: int, rng: np.random.Generator) -> list[Array]:
-        """n strings like those of training. From a corpus, none comes twice before all have come."""
-        if not self.corpus:
-            return self.fresh(n, rng)
-        size = len(self.corpus)
-        order = [rng.choice(size, min(size, n - done), replace=False) for done in range(0, n, size)]
-        return [self.corpus[k] for part in order for k in part]
-
     def in_passes(self, first: int, n: int, seed: int) -> list[Array]:
         """Training goes through the corpus again and again, shuffled each time. These are n strings from the `first`."""
         size = len(self.corpus)

@@ -211,7 +211,7 @@ class Stream:
         return [self._batch(text, *step, targets) for step in zip(starts, ends, strict=True)]
 
     def draw(self, n: int, rng: np.random.Generator) -> list[Array]:
-        strings = self.source.draw(n, rng) if self.source else cfg.sample(self.g, n, rng)
+        strings = self.source.fresh(n, rng) if self.source else cfg.sample(self.g, n, rng)
         if self.gamma:
             chosen = np.flatnonzero(rng.random(n) < self.gamma)
             for k, string in zip(chosen, perturbed(self.g, self.perturb, len(chosen), rng), strict=True):

@@ -100,7 +100,7 @@ def test_mistakes_name_file_line_and_cause(text, line, cause, tmp_path):
 
 
 def test_a_bare_arrow_above_alternatives_is_refused():
-    with pytest.raises(cfg.GrammarError, match="2: nothing after the arrow"):
+    with pytest.raises(cfg.GrammarError, match="2: the arrow above would be an empty rule"):
         assert cfg.parse("S ->\n | 'a'") == cfg.parse("S -> ε | 'a'")
 
 
@@ -197,7 +197,7 @@ def test_endless_grammars_check_but_do_not_sample(text, cause):
 
 def test_a_long_sample_is_refused_not_dropped(monkeypatch):
     monkeypatch.setattr(cfg, "MAX_LENGTH", 30)
-    with pytest.raises(cfg.GrammarError, match="a sample has"):
+    with pytest.raises(cfg.GrammarError, match="a sample passes the limit"):
         cfg.sample(cfg.load("parentheses"), 1000)
 
 
@@ -381,7 +381,7 @@ def test_blank_lines_are_never_dropped_unsaid(tmp_path):
     (tmp_path / "x").write_text("a\n\na a\n\n")
 
     def lengths(choice):
-        return [len(x) for rows in cfg.read_strings(g, tmp_path / "x", blank_lines=choice) for _, _, x in rows]
+        return [len(x) for _, _, x in cfg.read_strings(g, tmp_path / "x", choice)]
 
     assert lengths("empty") == [1, 0, 2, 0] and lengths("skip") == [1, 2]
     with pytest.warns(UserWarning, match="2 blank lines are skipped"):

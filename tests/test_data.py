@@ -117,7 +117,7 @@ def test_labels_are_the_true_trees(packed):
     v = data.Vocabulary.compact(g)
     batch = data.Stream(g, v, 8, 16, packed, labels=True).get_batch(3).share(1, 2, "cpu")
     plain = data.Stream(g, v, 8, 16, packed).get_batch(3).share(1, 2, "cpu")
-    torch.testing.assert_close(tuple(batch), tuple(plain))
+    torch.testing.assert_close(batch[:4], plain[:4])
 
     # Here a token and the next one tell the tree.
     names = [*g.columns, "<bos>"]

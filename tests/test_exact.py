@@ -229,15 +229,14 @@ def test_best_values_are_rounded_as_if_every_prefix_were_lifted(name, monkeypatc
     assert exact.parse(g, strings) == trees and cfg.Chart(g, strings, "best").whole.tolist() == values.tolist()
 
 
-DEEP = cfg.Grammar(families.layered([1] + [4] * 7, (2, 3), (1, 2, 2, 3), True, False, 0))
+DEEP = cfg.Grammar(families.layered([1] + [4] * 6, (2, 3), (1, 2, 2, 3), True, False, 0))
 RARE = cfg.parse("S -> A A\nA -> B B | B\nB -> C C | C\nC -> D D | D\nD -> 'a' 'a' [1] | 'a' [1] | 'b' [1e-60]")
 CALLS = [cfg.log2p, exact.next_rows, exact.next_symbols, exact.posteriors, partial(exact.posteriors, prefix=True)]
 
 
-@pytest.mark.filterwarnings("ignore:.*left out")
 @pytest.mark.parametrize("g", [DEEP, families.with_bags(DEEP, "overlap", 8, "rank", 0), RARE])
 def test_matrices_give_what_the_sparse_chart_gives(g):
-    strings = [g.encode("b " * 8 + "a a"), g.encode("a a a")] if g is RARE else cfg.sample(g, 3, 0, 60)
+    strings = [g.encode("b " * 8 + "a a"), g.encode("a a a")] if g is RARE else cfg.sample(g, 3, 0)
     strings += [strings[0][:-1], strings[0][::-1], np.append(strings[0][:5], [0, 1])]  # a prefix, and invalid ones
 
     def with_every_chart(kind, call):

@@ -6,19 +6,17 @@ import numpy as np
 import pytest
 
 import cfg
-import exact
 from nanocfg.analysis import figures, one_string, tables
 from nanocfg.analysis.tables import Row, Table
 
 
 def test_long_words_in_a_tree_do_not_overlap(tmp_path):
     g = cfg.parse(
-        "Sentence -> NounPhrase VerbPhrase\nNounPhrase -> Determiner CommonNoun\nVerbPhrase -> TransitiveVerb NounPhrase\n"
+        "Text -> Sentence Sentence Sentence\nSentence -> NounPhrase VerbPhrase\nNounPhrase -> Determiner CommonNoun\nVerbPhrase -> TransitiveVerb NounPhrase\n"
         "Determiner -> 'the'\nCommonNoun -> 'electroencephalographer'\nTransitiveVerb -> 'misunderstood'"
     )
-    (tree,) = exact.parse(g, cfg.sample(g, 1))
     with figures.Page(tmp_path / "tree.png", "title").grid((1, 1), (3, 1)) as ((ax,),):
-        one_string.tree(ax, ["Text", tree, tree, tree], g.decode(cfg.sample(g, 1)[0]).split() * 3, 6)
+        one_string.draw_tree(ax, g, cfg.sample(g, 1)[0])
     boxes = [text.get_window_extent() for text in ax.texts]
     assert len(boxes) == 43 and not any(a.overlaps(b) for k, a in enumerate(boxes) for b in boxes[:k])
 

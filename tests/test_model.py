@@ -64,6 +64,16 @@ def test_against_a_naive_loop(attention, causal):
         torch.testing.assert_close(found, output)
 
 
+def test_rel_in_blocks_has_the_logits_and_gradients_of_the_whole_square():
+    gpt = helpers.random_gpt("rel", block_size=300, n_layer=1).double()
+    x = torch.randint(5, (6, 277))  # so large that a CPU takes it 64 queries at a time
+    found = []
+    for hook in (None, lambda _, weights: weights):
+        logits = gpt(x, hook=hook)
+        found.append([logits, *torch.autograd.grad(logits.square().mean(), gpt.parameters())])
+    torch.testing.assert_close(*found)
+
+
 def test_canon():
     layer, x = model.Canon(6), torch.randn(2, 9, 6)
     expected = [

@@ -65,7 +65,7 @@ def test_pointing_at_a_token_shows_the_chosen_heads_weights(trained, tmp_path, b
         np.testing.assert_allclose([float(bar.get_attribute("data-weight")) for bar in bars], expected, atol=0.004)
         heights = np.array([float(bar.get_attribute("height")) for bar in bars])
         np.testing.assert_allclose(heights / heights.sum(), expected, atol=0.01)
-        assert browser.find_element("id", "pointed").text.startswith(f"Token {token}: {VALID.split()[token - 1]}.")
+        assert browser.find_element("id", "pointed").text.startswith(f"Token {token} is “{VALID.split()[token - 1]}”")
 
 
 def test_a_terminal_stays_text_and_the_impossible_one_is_marked(tmp_path, browser):

@@ -17,13 +17,6 @@ from nanocfg.training import resume
 SPREAD = "With several seeds, ± is the standard deviation between them"
 # These change no result, or a label gives them in another way. The model's own config says what its shape is.
 _INCIDENTAL = {*resume.FREE, "seed", "model", "size", "objective", "attention"} - {"bags", "train_file", "dtype"}
-_AXES = {
-    "n_embd": "width",
-    "n_layer": "layers",
-    "train_strings": "training strings",
-    "gamma": "γ",
-    "stopped_at": "step",
-}
 
 
 class Group(NamedTuple):
@@ -122,7 +115,7 @@ def swept(found: Sequence[Group], runs: Sequence[checkpoint.Run]) -> tuple[str, 
     values = [runs[group.members[0]].step if key == "stopped_at" else group.settings.get(key) for group in found]
     if key == "repeat" or not all(type(x) in (int, float) for x in values):
         return None
-    return _AXES.get(key, key), values
+    return key, values
 
 
 def _over_seeds(seeds: Sequence[Sequence[Row]]) -> list[Row]:

@@ -3,7 +3,6 @@
 driver.Stage("mine", measure).run(settings)     where measure(settings, run) returns a list of rows
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -110,9 +109,7 @@ class Stage:
 
     def _follow(self, s: Settings, run: checkpoint.Run, result: Result) -> list[Table]:
         """Add the rows of the untrained twin, of each snapshot and of the run itself. Returns the headline over them."""
-        twin = []
-        with contextlib.suppress(configurator.Mistake):  # a model of one's own may have none
-            twin = [run.untrained()]
+        _, *twin = run.with_twin().values()
         found: dict[int, dict[str, Any]] = {}
         curves: dict[str, Table] = {}
         for earlier in chain(twin, run.earlier(s.model), [run]):

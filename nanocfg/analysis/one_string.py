@@ -1,8 +1,6 @@
 """Figures of one string under its tree: its next-token rows, and its strongest links of attention."""
 
 import math
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +10,6 @@ from nanocfg.analysis import figures
 
 Array = np.ndarray
 FITS = 70  # tokens across a page
-
-
-def nearest_to_a_page(strings: Sequence[Array]) -> Array:
-    return min(strings, key=lambda string: abs(len(string) - 60))
-
-
-def _draw_tree(ax: Any, g: cfg.Grammar, string: Array) -> None:
-    tokens = [g.columns[t] for t in string.tolist()]
-    (parsed,) = exact.parse(g, [string])
-    tree(ax, parsed or ["no tree", *tokens], tokens[:FITS], g.levels if parsed else 1)
-    if len(tokens) > FITS:
-        ax.set_title(f"the first {FITS} of its {len(tokens)} tokens", loc="right")
 
 
 def draw_rows(page: figures.Page, g: cfg.Grammar, string: Array, logp: Array | None) -> None:
@@ -46,14 +32,14 @@ def draw_rows(page: figures.Page, g: cfg.Grammar, string: Array, logp: Array | N
             image = figures.heat_map(ax, values, names, range(1, values.shape[1] + 1), **options)
             ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
         ax.set_xlabel("position")
-        _draw_tree(axes[0, 0], g, string)
+        draw_tree(axes[0, 0], g, string)
 
 
 def draw_links(page: figures.Page, g: cfg.Grammar, string: Array, strength: Array) -> None:
     """An arrow from query j to its strongest key i, for the half of the queries where strength[j, i] is greatest."""
     strength = np.tril(strength[:FITS, :FITS], -2)  # a link to the token just before says little
     with page.grid((1, 1), (7.7, 1.6)) as ((ax,),):
-        _draw_tree(ax, g, string)
+        draw_tree(ax, g, string)
         for j in np.argsort(-strength.max(1))[: (len(strength) + 1) // 2]:
             i = strength[j].argmax()
             if strength[j, i] > 0:
@@ -65,60 +51,37 @@ def draw_links(page: figures.Page, g: cfg.Grammar, string: Array, strength: Arra
         ax.set_ylim(bottom=-0.5 - 1.3 / inches * (ax.get_ylim()[1] + 0.5))
 
 
-def tree(ax: Any, root: list[Any], tokens: Sequence[str], levels: int) -> None:
-    """A nested tree from `exact.parse`, over its tokens at x = 0, 1, ... and y = 0.
+def draw_tree(ax: Any, g: cfg.Grammar, string: Array) -> None:
+    """The likeliest tree, with a bar for each node, over the first tokens at x = 0, 1, ... and y = 0."""
+    n = min(len(string), FITS)
+    nodes = [(g.columns[t], k, k + 1, 0) for k, t in enumerate(string[:n])]  # (name, start, end, height)
+    (tree,) = exact.over_trees(g, [string], lambda trees: iter([trees]))
+    if tree:
+        height = np.zeros(len(tree.symbol), int)
+        for k in np.flatnonzero(tree.end > tree.start)[:0:-1]:  # children come after their parents
+            height[tree.parent[k]] = max(height[tree.parent[k]], height[k] + 1)
+        for k in np.flatnonzero((height > 0) & (tree.start < n)):
+            nodes.append((g.symbols[tree.symbol[k]], tree.start[k], min(n, tree.end[k]), height[k]))
 
-    Give fewer tokens to draw only the part above them. The page grows if it must.
-    """
-    # List the nodes from left to right, each before those below it.
-    nodes: list[Any] = []
-    parents = []
-    stack = [(root, -1)]
-    while stack:
-        node, parent = stack.pop()
-        if isinstance(node, list):
-            stack += [(child, len(nodes)) for child in reversed(node[1:])]
-        nodes.append(node)
-        parents.append(parent)
+    # Turn the names that are wider than their span, and make each row as tall as its names. Sizes are in characters.
+    per_token = 0.75 * 72 / 3.6 * ax.figure.get_figwidth() / (n + 1)
+    turned = [len(name) > max(2, per_token * (end - start)) for name, start, end, _ in nodes]
+    tall = np.ones(1 + max((row for *_, row in nodes), default=0))  # a plain row is 3 characters high
+    for (name, _, _, row), is_turned in zip(nodes, turned, strict=True):
+        tall[row] = max(tall[row], is_turned * (len(name) + 1) / 3)
+    bottom = tall.cumsum() - tall - 0.5
+    _heighten(ax, 3 * 3.6 / 72 * tall.sum())
 
-    # Find each one's span and height.
-    leaf = np.array([isinstance(node, str) for node in nodes])
-    leaf &= leaf.cumsum() <= len(tokens)
-    low = np.where(leaf, leaf.cumsum() - 1, np.inf)  # the first and last token under each node
-    high = np.where(leaf, low, -np.inf)
-    height = np.zeros(len(nodes))
-    for k in range(len(nodes) - 1, 0, -1):
-        if low[k] <= high[k]:  # empty subtrees are not drawn
-            up = parents[k]
-            low[up], high[up] = min(low[up], low[k]), max(high[up], high[k])
-            height[up] = max(height[up], height[k] + 1)
-
-    # Turn the labels that are wider than their span, and make each row as tall as its labels. Sizes are in points.
-    size = 6
-    drawn = np.flatnonzero(low <= high).tolist()
-    names = {k: tokens[int(low[k])] if leaf[k] else nodes[k][0] for k in drawn}
-    widths = {k: _points_wide(name, size) for k, name in names.items()}
-    margins = 80 + max((widths[k] for k in drawn if leaf[k]), default=0)  # other panels have tokens as their ticks
-    per_token = (72 * ax.figure.get_figwidth() - margins) / (len(tokens) + 1)
-    turned = {k: len(names[k]) > 2 and widths[k] > per_token * (high[k] - low[k] + 1) for k in drawn}
-    tall = np.full(int(height[0]) + 1, 2.0 * size)
-    for k in drawn:
-        if turned[k]:
-            tall[int(height[k])] = max(tall[int(height[k])], widths[k] + size)
-    middles = tall.cumsum() - tall / 2
-    y = middles[height.astype(int)] / (2 * size) - 0.5  # a row of plain labels is 1 high
-    _heighten(ax, tall.sum() / 72)
-
-    for k in drawn:
-        x = (low[k] + high[k]) / 2
-        up = parents[k]
-        if up >= 0:
-            ax.plot([x, (low[up] + high[up]) / 2], [y[k], y[up]], color="0.7", linewidth=0.6, zorder=1)
-        colour = "black" if leaf[k] else figures.level_colour(levels - int(height[k]))
-        box = {"facecolor": "white", "edgecolor": "none" if leaf[k] else colour, "pad": 0.5, "linewidth": 0.5}
-        font = {"ha": "center", "va": "center", "fontsize": size, "rotation": 90 * turned[k]}
-        ax.text(x, y[k], names[k], color=colour, bbox=box, **font)
-    ax.set(xlim=(-0.5, len(tokens) + 0.5), ylim=(-0.5, tall.sum() / (2 * size) - 0.5))
+    for (name, start, end, row), is_turned in zip(nodes, turned, strict=True):
+        x = (start + end - 1) / 2
+        if row:
+            ax.bar(
+                x, tall[row], end - start, bottom[row], color=figures.level_colour(g.levels - row), alpha=0.4, ec="w"
+            )
+        font = {"family": "monospace", "size": 6, "rotation": 90 * is_turned}
+        ax.text(x, bottom[row] + tall[row] / 2, name, ha="center", va="center", **font)
+    ax.set(xlim=(-0.5, n + 0.5), ylim=(-0.5, tall.sum() - 0.5))
+    ax.set_title(f"the first {n} of its {len(string)} tokens" * (n < len(string)), loc="right")
     ax.axis("off")
 
 
@@ -132,11 +95,3 @@ def _heighten(ax: Any, inches: float) -> None:
         heights[0] += lacking
         grid.set_height_ratios(heights)
         ax.figure.set_figheight(ax.figure.get_figheight() + lacking)
-
-
-def _points_wide(text: str, size: float) -> float:
-    from matplotlib.font_manager import FontProperties
-    from matplotlib.textpath import text_to_path
-
-    with warnings.catch_warnings(action="ignore"):  # the page tells of missing glyphs
-        return text_to_path.get_text_width_height_descent(text, FontProperties(size=size), ismath=False)[0] + 3

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -98,16 +99,12 @@ class _Layer:
 
 
 def guesses(
-    run: checkpoint.Run,
-    fit: judge.Examples,
-    layers: Sequence[int],
-    masks: Sequence[str],
-    test: Sequence[Array],
-    seed: int,
+    run: checkpoint.Run, fit: judge.Examples, layers: Any, masks: Any, test: Sequence[Array], seed: int, budget: int = 0
 ) -> Iterator[tuple[int, str, int, list[Array]]]:
     """For each layer, mask and test string's number: its ancestors, its boundaries, and its ancestors at boundaries.
 
     Each is (levels, tokens). The test strings are read as they come, so that their number costs no memory.
+    A `budget` of tokens to fit on, below the usual one, gives a weaker probe sooner.
     """
     tokens = _Tokens(run.g, fit)
     widest = max(masks, key=MASKS.index)
@@ -116,7 +113,7 @@ def guesses(
     probes = {}
     for layer in console.progress(layers, "solving"):
         probes[layer] = _Layer(next(hidden), tokens, spans, seed)
-        probes[layer].solve(widest, _budget(run))
+        probes[layer].solve(widest, budget or _budget(run))
 
     for k, by_layer in states.each(run, test, layers):
         for (layer, fitted), x in zip(probes.items(), by_layer, strict=True):

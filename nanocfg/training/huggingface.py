@@ -136,9 +136,6 @@ class _Imported(own_model.Wrapper):
     def advise(self, cure: str) -> str:
         return "nanoCFG cannot do this with that architecture"
 
-    def how_to_undo(self, saved: dict[str, Any]) -> str:
-        return _how_to_undo(saved)
-
     def _description(self) -> str:
         return json.dumps(self.net.inner.config.to_dict())
 
@@ -153,17 +150,15 @@ def _from_config(text: str, config: own_model.Config) -> _Imported:
     return _Imported(inner, config)
 
 
-def _how_to_undo(saved: dict[str, Any]) -> str:
-    return f"install transformers {json.loads(saved['transformers']).get('transformers_version')}, which made it"
-
-
 def restore(saved: dict[str, Any]) -> _Imported:
     """A checkpoint's model. Another version of `transformers` may lack it, or build it in another way."""
+    cure = f"install transformers {json.loads(saved['transformers']).get('transformers_version')}, which made it"
     try:
         gpt = _from_config(saved["transformers"], own_model.Config(**saved["config"]))
         gpt.net.load_state_dict(saved["model"])
     except (KeyError, RuntimeError):
-        raise configurator.Mistake(f"this run's model cannot be built here: {_how_to_undo(saved)}") from None
+        raise configurator.Mistake(f"this run's model cannot be built here: {cure}") from None
+    gpt.how_to_undo = cure
     return gpt
 
 

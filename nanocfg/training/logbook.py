@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -23,14 +22,11 @@ _SHARES = {"accuracy": "valid samples", "masked_accuracy": "masked tokens right"
 
 
 def write(run: checkpoint.Run, figure_format: str) -> None:
-    """Both files are made whole from the checkpoint's log, so a killed run never repeats a line."""
+    """Both files are made anew from the checkpoint's log, so a killed run never repeats a line."""
     lines = [json.dumps(entry) + "\n" for entry in run.log]
     folders.write(folders.claim(run.folder, "train", "log.jsonl"), "".join(lines).encode())
     if run.log and not run.sums:  # straight after an evaluation
-        with tempfile.TemporaryDirectory() as temporary:
-            drawn = Path(temporary, f"log.{figure_format}")
-            draw(drawn, run)
-            folders.write(folders.claim(run.folder, "train", drawn.name), drawn.read_bytes())
+        draw(folders.claim(run.folder, "train", f"log.{figure_format}"), run)
 
 
 def draw(path: Path, run: checkpoint.Run) -> None:

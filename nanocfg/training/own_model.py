@@ -41,6 +41,8 @@ class Config:
 class Wrapper(model.LanguageModel):
     """The user's `net`, with what the stages ask of our GPT."""
 
+    how_to_undo = "undo the edits to its file"  # if it no longer computes what it did
+
     def __init__(self, make: Callable[[Config], nn.Module], config: Config, name: str) -> None:
         super().__init__()
         self.make = make
@@ -81,9 +83,6 @@ class Wrapper(model.LanguageModel):
     def advise(self, cure: str) -> str:
         """A cure that only the author of the class can apply."""
         return cure
-
-    def how_to_undo(self, saved: dict[str, Any]) -> str:
-        return "undo the edits to its file"
 
     def forward(self, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.net(idx)

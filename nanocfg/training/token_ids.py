@@ -101,7 +101,7 @@ class _Trial:
                 ways.append(ours._replace(later=[[declared.tokens[space], i] for i in ours.first]))
 
         size = self.gpt.config.vocab_size
-        named = [*ours.start, *declared.starts, *declared.ends, *map(declared.tokens.get, "\nĊ")]
+        named: list[Any] = [*ours.start, *declared.starts, *declared.ends, *map(declared.tokens.get, "\nĊ")]
         marks = [i for i in (range(size) if size <= 1000 else set(named) - {None}) if i < size and i not in ours.first]
         for way in ways:
             for start in self.starts(way, marks):
