@@ -201,7 +201,7 @@ def chosen_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], int | No
 
 
 def fit_samples(s: Settings, run: checkpoint.Run) -> int:
-    return s.fit_samples or solved_probe.enough_strings(run)
+    return s.fit_samples or (6000 if run.gpt.state_shape[1] >= 512 else 2000)
 
 
 def probed(s: Settings, run: checkpoint.Run, layers: list[int], test: judge.Examples, who: str) -> list[Row]:

@@ -9,13 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import attention as attention
-    import cfg as cfg
-    import configurator as configurator
-    import exact as exact
-    import model as model
-    import probe as probe
-    import train as train
+    import attention, cfg, configurator, exact, model, probe, train  # noqa: F401
 
 ROOT = Path(__file__).resolve().parent  # of the scripts, config/, grammars/ and pretrained/
 

@@ -253,12 +253,8 @@ class Source:
         place = int(starts.searchsorted(token, side="right")) - 1
         return number * len(spans) + place, token - int(starts[place])
 
-    def held_out(self, n: int, rng: np.random.Generator) -> list[Array]:
-        """Up to n fresh strings that are not in the corpus."""
-        return self.held_out_with_share(n, rng)[0]
-
-    def held_out_with_share(self, n: int, rng: np.random.Generator) -> tuple[list[Array], float]:
-        """The same, and the chance that a fresh string is not in the corpus."""
+    def held_out(self, n: int, rng: np.random.Generator) -> tuple[list[Array], float]:
+        """Up to n fresh strings that are not in the corpus, and the chance that a fresh string is not."""
         new: list[Array] = []
         copies: list[Array] = []
         for _ in range(100):

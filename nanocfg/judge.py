@@ -209,7 +209,7 @@ def _masked_evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], di
     stream = data.Stream(run.g, run.vocabulary, 4, run.gpt.config.block_size, False, seed=seed, purpose="evaluate")
     if run.source:
         unseen = conditional.Source(run.g)
-        unseen.corpus = run.source.held_out(n, cfg.random_stream(seed, "evaluate"))
+        unseen.corpus, _ = run.source.held_out(n, cfg.random_stream(seed, "evaluate"))
         stream = replace(stream, source=unseen)
     batches = list(stream.batches(until=math.ceil(n / 4)))
     exactly = None if run.source else masked_scorer(run, n, seed)
@@ -282,7 +282,7 @@ def _held_out_evaluator(
     run: checkpoint.Run, source: conditional.Source, n: int, seed: int
 ) -> Callable[[], dict[str, float]]:
     """For limited data the grammar's rows are not the truth, so the loss is that of the tokens drawn."""
-    strings, share = source.held_out_with_share(n, cfg.random_stream(seed, "evaluate"))
+    strings, share = source.held_out(n, cfg.random_stream(seed, "evaluate"))
     if share < 0.1:
         different = len({string.tobytes() for string in strings})
         console.say(f"note: the training set covers {1 - share:.2%} of draws; different strings held out: {different}")

@@ -34,7 +34,7 @@ def roles(net: nn.Module, vocab_size: int, block_size: int, n_embd: int) -> dict
     linears = [m for m in net.modules() if isinstance(m, nn.Linear)]
     outputs = [m for m in linears if m.out_features == vocab_size]
     if vocab_size % n_embd == 0 or any(m.in_features == vocab_size for m in linears):  # hidden layers may be as wide
-        outputs = [m for name, m in net.named_modules() if name.endswith("lm_head")] or outputs[-1:]
+        outputs = [m for name, m in net.named_modules() if name.endswith("lm_head") and m in outputs] or outputs[-1:]
     tables = [m for m in net.modules() if isinstance(m, nn.Embedding)] + outputs
     table_weights = {id(m.weight) for m in tables}
 

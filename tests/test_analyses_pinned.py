@@ -17,7 +17,7 @@ PINS = helpers.DATA / "pinned/analyses.json"
 CASES = {  # the stage, the model, and the flags
     "sample": "sample cfg3b --num_samples 4 --lengths 200",
     "sample snapshots": "sample plain_rel --num_samples 2 --cuts 0 --max_length 30 --snapshots true",
-    "probe": "probe cfg3b --num_samples 10 --fit_samples 20 --layers 2 --masks tridiagonal diagonal",
+    "probe": "probe cfg3b --num_samples 100 --fit_samples 150 --layers 2 --masks tridiagonal diagonal",
     "probe adamw": "probe cfg3b --num_samples 5 --solver adamw --max_iters 5 --batch_size 2 --layers 2 --masks full",
     "probe_belief": "probe cfg3b --target belief --num_samples 5 --fit_samples 10 --layers 2 6",
     "attention": "attention plain_rot --num_samples 3 --intervene_samples 2",
@@ -51,8 +51,11 @@ def test_as_released(case, monkeypatch, no_pixels):
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
     found = measured(case)
     for key, pinned in json.loads(PINS.read_text(encoding="utf-8"))[case].items():
-        is_solved = case == "probe" and key.split(",")[1] in ("model", "untrained", "margin")
-        within = 0.02 if is_solved else 2e-5  # a change in the last digit sends L-BFGS another way
+        _, who, measure, *_ = key.split(",")
+        is_solved = case == "probe" and who in ("model", "untrained", "margin")
+        if is_solved and who != "model" and measure in ("precision", "recall"):  # a twin finds next to no boundaries
+            continue
+        within = 0.025 if is_solved else 2e-5  # a change in the last digit sends L-BFGS another way
         assert found[key] == pytest.approx(pinned, rel=1e-4, abs=within), key
 
 

@@ -27,7 +27,7 @@ def test_the_one_number_that_differs_is_the_axis(folders):
     runs = [checkpoint.load(folder) for folder in folders]
     assert [group.members for group in compare.groups(runs)] == [[0, 2], [1, 3]]
     assert compare.labels(compare.groups(runs), runs) == ["rot, n_embd=32, 2 seeds", "rot, n_embd=16, 2 seeds"]
-    assert compare.swept(compare.groups(runs), runs) == ("width", [32, 16])
+    assert compare.swept(compare.groups(runs), runs) == ("n_embd", [32, 16])
     runs[1].settings["learning_rate"] = 1.0
     assert compare.swept(compare.groups(runs), runs) is None
 
@@ -44,7 +44,7 @@ def test_curves_and_tables_hold_the_mean_and_spread_of_seeds(folders, tmp_path, 
     sample.main(["--ckpt", *map(str, folders), "--num_samples", "5", "--out_dir", str(tmp_path)])
     kl = [json.loads(path.read_text())["kl"] for path in sorted(tmp_path.glob("*/sample.json"))]
     (ax,) = (ax for ax in drawn["sample_compare.png"].axes if ax.get_title() == "KL")
-    assert ax.get_xlabel() == "width" and list(ax.lines[0].get_xdata()) == [16, 32]
+    assert ax.get_xlabel() == "n_embd" and list(ax.lines[0].get_xdata()) == [16, 32]
     assert ax.lines[0].get_ydata() == pytest.approx([statistics.mean(kl[1::2]), statistics.mean(kl[::2])])
     assert f"{statistics.mean(kl[::2]):.5f} ± {statistics.stdev(kl[::2]):.5f}" in capsys.readouterr().out
 

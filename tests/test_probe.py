@@ -140,7 +140,9 @@ def test_the_papers_size_needs_under_12_gb():
         gpt = model.GPT(model.GPTConfig(block_size=512, n_layer=12, n_head=12, n_embd=768))
     run = helpers.run_of(cfg.load("cfg3f"), gpt)
     run.batch_mb = 4000  # the default on a card of 16 GB
-    assert solved_probe.memory(run, solved_probe.enough_strings(run), 2, ["full"]) / 1e9 == pytest.approx(11.3, abs=0.3)
+    assert solved_probe.memory(run, probe.fit_samples(probe.Settings(), run), 2, ["full"]) / 1e9 == pytest.approx(
+        11.3, abs=0.3
+    )
 
 
 @pytest.mark.slow

@@ -48,7 +48,11 @@ def test_padded_logits_with_a_column_to_spare(tmp_path):
         "kl"
     ] == pytest.approx(np.log(2))
     flat = logits[~np.isnan(logits[..., 0])]
-    for cause, arrays in (("sum to 1", {"probs": flat}), ("has shape", {"logits": flat[1:]}), ("either", {})):
+    for cause, arrays in (
+        ("sum to 1", {"probs": flat}),
+        (r"is \(268, 5\), not \(269, 5\)", {"logits": flat[1:]}),
+        ("either", {}),
+    ):
         with pytest.raises(SystemExit, match=cause):
             score_files(tmp_path, G, "demo", strings, columns=[*G.columns, "<bos>"], **arrays)
 

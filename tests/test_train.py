@@ -132,10 +132,10 @@ def test_the_figure_has_each_level_and_a_number_of_ones_own(tmp_path, monkeypatc
     assert last["my norm"] == checkpoint.load(tmp_path).gpt.transformer.ln_f.weight.norm().item()
 
     panels = [re.findall(r">([^<>]+)</text>", part) for part in (tmp_path / "log.svg").read_text().split('"axes_')[1:]]
-    (kl,) = (texts for texts in panels if "KL, nats a token" in texts)
-    ticks = kl[kl.index("training tokens") + 1 : kl.index("KL, nats a token")]
+    (kl,) = (texts for texts in panels if "KL, and just after a boundary" in texts)
+    ticks = kl[kl.index("training tokens") + 1 : kl.index("nats a token")]
     assert len(ticks) >= 2  # though the range is under a decade
-    assert {"after NT2", "after NT3", "after NT4"} <= set(kl) and any("my norm" in texts for texts in panels)
+    assert {"NT2", "NT3", "NT4"} <= set(panels[-1]) and any("my norm" in texts for texts in panels)
 
 
 # -------------------------------------------------------------------------- starting and resuming

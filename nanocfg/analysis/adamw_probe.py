@@ -17,12 +17,6 @@ from nanocfg.analysis import states
 _WINDOW = 100  # steps over which accuracy is averaged to see whether it has settled
 
 
-def _whiteners(s: Any, run: checkpoint.Run, layers: Sequence[int]) -> dict[int, tuple[Tensor, Tensor]]:
-    n = math.ceil(max(4000, 10 * run.gpt.state_shape[1]) / run.g.mean_length)
-    strings = cfg.sample(run.g, n, cfg.random_stream(s.seed, "whiten"), run.g.max_length)
-    return {layer: readout.whitener(x) for layer, x in states.end_to_end(run, strings, layers).items()}
-
-
 class Reading(NamedTuple):
     """What the probes of one layer and mask make of some strings."""
 
@@ -44,9 +38,13 @@ class Probes(torch.nn.Module):
         classes = states.classes(run.g)
         self.sizes = [len(level) for level in classes]
         self.base = torch.tensor([level[0] for level in classes], device=run.gpt.device)  # each level's class 0
-        self.white = _whiteners(s, run, layers) if s.whiten else {}
-
         width = run.gpt.state_shape[1]
+        self.white = {}
+        if s.whiten:
+            n = math.ceil(max(4000, 10 * width) / run.g.mean_length)
+            strings = cfg.sample(run.g, n, cfg.random_stream(s.seed, "whiten"), run.g.max_length)
+            self.white = {layer: readout.whitener(x) for layer, x in states.end_to_end(run, strings, layers).items()}
+
         heads = s.heads or (16 if width >= 512 else 8)
         shape = (judge.length_limit(run.g), heads, s.position_size or 4 * heads)  # positions, H and d'
 

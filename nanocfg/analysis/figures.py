@@ -7,7 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import matplotlib
 import numpy as np
+from matplotlib import ticker
+from matplotlib.figure import Figure
 
 from nanocfg.analysis.tables import Row, Table
 
@@ -41,9 +44,6 @@ class Page(NamedTuple):
     @contextlib.contextmanager
     def grid(self, shape: tuple[int, int], size: tuple[float, float], **options: Any) -> Iterator[Any]:
         """(rows, columns) of axes, each of `size` inches."""
-        import matplotlib  # late: it takes half a second
-        from matplotlib.figure import Figure
-
         with matplotlib.rc_context(_STYLE):
             width = max(3.3, size[0] * shape[1])
             lines = [part for line in self.title.splitlines() for part in textwrap.wrap(line, int(14.5 * width))]
@@ -72,8 +72,6 @@ def level_colour(level: int) -> str:
 
 def log_scale(ax: Any, axis: str) -> None:
     """Make an axis logarithmic, after its data are drawn. However short its range, it gets several labels."""
-    from matplotlib import ticker
-
     ax.set(**{f"{axis}scale": "log"})
     scale = getattr(ax, f"{axis}axis")
     low, high = scale.get_view_interval()
@@ -83,14 +81,6 @@ def log_scale(ax: Any, axis: str) -> None:
         scale.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     scale.set_major_formatter("{x:g}")
     scale.set_minor_formatter("")
-
-
-def token_axis(ax: Any) -> None:
-    from matplotlib import ticker
-
-    ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    ax.xaxis.set_major_locator(ticker.MaxNLocator(4))
-    ax.set_xlabel("training tokens")
 
 
 def legend(axes: Sequence[Any]) -> None:
@@ -197,9 +187,10 @@ def _curves(ax: Any, table: Table, styles: _Styles) -> None:
         ax.axvspan(0, table.mark, color="black", alpha=0.08, linewidth=0, label="trained on")
 
     xs = table.columns()
-    ax.set_xlabel(table.x if table.across == "x" else table.across)
+    ax.set_xlabel({"x": table.x, "tokens": "training tokens"}.get(table.across, table.across))
     if table.across == "tokens":
-        token_axis(ax)
+        ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        ax.locator_params("x", nbins=4)
     elif xs[0] > 0 and xs[-1] > 10 * xs[0]:
         log_scale(ax, "x")
     elif all(isinstance(x, int) for x in xs):

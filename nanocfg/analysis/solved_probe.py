@@ -30,10 +30,6 @@ class _Tokens:
         self.checks = np.arange(lengths.sum()) >= lengths[:-kept_back].sum()  # (tokens,) whole strings
 
 
-def enough_strings(run: checkpoint.Run) -> int:
-    return 6000 if run.gpt.state_shape[1] >= 512 else 2000
-
-
 def _budget(run: checkpoint.Run) -> int:
     """About how many tokens a fit is given: 32 for each feature, if they fit in 4 GB."""
     features = run.gpt.state_shape[1] * len(readout.spans("full", run.g.mean_length))
