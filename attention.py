@@ -357,14 +357,7 @@ def draw(page: figures.Page, result: driver.Result) -> None:
     pictures.by_head(page.also("_silencing"), table_of(rows, "silencing"))
     if "links" in result.extras:
         one_string.draw_links(page.also("_string", "The strongest links of any head"), *result.extras["links"])
-
-    # The layers' effects differ a hundredfold, so each has an axis of its own.
-    blocking = table_of(rows, "blocking_difference")
-    by_layer = []
-    for layer in distinct(blocking.rows, "layer"):
-        some = [row._replace(layer=None) for row in pick(blocking.rows, layer=layer)]
-        by_layer.append(blocking._replace(title=blocking.name("layer", layer), rows=some))
-    figures.points(page.also("_interventions", "The rise in KL with NT-ends hidden, minus that with others"), by_layer)
+    figures.points(page.also("_interventions"), [table_of(rows, "blocking_difference")._replace(across="layer")])
 
 
 STAGE = driver.Stage("attention", measure, all_tables, headline, summary, draw, check)

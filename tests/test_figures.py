@@ -51,6 +51,19 @@ def test_a_figure_has_the_order_and_the_unit_of_its_table(tmp_path, monkeypatch)
     assert [list(bar[:, 1]) for bar in bars.get_segments()] == [[49, 51], [24, 26]]
 
 
+def test_a_run_has_one_colour_in_every_panel_and_in_the_legend(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, _: drawn.append(figure))
+    panels = [
+        Table(case, [Row("m", 0.0, case=case, level=2, run=run) for run in runs], "%")
+        for case, runs in (("clean", "ab"), ("corrupted", "ba"))
+    ]
+    figures.points(figures.Page(tmp_path / "a.png", ""), panels)
+    first, second = ({x.get_label(): x[0].get_color() for x in ax.containers} for ax in drawn[0].axes)
+    assert first == second and first["a"] != first["b"]
+    assert -0.01 < drawn[0].axes[0].get_ylim()[0] <= 0  # a share is not drawn below 0
+
+
 def test_text_stays_text_in_a_vector_figure(tmp_path):
     for name in ("a.svg", "a.pdf"):
         with figures.Page(tmp_path / name, "costs $5 or $6").grid((1, 1), (2, 2)):

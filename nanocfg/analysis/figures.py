@@ -85,7 +85,9 @@ def log_scale(ax: Any, axis: str) -> None:
 
 def legend(axes: Sequence[Any]) -> None:
     """One legend for these axes, under the whole page, where it hides no data."""
-    entries = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
+    entries: dict[str, Any] = {}
+    for handle, label in (pair for ax in axes for pair in zip(*ax.get_legend_handles_labels(), strict=True)):
+        entries.setdefault(label, handle)
     if len(entries) > 1:
         figure = axes[0].figure
         columns = max(1, int(15 * figure.get_figwidth() / (7 + max(map(len, entries)))))
@@ -118,18 +120,21 @@ class _Styles:
         self.colours: dict[Any, str] = {}
         self.markers = {"model": "o", "untrained": "o"}
 
-    def of(self, row: Row, across: str) -> dict[str, Any]:
-        model = tuple(getattr(row, key) for key in ("run", "case", "x", "layer", "head") if key != across)
+    def of(self, label: str, row: Row, across: str) -> dict[str, Any]:
+        """The style of a table's line, by its label, so that it is the same in every panel."""
+        who = row.who.replace("_", " ")
+        model = label.removesuffix(who).rstrip(", ")
         if across != "level" and isinstance(row.level, int):
             colour = level_colour(row.level)
-        elif set(model) == {None}:
+        elif not model:
             colour = "black" if row.who == "model" else "0.45"
         else:
             colour = self.colours.setdefault(model, f"C{len(self.colours) % 10}")
-        marker = self.markers.setdefault(row.who, "sv_D^x"[len(self.markers) % 6])
-        if row.who == "model":
-            return {"color": colour, "marker": marker}
-        return {"color": colour, "marker": marker, "markerfacecolor": "white", "linestyle": ":"}
+        marker = self.markers.setdefault(row.who, "sD^vPX"[(len(self.markers) - 2) % 6])
+        style = {"color": colour, "marker": marker, "label": label}
+        if row.who != "model":  # in a comparison, the legend names it once for all the runs
+            style |= {"markerfacecolor": "white", "linestyle": ":", "label": who if row.run else label}
+        return style
 
 
 def _spans(table: Table, rows: Sequence[Row]) -> Array:
@@ -139,17 +144,19 @@ def _spans(table: Table, rows: Sequence[Row]) -> Array:
     return np.array([value, np.where(np.isnan(low), value - error, low), np.where(np.isnan(high), value + error, high)])
 
 
-def _label(ax: Any, table: Table) -> None:
-    ax.set_title(textwrap.fill(table.title, 38))
-    ax.set_ylabel(table.unit)
-    if table.title.startswith("KL") and min(row.value for row in table.rows) > 0:
-        log_scale(ax, "y")
-    low, high = ax.get_ylim()
-    if low < 0 < high and table.unit != "%":
-        ax.axhline(0, color="0.6", linewidth=0.5, zorder=0)
-    if table.unit == "%" and min(row.value for row in table.rows) >= 0:  # a share lies between 0 and 100
-        margin = 0.03 * (high - low)
-        ax.set_ylim(max(low, -margin), min(high, 100 + margin))
+def _finish(axes: Sequence[Any], tables: Sequence[Table]) -> None:
+    """Titles, scales and the legend. A shared axis must first have seen all the data."""
+    for ax, table in zip(axes, tables, strict=True):
+        ax.set(title=textwrap.fill(table.title, 38), ylabel=table.unit)
+        if table.title.startswith("KL") and min(row.value for row in table.rows) > 0:
+            log_scale(ax, "y")
+        low, high = ax.get_ylim()
+        if low < 0 < high and table.unit != "%":
+            ax.axhline(0, color="0.6", linewidth=0.5, zorder=0)
+        if table.unit == "%" and all(row.value >= 0 for other in tables for row in other.rows):  # so it is a share
+            margin = 0.03 * (high - low)
+            ax.set_ylim(max(low, -margin), min(high, 100 + margin))
+    legend(axes)
 
 
 def points(page: Page, tables: Sequence[Table], columns: int = 3) -> None:
@@ -158,21 +165,22 @@ def points(page: Page, tables: Sequence[Table], columns: int = 3) -> None:
     styles = _Styles()
     if not tables:
         return
-    with page.panels(len(tables), (2.5, 2.2 if len(tables) <= 6 else 1.6), columns) as axes:
+    size = (min(7, max(2.5, 0.1 * max(len(table.rows) for table in tables))), 2.2)
+    columns = min(columns, int(9 / size[0]))
+    with page.panels(len(tables), size, columns, sharey=all(table.unit == "%" for table in tables)) as axes:
         for ax, table in zip(axes, tables, strict=True):
             places = table.columns()
             lines = table.lines()
             for k, (label, line) in enumerate(lines.items()):
                 value, low, high = _spans(table, list(line.values()))
                 at = np.array([places.index(x) for x in line]) + 0.7 * ((k + 0.5) / len(lines) - 0.5)
-                style = styles.of(next(iter(line.values())), table.across) | {"linestyle": ""}
-                ax.errorbar(at, value, np.abs([value - low, high - value]), elinewidth=0.8, label=label, **style)
-            ax.set_xticks(range(len(places)), [textwrap.fill(table.name(table.across, x), 12) for x in places])
+                style = styles.of(label, next(iter(line.values())), table.across) | {"linestyle": ""}
+                ax.errorbar(at, value, np.abs([value - low, high - value]), elinewidth=0.8, **style)
+            ax.set_xticks(range(len(places)), [textwrap.fill(table.name(table.across, x), 9) for x in places])
             ax.set_xticks(np.arange(len(places) + 1) - 0.5, minor=True)
             ax.tick_params("x", which="both", length=0)
             ax.grid(axis="x", which="minor", color="0.9")
-            _label(ax, table)
-        legend(axes)
+        _finish(axes, tables)
 
 
 def _curves(ax: Any, table: Table, styles: _Styles) -> None:
@@ -180,8 +188,8 @@ def _curves(ax: Any, table: Table, styles: _Styles) -> None:
     for label, line in table.lines().items():
         xs = sorted(line)
         value, low, high = _spans(table, [line[x] for x in xs])
-        style = styles.of(line[xs[0]], table.across) | {"markersize": 3}
-        ax.plot(xs, value, label=label, **style)
+        style = styles.of(label, line[xs[0]], table.across) | {"markersize": 3}
+        ax.plot(xs, value, **style)
         ax.fill_between(xs, low, high, color=style["color"], alpha=0.2, linewidth=0)
     if table.mark is not None:
         ax.axvspan(0, table.mark, color="black", alpha=0.08, linewidth=0, label="trained on")
@@ -195,7 +203,6 @@ def _curves(ax: Any, table: Table, styles: _Styles) -> None:
         log_scale(ax, "x")
     elif all(isinstance(x, int) for x in xs):
         ax.locator_params("x", integer=True)
-    _label(ax, table)
 
 
 def curves(page: Page, tables: Sequence[Table], columns: int = 3, **options: Any) -> None:
@@ -206,4 +213,4 @@ def curves(page: Page, tables: Sequence[Table], columns: int = 3, **options: Any
         with page.panels(len(tables), (2.5, 2.1), columns, **options) as axes:
             for ax, table in zip(axes, tables, strict=True):
                 _curves(ax, table, styles)
-            legend(axes)
+            _finish(axes, tables)

@@ -112,13 +112,13 @@ def nt_ends(page: figures.Page, panels: dict[str, dict[str, Array]]) -> None:
         "b": ("between NT-ends", offsets, offsets, "NT-end − key", "NT-end − query"),
         "c": ("to the nearest NT-end", distances, pairs, "r", "query's → key's level"),
     }
-    with page.grid((len(panels), 3), (3, 1.9), width_ratios=[5, 4, 3 + len(pairs) / 2.5]) as axes:
+    with page.grid((len(panels), 3), (2.8, 2.2), width_ratios=[5, 4, 3 + len(pairs) / 2.5]) as axes:
         for column, (name, (title, rows, columns, y, x)) in zip(axes.T, layouts.items(), strict=True):
             for ax, who, means in zip(column, panels, values[name], strict=True):
                 image = figures.heat_map(ax, means, rows, columns, **figures.centred(np.array(values[name])))
                 ax.set(title=f"({name}) {title}" if who == "model" else who, xlabel=x, ylabel=y)
                 ax.tick_params("x", rotation=90 * (name == "c"))
-            ax.figure.colorbar(image, ax=column, aspect=35, pad=0.02).ax.set_title("B, %")
+            ax.figure.colorbar(image, ax=column, location="bottom", label="B, % of attention")
 
 
 def by_distance(page: figures.Page, means: Array) -> None:
@@ -141,11 +141,11 @@ def by_head(page: figures.Page, table: Any) -> None:
         return
     values = table.scale * np.array([[line[x].value if x in line else math.nan for x in columns] for line in lines])
     names = ["{0.layer}.{0.head}".format(next(iter(line.values()))) for line in lines]
-    with page.grid((1, 1), (3.6, 1.2 + 0.12 * min(33, len(names)))) as ((ax,),):
+    with page.also("", table.title).grid((1, 1), (3.6, 1.2 + 0.12 * min(33, len(names)))) as ((ax,),):
         levels = [table.name("level", x) for x in columns]
         image = figures.heat_map(ax, values, names, levels, **figures.centred(values))
         ax.figure.colorbar(image, label=table.unit, aspect=30)
-        ax.set(title=table.title, ylabel="layer.head")
+        ax.set_ylabel("layer.head")
 
 
 # ------------------------------------------------------------------------------------- implicit.py

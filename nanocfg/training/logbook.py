@@ -16,7 +16,7 @@ from nanocfg.analysis import figures
 from nanocfg.analysis.tables import Row, Table
 
 LEVEL_KL = re.compile(r"kl_(\d+)")
-_LOSSES = {"train_loss": "training", "loss": "held out", "floor": "floor", "grammar_loss": "the grammar's"}
+_LOSSES = {"loss": "model", "train_loss": "in_training", "floor": "floor", "grammar_loss": "grammar"}
 _KL = ("KL, and just after a boundary", "nats a token")
 _SHARES = {"accuracy": "valid samples", "masked_accuracy": "masked tokens right"}
 
@@ -36,7 +36,7 @@ def draw(path: Path, run: checkpoint.Run) -> None:
         for key in [key for key in entry if key not in ("step", "tokens", "seconds")]:
             row = Row(key, entry[key], tokens=entry.get("tokens", entry["step"]))
             if key in _LOSSES:
-                panels["loss", "nats a token"].append(row._replace(measure="loss", case=_LOSSES[key]))
+                panels["loss", "nats a token"].append(row._replace(measure="loss", who=_LOSSES[key]))
             elif level := LEVEL_KL.fullmatch(key):
                 panels[_KL].append(row._replace(measure="kl", level=int(level[1])))
             else:
