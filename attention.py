@@ -255,7 +255,7 @@ def verdict(variant: str, ours: Row, twin: Row) -> str:
 
 @torch.inference_mode()
 def strongest_links(run: checkpoint.Run, string: Array, by_distance: Array) -> Array:
-    """For one string, the greatest B[j, i] of any head."""
+    """For one string, the greatest B[j, i] of any head, less the weight that even attention would give."""
     mean = torch.tensor(by_distance, dtype=torch.float32, device=run.gpt.device)
     even = 1 / torch.arange(2, len(string) + 2, device=mean.device)[:, None]  # early queries give much to every key
     x = run.vocabulary.pad([string])[:, :-1].to(mean.device)

@@ -560,12 +560,15 @@ class Dense(cfg.Chart):
         return [[cfg.Items(0 * end, end, np.full(len(end), g.root), np.log(inside[g.root][0, end]) - rate * end)]]
 
     def ahead(self, shares: int) -> Array:
-        """(symbols, shares, positions). Share 0 is all of `ahead`, and any share a is the part that lies under an a."""
+        """`ahead` as scaled probabilities, (symbols, shares, positions), with 1 share or one for each symbol.
+
+        Share 0 is the whole, and share a is the part that lies under an a.
+        """
         g = self.g
         ahead = np.zeros((len(g.symbols), shares, len(self.tokens)))
         ahead[g.root, 0, 0] = 1
         for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
-            ahead[a, a : a + 1] = ahead[a, 0]
+            ahead[a, a : a + 1] = ahead[a, 0]  # with 1 share, that slice is empty
             expected = p * ahead[a]
             for b in rhs[:-1]:
                 ahead[b] += expected

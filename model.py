@@ -274,7 +274,8 @@ class Attention(nn.Module):
         weights = scores.softmax(-1)
         if now.hook:
             weights = now.hook(now.layer, weights.expand(len(v), -1, -1, -1))
-        weights = F.dropout(weights, self.config.dropout, self.training).to(v.dtype)
+        drops = self.training and self.config.attention != "uni"  # as in `running_mean`
+        weights = F.dropout(weights, self.config.dropout, drops).to(v.dtype)
         if weights.dim() == 3:  # all rows share them, so make one product and no copies
             return torch.einsum("hji,bhid->bhjd", weights, v)
         return weights @ v[:, :, :keys]
@@ -491,15 +492,14 @@ class LanguageModel(nn.Module):
         if not len(prompts):
             return [], []
         device = self.device
-        max_length = max(max_length, *map(len, prompts))
         is_stop = torch.zeros(self.config.vocab_size, dtype=torch.bool, device=device)
         is_stop[list(stop)] = True
 
         # One row a prompt.
         tokens = nn.utils.rnn.pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
-        tokens = F.pad(tokens, (0, max_length - tokens.size(1))).to(device)  # (B, max_length)
+        tokens = F.pad(tokens, (0, max(0, max_length - tokens.size(1)))).to(device)  # (B, max_length or more)
         given = torch.tensor([len(prompt) for prompt in prompts], device=device)  # (B,)
-        lengths = torch.full_like(given, max_length)  # (B,) until a row stops
+        lengths = given.clamp(min=max_length)  # (B,) until a row stops
         logp = torch.zeros(len(prompts), device=device)  # (B,)
         rows = torch.arange(len(prompts), device=device)  # those that the model is still run on
 
@@ -615,7 +615,7 @@ class GPT(LanguageModel):
         x = F.dropout(x, c.dropout, self.training)
         relative = None
         if c.attention == "rel":
-            lowest = -1 if c.causal else -T  # one below the lowest distance, since `skew` needs a spare column
+            lowest = -1 if self.is_causal else -T  # one below the lowest distance, since `skew` needs a spare column
             relative = self.transformer.wre.weight[c.block_size + lowest : c.block_size + past + T]
             relative = F.layer_norm(relative, (c.n_embd,))
 

@@ -224,7 +224,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     if run.is_snapshot:  # one of many, so one layer and one mask
         return driver.Result(probed(replace(s, masks=s.masks[:1]), run, layers[-1:], test, "model"))
     if s.save:  # the best layer is our choice, so it is saved only if it is asked for
-        states.save(Path(s.save), run, layers[-1:] if s.layers == Settings.layers else layers, test)
+        states.save(Path(s.save), run, layers[-1:] if s.layers is Settings.layers else layers, test)
 
     # The model and its untrained twin get the same probes, on the same strings.
     rows = []
@@ -245,7 +245,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
 def measure_beliefs(s: Settings, run: checkpoint.Run) -> driver.Result:
     """Not in the paper: see beliefs.py. A regression is cheap, so by default it takes every layer."""
-    layers = list(range(run.gpt.state_shape[0])) if s.layers == Settings.layers else chosen_layers(s, run)[0]
+    layers = list(range(run.gpt.state_shape[0])) if s.layers is Settings.layers else chosen_layers(s, run)[0]
     test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
     if s.save and not run.is_snapshot:
         states.save(Path(s.save), run, layers, test)

@@ -52,12 +52,12 @@ class Settings:
     tokenizer: Literal["compact", "gpt2"] = "compact"  # the grammar's tokens alone, or among GPT-2's 50,257
     packed: bool = False  # windows cut from strings laid end to end, as in the paper; otherwise whole strings
     batch_size: int = 16  # windows or strings in a step, over all processes
-    block_size: int | None = None  # the context; by default it fits the longest string, or is 512 if there is none
+    block_size: int | None = None  # the context; by default it fits the longest string; past 4,094 it is 512
 
     # The model
     model: str | None = None  # your own in place of our GPT, as my_net.py:Net; see docs/models.md
     attention: Variant = "rot"  # how a head weighs the tokens; see model.py
-    size: Literal["tiny", "paper"] = "tiny"  # layers, heads, width: 4, 4, 64 or 12, 12, 768; uni has 8 heads, and 1024
+    size: Literal["tiny", "paper"] = "tiny"  # 4 layers of width 64, or 12 of 768; see SHAPES in train.py
     n_layer: int | None = None  # overrides size
     n_head: int | None = None  # overrides size
     n_embd: int | None = None  # overrides size
@@ -67,11 +67,11 @@ class Settings:
     activation: Literal["gelu", "gelu_new", "relu2"] = "relu2"  # in the MLP
     bias: bool = False  # in linear layers and norms
     tied: bool = True  # the output layer shares the embeddings' weights
-    dropout: float = 0.0  # on embeddings, attention weights and each block's outputs
+    dropout: float = 0.0  # on embeddings, each block's outputs, and attention weights except uni's
 
     # The loss
     objective: Literal["next", "masked"] = "next"  # masked trains an encoder to fill in tokens
-    exact_targets: bool | None = None  # learn the exact row, not one token; on, but for limited data or bags
+    exact_targets: bool | None = None  # learn the exact row; by default on, except with limited data or bags
     root_loss: bool = False  # learn from the square root of each position's KL; the log keeps the cross-entropy
 
     # The optimizers

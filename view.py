@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanocfg import attention, cfg, checkpoint, configurator, exact, judge, measures, probe
+from nanocfg import attention, cfg, checkpoint, configurator, exact, judge, measures, model, probe
 from nanocfg.analysis import driver, figures, one_string, solved_probe, tables
 from nanocfg.analysis.tables import Row, Table, pick
 
@@ -30,7 +30,7 @@ MAX_WEIGHTS = 20_000_000  # of attention on a page. Each takes 4/3 of a byte at 
 @dataclass(frozen=True)
 class Settings(driver.Settings):
     string: str | None = None  # its tokens, with spaces between; by default one is drawn from the grammar
-    error: int | None = None  # or this line of the sample_errors.jsonl that sample.py wrote
+    error: int | None = None  # or this line of sample_errors.jsonl, in the run's folder
     layers: tuple[str, ...] = ("last",)  # to probe: last, all, or numbers
     mask: probe.Mask = "full"  # the states that the probe reads
     fit_samples: int = 300  # strings to fit the probe on, at about 30 tokens of each
@@ -44,18 +44,19 @@ class Settings(driver.Settings):
             raise configurator.Mistake("a page has one string and one step: give --string or --error, no --snapshots")
 
 
-def chosen_string(s: Settings, run: checkpoint.Run) -> Array:
-    text = s.string
+def chosen_string(s: Settings, run: checkpoint.Run) -> tuple[Array, str]:
+    """The string, and what to add to the title."""
     if s.error:
-        path = Path(s.out_dir or run.folder, "sample_errors.jsonl")
+        path = run.folder / "sample_errors.jsonl"
         lines = list(cfg.read_lines(path)) if path.exists() else []
         if s.error > len(lines):
             raise configurator.Mistake(f"{path} has no line {s.error}: sample.py writes one for each invalid sample")
-        text = json.loads(lines[s.error - 1])["string"]
-    if text is None:  # of middling length
-        drawn = judge.test_strings(run, 9, cfg.random_stream(s.seed, "view")).strings
-        return sorted(drawn, key=len)[len(drawn) // 2]
-    return judge.typed_string(run.g, text)
+        error = json.loads(lines[s.error - 1])
+        return judge.typed_string(run.g, error["string"]), f", invalid sample {s.error}: {error['cause']}"
+    if s.string is not None:
+        return judge.typed_string(run.g, s.string), ""
+    drawn = judge.test_strings(run, 9, cfg.random_stream(s.seed, "view")).strings
+    return sorted(drawn, key=len)[len(drawn) // 2], ""  # of middling length
 
 
 def exact_side(g: cfg.Grammar, string: Array, possible: int) -> dict[str, Any]:
@@ -108,7 +109,7 @@ def attention_side(run: checkpoint.Run, string: Array, test: judge.Examples) -> 
 
 def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     g = run.g
-    string = chosen_string(s, run)
+    string, about = chosen_string(s, run)
     (true,) = exact.next_rows(g, [string])  # they stop at an impossible token
     (logp,) = judge.log_rows(run, [string])
     kl = exact.divergence(true, logp[: len(true)])
@@ -117,10 +118,11 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
     # The page has the 12 likeliest columns of the rows.
     shown = np.sort(np.argsort(-true.sum(0) - np.exp(logp).sum(0), kind="stable")[:12])
-    page = {"title": driver.title_of(run), "symbols": g.symbols, "root": g.root, "levels": g.levels, "mask": s.mask}
+    page: dict[str, Any] = {"title": driver.title_of(run) + about, "mask": s.mask, "allColumns": len(g.columns)}
+    page |= {"symbols": g.symbols, "root": g.root, "levels": g.levels, "colours": figures.LEVEL_COLOURS}
     page |= {"tokens": [g.columns[t] for t in string], "columns": [g.columns[t] for t in shown], "kl": kl.round(6)}
     page |= {"grammar": true[:, shown].round(5), "model": np.exp(logp[:, shown]).round(5)}
-    page |= exact_side(g, string, len(true) - 1) | {"colours": figures.LEVEL_COLOURS}
+    page |= exact_side(g, string, len(true) - 1)
 
     # A model fills the panels that it can.
     if g.levels > 2 and len(string):
@@ -131,7 +133,8 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
         if not run.is_own:
             in_block = string[: run.gpt.config.block_size - 1]
             page["heads"], links = attention_side(run, in_block, test)
-            page["allHeads"] = run.gpt.config.n_layer * run.gpt.config.n_head
+            c = run.gpt.config
+            page |= {"allHeads": c.n_layer * c.n_head, "content": model.VARIANTS[c.attention].content}
             result.extras["links"] = (g, string, links)
 
     template = Path(one_string.__file__).with_name("view.html").read_text(encoding="utf-8")
@@ -143,7 +146,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
 def check(s: Settings, run: checkpoint.Run) -> None:
     chosen_string(s, run)
-    if "best" in s.layers:
+    if "best" in " ".join(s.layers):
         raise configurator.Mistake("give --layers as numbers, last or all: probe.py finds the best")
 
 

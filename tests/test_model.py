@@ -1,6 +1,7 @@
 """The model against naive loops."""
 
 import math
+from dataclasses import replace
 
 import helpers
 import pytest
@@ -72,6 +73,23 @@ def test_rel_in_blocks_has_the_logits_and_gradients_of_the_whole_square():
         logits = gpt(x, hook=hook)
         found.append([logits, *torch.autograd.grad(logits.square().mean(), gpt.parameters())])
     torch.testing.assert_close(*found)
+
+
+def test_rel_obeys_a_mask_that_sees_ahead():
+    class SeesAll(model.GPT):
+        def _mask(self, j, i):
+            return i + j >= 0
+
+    encoder = helpers.random_gpt("rel", causal=False)
+    edited = SeesAll(replace(encoder.config, causal=True))
+    edited.load_state_dict(encoder.state_dict())
+    x = torch.randint(5, (2, 12))
+    torch.testing.assert_close(edited(x), encoder(x))
+
+
+def test_a_long_prompt_leaves_the_others_their_limit():
+    rows, _ = helpers.random_gpt("rot").generate([[4], [4] * 20], 5)
+    assert list(map(len, rows)) == [5, 20]
 
 
 def test_canon():

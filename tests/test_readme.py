@@ -71,5 +71,5 @@ def test_the_page_of_the_papers_figures(tmp_path, monkeypatch):
     page = (tmp_path / "page/README.md").read_text(encoding="utf-8")
     figures = re.findall(r"!\[\]\((.*)\)", page)
     assert len(figures) == 12 and all((tmp_path / "page" / figure).exists() for figure in figures)
-    r = json.loads((tmp_path / "page/figure3/2_plain_rel/sample.json").read_text(encoding="utf-8"))
+    r = json.loads((tmp_path / "page/variants/2_plain_rel/sample.json").read_text(encoding="utf-8"))
     assert re.search(rf"plain_rel \| {r['kl']:.5f} ± .* \| 0.00011 \|", page)

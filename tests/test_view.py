@@ -100,11 +100,13 @@ def test_a_prefix_or_an_invalid_string_has_the_exact_side_as_far_as_it_goes(text
 
 
 def test_a_line_of_sample_errors(trained, tmp_path):
-    sample.main(f"--ckpt {trained} --num_samples 30 --temperature 3 --out_dir {tmp_path}".split())
+    shutil.copy(trained / "ckpt.pt", tmp_path)
+    sample.main(f"--ckpt {tmp_path} --num_samples 30 --temperature 3".split())
     error = json.loads((tmp_path / "sample_errors.jsonl").read_text().splitlines()[2])
-    page = page_of(trained, tmp_path, "--error", 3)
+    page = page_of(tmp_path, tmp_path / "elsewhere", "--error", 3)
+    assert page["title"].endswith(error["cause"])
     assert (" ".join(page["tokens"]) or "ε") == error["string"] and len(page["grammar"]) == error["position"]
-    assert "has no line 99" in helpers.refusal(view.main, "--ckpt", trained, "--out_dir", tmp_path, "--error", 99)
+    assert "has no line 99" in helpers.refusal(view.main, "--ckpt", tmp_path, "--error", 99)
     assert "'z' is not a token" in helpers.refusal(view.main, "--ckpt", trained, "--string", "a z")
 
 
