@@ -186,7 +186,7 @@ def waiting(s: Settings) -> Timing:
 
 # nanoGPT has the demo's shape, and a context that holds its longest string. docs/performance.md says how it was tuned.
 _THEIR_FLAGS = """--n_layer=4 --n_head=4 --n_embd=64 --block_size=72 --batch_size=12 --gradient_accumulation_steps=1
---learning_rate=3e-3 --min_lr=0.0 --warmup_iters=500 --beta2=0.98 --weight_decay=0.1 --eval_iters=1 --log_interval=1000
+--learning_rate=2e-3 --min_lr=0.0 --warmup_iters=500 --beta2=0.98 --weight_decay=0.0 --eval_iters=1 --log_interval=1000
 --device=cpu --dtype=float32 --compile=False""".split()
 
 
