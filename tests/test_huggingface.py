@@ -254,7 +254,9 @@ def test_export_of_untied_embeddings(attention, tmp_path):
     torch.testing.assert_close(imported(tmp_path).gpt(x), gpt(x))
 
 
-@pytest.mark.parametrize(("attention", "canon", "cause"), [("rot", "A", "Canon"), ("rel", "", "rel attention")])
+@pytest.mark.parametrize(
+    ("attention", "canon", "cause"), [("rot", "A", "Canon"), ("rel", "", "only causal abs and rot")]
+)
 def test_what_has_no_equivalent_is_refused(attention, canon, cause, tmp_path):
     checkpoint.save(helpers.run_of(cfg.load("demo"), helpers.random_gpt(attention, canon=canon)), tmp_path / "ckpt.pt")
     assert cause in helpers.refusal(gpt2.main, "--ckpt", tmp_path) and not (tmp_path / "hf").exists()

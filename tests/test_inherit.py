@@ -156,7 +156,7 @@ def test_grams_go_on_to_the_same_tokens_only_and_are_not_exported(tmp_path):
     torch.testing.assert_close(train.new_run(child, cfg.load("cfg3b")).gpt.state_dict(), run.gpt.state_dict())
     with pytest.raises(configurator.Mistake, match="other tokens"):
         train.new_run(child, cfg.parse("S -> 'a' 'b' 'c'"))
-    with pytest.raises(configurator.Mistake, match="no grams"):
+    with pytest.raises(configurator.Mistake, match="no Canon layers or grams"):
         gpt2.convert(run.gpt, run.vocabulary)
 
 

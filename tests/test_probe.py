@@ -75,7 +75,7 @@ def test_refusals_write_nothing(flags, cause, tmp_path):
 
 @pytest.mark.slow
 def test_the_stage(trained, tmp_path, capsys):
-    flags = "--masks full diagonal --snapshots true --num_samples 200 --fit_samples 300 --figures pdf"
+    flags = "--masks full diagonal --snapshots true --num_samples 200 --fit_samples 1000 --figures pdf"
     r = stage(trained, tmp_path, flags, f"--save {tmp_path}/s.npz")
     top = {"measure": "ancestor", "level": 2, "layer": [2, None], "case": ["full", None]}
     found = helpers.values(r, "who", who=["model", "untrained", "margin", "ceiling"], **top)
@@ -150,7 +150,7 @@ def test_an_encoder_is_probed_and_refused_elsewhere(trained, tmp_path, capsys):
     train.main(["config/encoder.py", *helpers.TINY, "--max_iters", "1", "--out_dir", str(tmp_path)])
     probe.main(["--ckpt", str(tmp_path), str(trained), "--out_dir", str(tmp_path), "--layers", "last", *QUICK.split()])
     out = capsys.readouterr().out
-    assert "this encoder's KL is" in out and "encoder on demo" in out.split("Runs compared")[1]
+    assert "At masked tokens its KL is" in out and "encoder on demo" in out.split("Runs compared")[1]
     for other in (sample, attention, robust):
         assert "masked encoder" in helpers.refusal(other.main, "--ckpt", tmp_path)
 

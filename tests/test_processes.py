@@ -104,7 +104,7 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: name)
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    with pytest.raises(configurator.Mistake, match="H100: the driver is 550.54.15.*pip install.*--device cpu"):
+    with pytest.raises(configurator.Mistake, match="H100 here: the driver is 550.54.15.*pip install.*--device cpu"):
         devices.pick()
     assert devices.pick("cpu").type == "cpu"
     monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "")
