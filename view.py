@@ -116,8 +116,9 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     result = driver.Result([Row("kl", x, x=k) for k, x in enumerate(kl.tolist(), 1)], {"string": g.decode(string)})
     result.extras["rows"] = (g, string, logp)
 
-    # The page has the 12 likeliest columns of the rows.
-    shown = np.sort(np.argsort(-true.sum(0) - np.exp(logp).sum(0), kind="stable")[:12])
+    # The page has the 12 columns of the rows that are likeliest, or commonest in the string.
+    weight = true.sum(0) + np.exp(logp).sum(0) + np.bincount(string, minlength=len(g.columns))
+    shown = np.sort(np.argsort(-weight, kind="stable")[:12])
     page: dict[str, Any] = {"title": driver.title_of(run) + about, "mask": s.mask, "allColumns": len(g.columns)}
     page |= {"symbols": g.symbols, "root": g.root, "levels": g.levels, "colours": figures.LEVEL_COLOURS}
     page |= {"tokens": [g.columns[t] for t in string], "columns": [g.columns[t] for t in shown], "kl": kl.round(6)}
