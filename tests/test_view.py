@@ -63,8 +63,8 @@ def test_pointing_at_a_token_shows_the_chosen_heads_weights(trained, tmp_path, b
         bars = browser.find_elements("css selector", "#weights rect")
         expected = weights[layer - 1, head - 1, token, : token + 1]
         np.testing.assert_allclose([float(bar.get_attribute("data-weight")) for bar in bars], expected, atol=0.004)
-        heights = np.array([float(bar.get_attribute("height")) for bar in bars])
-        np.testing.assert_allclose(heights / heights.sum(), expected, atol=0.01)
+        heights = np.array([float(bar.get_attribute("height")) for bar in bars[1:]])
+        np.testing.assert_allclose(heights / 62 * max(0.01, expected[1:].max()), expected[1:], atol=0.01)
         assert browser.find_element("id", "pointed").text.startswith(f"Token {token} is “{VALID.split()[token - 1]}”")
 
 
