@@ -1,4 +1,4 @@
-# The demo with the canon recipe: Canon layers as well as exact targets and Muon.
+# The demo with Canon layers, as well as exact targets and Muon.
 out_dir = "out/canon"
 canon = "AC"
 activation = "gelu"
