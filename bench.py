@@ -48,7 +48,7 @@ class Settings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the training steps
     device: str = "auto"  # cpu, cuda or mps
     our_steps: tuple[int, ...] = (300, 400, 500, 600, 800, 1200)  # the runs that `learn` tries, until one reaches 99%
-    their_steps: tuple[int, ...] = (6000, 12_000, 24_000, 48_000)  # and nanoGPT's
+    their_steps: tuple[int, ...] = (11_000, 22_000, 44_000)  # and nanoGPT's
 
     def __post_init__(self) -> None:
         configurator.require(self, "n_layer n_head n_embd block_size batch_size our_steps their_steps", 1)
