@@ -61,7 +61,7 @@ def test_pointing_at_a_token_shows_the_chosen_heads_weights(trained, tmp_path, b
         tokens = browser.find_elements("xpath", "//*[@id='weights']/../following-sibling::div[1]/*[2]/*[name()='text']")
         ActionChains(browser).move_to_element(tokens[token]).perform()
         bars = browser.find_elements("css selector", "#weights rect")
-        expected = weights[layer - 1, head - 1, token, : token + 1]
+        expected = weights[layer - 1, head - 1, token, : token + 1].numpy()
         np.testing.assert_allclose([float(bar.get_attribute("data-weight")) for bar in bars], expected, atol=0.004)
         heights = np.array([float(bar.get_attribute("height")) for bar in bars[1:]])
         np.testing.assert_allclose(heights / 62 * max(0.01, expected[1:].max()), expected[1:], atol=0.01)
