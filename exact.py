@@ -17,6 +17,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -534,9 +535,8 @@ class Dense(cfg.Chart):
     def by_level(self, leaves: cfg.Items) -> list[list[cfg.Items]]:
         g, nodes, n = self.g, self.nodes, len(self.tokens)
         self.reserve(nodes.size * n * n // 3)
-        rate = self.rate = min(
-            math.log(2) * g.entropy / g.mean_length, math.log(len(g.tokens))
-        )  # a token's cost, roughly
+        nats = math.log(2) * g.entropy / g.mean_length
+        rate = self.rate = min(nats, math.log(len(g.tokens)))  # about what a token costs
         symbols = np.full((len(g.symbols), n, n), -np.inf if self.best else 0.0)
         symbols[leaves.node, leaves.start, leaves.end] = leaves.logp if self.best else np.exp(leaves.logp + rate)
         inside = self.inside = dict(enumerate(symbols))
@@ -764,11 +764,13 @@ def _command(results: Callable[..., list[dict[str, Any]]], s: Settings) -> None:
 
 def _masked_command(s: Settings) -> None:
     g = cfg.load(s.grammar, s.mean_length, s.notation)
-    for number, line, string in cfg.read_strings(g, s.input):
-        _require_tokens_or_masks(g, line, f"{s.input}:{number}")
-        places = (1 + np.flatnonzero(string == 0)).tolist()
-        result = {"line": number, "positions": places, "columns": g.columns}
-        print(json.dumps(result | {"probs": masked_rows(g, [string])[0].tolist()}, ensure_ascii=False))
+    lines = cfg.read_strings(g, s.input)
+    while rows := list(islice(lines, 64)):
+        for (number, line, string), probs in zip(rows, masked_rows(g, [x for _, _, x in rows]), strict=True):
+            _require_tokens_or_masks(g, line, f"{s.input}:{number}")
+            places = (1 + np.flatnonzero(string == 0)).tolist()
+            result = {"line": number, "positions": places, "columns": g.columns, "probs": probs.tolist()}
+            print(json.dumps(result, ensure_ascii=False))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-# What `bash run.sh` trains: the default model on the demo. With the root loss it needs half the steps.
+# What `bash run.sh` trains: the default model on the demo, with the root loss and half the steps.
 out_dir = "out/quick"
 root_loss = True
 max_iters = 1200

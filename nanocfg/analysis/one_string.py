@@ -75,9 +75,8 @@ def draw_tree(ax: Any, g: cfg.Grammar, string: Array) -> None:
     for (name, start, end, row), is_turned in zip(nodes, turned, strict=True):
         x = (start + end - 1) / 2
         if row:
-            ax.bar(
-                x, tall[row], end - start, bottom[row], color=figures.level_colour(g.levels - row), alpha=0.4, ec="w"
-            )
+            colour = figures.level_colour(g.levels - row)
+            ax.bar(x, tall[row], end - start, bottom[row], color=colour, alpha=0.4, ec="w")
         font = {"family": "monospace", "size": 6, "rotation": 90 * is_turned}
         ax.text(x, bottom[row] + tall[row] / 2, name, ha="center", va="center", **font)
     ax.set(xlim=(-0.5, n + 0.5), ylim=(-0.5, tall.sum() - 0.5))
