@@ -739,7 +739,7 @@ def _exact() -> Any:
 
 
 class Chart:
-    """Every item over a batch of strings; `logp` holds each whole string's value.
+    """The items over a batch of strings; `logp` holds each whole string's value.
 
     Mode `sum` adds up derivations and `best` keeps the likeliest. In `edits` any terminal may stand for
     any token at a cost of 1, and values are minus the least cost; items that cost over `budget` are dropped.
@@ -789,8 +789,9 @@ class Chart:
         self.whole = np.full(len(self.tokens), -np.inf)  # (positions,) the root's value over the tokens so far
         self.whole[self.first] = self.nodes.empty[g.root]
         for items in self.layers[0]:
-            roots = (items.node == g.root) & (items.start == self.first[self.string[items.start]])
-            self.whole[items.end[roots]] = items.logp[roots]
+            start, end, _, logp = items.take(np.flatnonzero(items.node == g.root))
+            is_first = start == self.first[self.string[start]]
+            self.whole[end[is_first]] = logp[is_first]
         self.logp = self.whole[self.last]
 
     def reserve(self, entries: int) -> None:
@@ -873,20 +874,25 @@ class Chart:
             found.append(self._with_nonterminals(prefixes, width))
 
     def _with_nonterminals(self, prefixes: Items, width: int) -> Items:
-        """`lifted`, for distinct prefixes of one width. Unless something can be empty, only whole rules need it."""
+        """`lifted` for distinct prefixes of one width, less the whole rules that nothing will read again."""
         if not self.g.arity.all() or self.budget < math.inf:
             return self.lifted(prefixes)
         size = len(self.g.symbols)
         owner, node, logp = self.nodes.completes.follow(prefixes.node, prefixes.logp)
         cells = prefixes.start.take(owner) * size + node
+        is_needed = (self.nodes.row > 0).take(prefixes.node)  # it can go on
         if self.best:  # lift the best rules themselves, since ties between trees turn on how the sum is rounded
             top = np.full(len(self.tokens) * size, -np.inf)
             np.maximum.at(top, cells, logp)
-            lifted = self.lifted(prefixes.take(owner[logp > top.take(cells) - 1e-9]))
-            return concat([prefixes, lifted.take(np.flatnonzero(lifted.node < size))])
-        cells, logp = merge(cells, logp)
-        start, node = np.divmod(cells, size)
-        return concat([prefixes, self.lifted(Items(start, start + width, node, logp))])
+            winners = owner[logp > top.take(cells) - 1e-9]
+            is_needed[winners] = True
+            lifted = self.lifted(prefixes.take(winners))
+            lifted = lifted.take(np.flatnonzero(lifted.node < size))
+        else:
+            cells, logp = merge(cells, logp)
+            start, node = np.divmod(cells, size)
+            lifted = self.lifted(Items(start, start + width, node, logp))
+        return concat([prefixes.take(np.flatnonzero(is_needed)), lifted])
 
 
 def over_charts(

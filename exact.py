@@ -130,7 +130,8 @@ def ahead_of(chart: cfg.Chart) -> list[Array]:
 
 def read_rows(chart: cfg.Chart) -> list[Array]:
     g = chart.g
-    logs = np.vstack([chart.whole, ahead_of(chart)[0][:, : g.root - 1].T])  # (1 + terminals, positions)
+    terminals = ahead_of(chart)[0][:, : g.root - 1].T.copy()  # numpy is slow along short rows
+    logs = np.vstack([chart.whole, terminals])  # (1 + terminals, positions)
     top = logs.max(0)
     possible = top > -np.inf
     weights = np.exp(logs - np.where(possible, top, 0))

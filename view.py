@@ -61,8 +61,7 @@ def chosen_string(s: Settings, run: checkpoint.Run) -> tuple[Array, str]:
 
 def exact_side(g: cfg.Grammar, string: Array, possible: int) -> dict[str, Any]:
     """The likeliest tree and its labels. With no tree, the likeliest labels given the tokens so far, while there are any."""
-    (trees,) = exact.over_trees(g, [string], lambda trees: iter([trees]))
-    if trees:
+    if trees := one_string.likeliest_tree(g, string):
         labels = trees.labels(g)
         return {"tree": trees._asdict(), "ancestors": labels.symbols[1:-1], "deepest": labels.deepest}
     if not g.layered or g.levels < 3:
@@ -116,9 +115,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     result = driver.Result([Row("kl", x, x=k) for k, x in enumerate(kl.tolist(), 1)], {"string": g.decode(string)})
     result.extras["rows"] = (g, string, logp)
 
-    # The page has the 12 columns of the rows that are likeliest, or commonest in the string.
-    weight = true.sum(0) + np.exp(logp).sum(0) + np.bincount(string, minlength=len(g.columns))
-    shown = np.sort(np.argsort(-weight, kind="stable")[:12])
+    shown = one_string.shown_columns(string, true, logp)
     page: dict[str, Any] = {"title": driver.title_of(run) + about, "mask": s.mask, "allColumns": len(g.columns)}
     page |= {"symbols": g.symbols, "root": g.root, "levels": g.levels, "colours": figures.LEVEL_COLOURS}
     page |= {"tokens": [g.columns[t] for t in string], "columns": [g.columns[t] for t in shown], "kl": kl.round(6)}

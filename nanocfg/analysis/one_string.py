@@ -12,12 +12,24 @@ Array = np.ndarray
 FITS = 70  # tokens across a page
 
 
+def likeliest_tree(g: cfg.Grammar, string: Array) -> cfg.Trees | None:
+    return exact.over_trees(g, [string], lambda trees: iter([trees]))[0]
+
+
+def shown_columns(string: Array, true: Array, logp: Array | None) -> Array:
+    """The 12 columns that are likeliest in the grammar's rows or the model's, or commonest in the string."""
+    weight = true.sum(0) + np.bincount(string, minlength=true.shape[1])
+    if logp is not None:
+        weight += np.exp(logp).sum(0)
+    return np.sort(np.argsort(-weight, kind="stable")[:12])
+
+
 def draw_rows(page: figures.Page, g: cfg.Grammar, string: Array, logp: Array | None) -> None:
-    """The 12 likeliest columns of the rows, each under the token that it predicts. `logp` are the model's rows."""
+    """Each row under the token that it predicts. `logp` are the model's rows."""
     true = np.full((len(string) + 1, len(g.columns)), math.nan)  # they stop where the string becomes impossible
     (rows,) = exact.next_rows(g, [string])
     true[: len(rows)] = rows
-    shown = np.sort(np.argsort(-rows.sum(0), kind="stable")[:12])
+    shown = shown_columns(string, rows, logp)
     names = [g.columns[t] for t in shown]
     grey: dict[str, Any] = {"vmin": 0, "vmax": 1, "cmap": "Greys"}
     panels = [("grammar", true, grey)]
@@ -55,8 +67,7 @@ def draw_tree(ax: Any, g: cfg.Grammar, string: Array) -> None:
     """The likeliest tree, with a bar for each node, over the first tokens at x = 0, 1, ... and y = 0."""
     n = min(len(string), FITS)
     nodes = [(g.columns[t], k, k + 1, 0) for k, t in enumerate(string[:n])]  # (name, start, end, height)
-    (tree,) = exact.over_trees(g, [string], lambda trees: iter([trees]))
-    if tree:
+    if tree := likeliest_tree(g, string):
         height = np.zeros(len(tree.symbol), int)
         for k in np.flatnonzero(tree.end > tree.start)[:0:-1]:  # children come after their parents
             height[tree.parent[k]] = max(height[tree.parent[k]], height[k] + 1)
