@@ -19,7 +19,6 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,12 +29,12 @@ import numpy as np
 
 from nanocfg import ROOT, cfg, configurator, exact
 
-Work = Literal["sample", "labels", "check", "rows", "step", "generate", "data", "learn"]
+Work = Literal["sample", "labels", "check", "rows", "step", "generate", "learn"]
 
 
 @dataclass(frozen=True)
 class Settings:
-    only: tuple[Work, ...] = ("sample", "labels", "check", "rows", "step", "generate", "data")  # what to time
+    only: tuple[Work, ...] = ("sample", "labels", "check", "rows", "step", "generate")  # what to time
     authors: str | None = None  # a checkout of facebookresearch/PhysicsLM4; it needs xlsxwriter
     nanogpt: str | None = None  # a checkout of karpathy/nanoGPT
     grammar: str = "cfg3f"  # one of the authors' nine, if they are timed too
@@ -122,15 +121,15 @@ def authors_work(s: Settings, work: str) -> Timing:
 # ------------------------------------------------------------------------------------------ models
 
 
-def _model(s: Settings, variant: str, exact_targets: bool = False) -> tuple[Any, Callable[[], float], Any]:
-    """One of our variants, or nanoGPT of the same shape; a function that takes an AdamW step; and its data."""
+def _model(s: Settings, variant: str) -> tuple[Any, Callable[[], float], int]:
+    """One of our variants, or nanoGPT of the same shape; a function that takes an AdamW step; and BOS."""
     import torch  # here, so that the grammars' memory is measured without it
 
     from nanocfg import data, devices, model
 
     device, g = devices.pick(s.device), cfg.load(s.grammar)
     v = data.Vocabulary.compact(g)
-    stream = data.Stream(g, v, s.batch_size, s.block_size, exact_targets=exact_targets)
+    stream = data.Stream(g, v, s.batch_size, s.block_size)
     batch = stream.get_batch(0).share(0, 1, device)
     columns = torch.tensor(v.ids, device=device)
     shape: dict[str, Any] = {key: getattr(s, key) for key in ("n_layer", "n_head", "n_embd", "block_size")}
@@ -155,17 +154,17 @@ def _model(s: Settings, variant: str, exact_targets: bool = False) -> tuple[Any,
         optimizer.zero_grad()
         return loss.item()
 
-    return gpt, step, stream
+    return gpt, step, v.bos
 
 
 def generation(s: Settings, variant: str, n: int) -> Timing:
     """n strings of 250 tokens, in batches of the usual size."""
-    gpt, _, stream = _model(s, variant)
+    gpt, _, bos = _model(s, variant)
     if variant == "nanoGPT":
-        prompts = gpt.lm_head.weight.new_full((n, 1), stream.vocabulary.bos).long()
+        prompts = gpt.lm_head.weight.new_full((n, 1), bos).long()
         return timed(lambda: gpt.eval().generate(prompts, 250).tolist()), n * 250
     size = max(1, s.num_samples // 125)
-    return timed(lambda: gpt.eval().generate([[stream.vocabulary.bos]] * n, 251, batch_size=size)), n * 250
+    return timed(lambda: gpt.eval().generate([[bos]] * n, 251, batch_size=size)), n * 250
 
 
 def steps(s: Settings, variants: Sequence[str], n: int) -> list[Timing]:
@@ -173,13 +172,6 @@ def steps(s: Settings, variants: Sequence[str], n: int) -> list[Timing]:
     models = [_model(s, variant) for variant in variants]
     seconds = [[timed(step) for _, step, _ in models] for _ in range(3 + n)]
     return [(n * median, n * s.batch_size * s.block_size) for median in np.median(seconds[3:], 0)]
-
-
-def waiting(s: Settings) -> Timing:
-    """The seconds that 100 steps wait for exact targets, and those that they take."""
-    _, step, stream = _model(s, "rot", exact_targets=True)
-    with closing(stream.batches()) as batches:
-        return tuple(np.sum([(timed(lambda: next(batches)), timed(step)) for _ in range(100)], 0))
 
 
 # ----------------------------------------------------------------------------------- time to learn
@@ -280,9 +272,6 @@ def bench(s: Settings) -> None:
     for work in s.only:
         if work == "learn":
             _time_to_learn(s)
-        elif work == "data":
-            (waited, stepped), peak = apart(waiting, s)
-            _show("waiting for data", f"{waited / stepped:.1%} of a step", "", f"{peak:.0f}")
         else:
             for variant in {"step": ["abs", "rel", "rot", "pos", "uni"], "generate": ["abs"]}.get(work, [""]):
                 row(s, work, variant)
