@@ -789,9 +789,8 @@ class Chart:
         self.whole = np.full(len(self.tokens), -np.inf)  # (positions,) the root's value over the tokens so far
         self.whole[self.first] = self.nodes.empty[g.root]
         for items in self.layers[0]:
-            start, end, _, logp = items.take(np.flatnonzero(items.node == g.root))
-            is_first = start == self.first[self.string[start]]
-            self.whole[end[is_first]] = logp[is_first]
+            roots = (items.node == g.root) & (items.start == self.first[self.string[items.start]])
+            self.whole[items.end[roots]] = items.logp[roots]
         self.logp = self.whole[self.last]
 
     def reserve(self, entries: int) -> None:
@@ -875,30 +874,29 @@ class Chart:
 
     def _with_nonterminals(self, prefixes: Items, width: int) -> Items:
         """`lifted` for distinct prefixes of one width, less the whole rules that nothing will read again."""
-        if not self.g.arity.all() or self.budget < math.inf:
+        if not self.g.arity.all() or self.budget < math.inf:  # beside an empty symbol, any prefix may be lifted
             return self.lifted(prefixes)
         size = len(self.g.symbols)
         owner, node, logp = self.nodes.completes.follow(prefixes.node, prefixes.logp)
         cells = prefixes.start.take(owner) * size + node
-        is_needed = (self.nodes.row > 0).take(prefixes.node)  # it can go on
+        is_kept = (self.nodes.row > 0).take(prefixes.node)  # it can go on
         if self.best:  # lift the best rules themselves, since ties between trees turn on how the sum is rounded
             top = np.full(len(self.tokens) * size, -np.inf)
             np.maximum.at(top, cells, logp)
             winners = owner[logp > top.take(cells) - 1e-9]
-            is_needed[winners] = True
-            lifted = self.lifted(prefixes.take(winners))
-            lifted = lifted.take(np.flatnonzero(lifted.node < size))
+            is_kept[winners] = False  # `lifted` gives them back
+            complete = prefixes.take(winners)
         else:
             cells, logp = merge(cells, logp)
             start, node = np.divmod(cells, size)
-            lifted = self.lifted(Items(start, start + width, node, logp))
-        return concat([prefixes.take(np.flatnonzero(is_needed)), lifted])
+            complete = Items(start, start + width, node, logp)
+        return concat([prefixes.take(np.flatnonzero(is_kept)), self.lifted(complete)])
 
 
 def over_charts(
     g: Grammar, strings: Strings, read: Callable[[Chart], Iterable[Any]], mode: Mode = "sum", budget: float = math.inf
 ) -> list[Any]:
-    """One result a string, from `read` on the charts of batches of like length, on several threads."""
+    """One result a string, from `read` on the charts of batches of like length."""
 
     def work(batch: list[int]) -> list[Any]:
         try:
@@ -922,9 +920,10 @@ def over_charts(
             load = 0
         batches[-1].append(k)
         n = len(strings[k]) + 1  # a batch should fit the processor's cache: guess at its entries for each position
-        entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 1500) // 8)
+        entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 500) // 8)
         load += n * max(20, entries) / 1_000_000
-    with ThreadPool(min(4, os.cpu_count() or 1)) as pool:  # unlike concurrent.futures, it lets Ctrl-C through at once
+    threads = min(4, os.cpu_count() or 1) if g.layered else 1  # `by_width` makes small calls, which fight for the GIL
+    with ThreadPool(threads) as pool:  # unlike concurrent.futures, it lets Ctrl-C through at once
         found = [result for part in pool.imap(work, batches) for result in part]
     results = dict(zip(order, found, strict=True))
     return [results[k] for k in range(len(strings))]

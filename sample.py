@@ -169,7 +169,8 @@ def title(s: Settings, trained: checkpoint.Run, judged: checkpoint.Run) -> str:
 def check(s: Settings, run: checkpoint.Run, lines: Sequence[str] = ()) -> None:
     run = extrapolation.as_judged(s, run)
     extrapolation.require_sizes(s, run)
-    cfg.warn_if_slow(run.g, 12 * (s.num_samples or 2000), "lower --num_samples")  # six charts each, and two are slow
+    charts = 12 if run.g.layered else 6  # a sample takes six; with levels, the two best parses count fourfold
+    cfg.warn_if_slow(run.g, charts * (s.num_samples or 2000), "lower --num_samples")
     if s.input and not any(cfg.valid(run.g, [string])[0] for _, _, string in given_strings.read(s, run.g, lines)):
         raise configurator.Mistake(f"none of the strings is valid under {run.g.name}, so they have no KL")
 
