@@ -131,7 +131,6 @@ def _model(s: Settings, variant: str) -> tuple[Any, Callable[[], float], int]:
     v = data.Vocabulary.compact(g)
     stream = data.Stream(g, v, s.batch_size, s.block_size)
     batch = stream.get_batch(0).share(0, 1, device)
-    columns = torch.tensor(v.ids, device=device)
     shape: dict[str, Any] = {key: getattr(s, key) for key in ("n_layer", "n_head", "n_embd", "block_size")}
     if variant == "nanoGPT":
         module = peer(s.nanogpt, "model.py")
@@ -147,7 +146,7 @@ def _model(s: Settings, variant: str) -> tuple[Any, Callable[[], float], int]:
             if variant == "nanoGPT":
                 _, loss = gpt(batch.x, batch.y)
             else:
-                loss = batch.loss(gpt(batch.x), columns) / stream.scale
+                loss = batch.loss(gpt(batch.x)) / stream.scale
         loss.backward()
         torch.nn.utils.clip_grad_norm_(gpt.parameters(), 1.0)
         optimizer.step()
