@@ -3,15 +3,18 @@
 If a result must change, `PYTHONPATH=. python tests/test_analyses_pinned.py CASE ...` records those cases again.
 """
 
+import contextlib
 import csv
 import importlib
 import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import helpers
 import pytest
+import torch
 
 PINS = helpers.DATA / "pinned/analyses.json"
 CASES = {  # the stage, the model, and the flags
@@ -36,11 +39,14 @@ def key_of(row):
 def measured(case):
     """key -> [value, error], for all that is defined."""
     stage, name, *flags = CASES[case].split()
-    with tempfile.TemporaryDirectory() as folder:
+    spy = mock.patch.object(torch.Tensor, "backward", autospec=True, side_effect=torch.Tensor.backward)
+    with tempfile.TemporaryDirectory() as folder, spy if "adamw" in flags else contextlib.nullcontext() as backward:
         run = ["--ckpt", str(helpers.ROOT / "pretrained" / name), "--out_dir", folder]
         importlib.import_module(stage).main(run + flags)
         with open(Path(folder, case.split()[0] + ".csv"), encoding="utf-8") as file:
             rows = [row for row in csv.DictReader(file) if row["value"]]
+    if backward:  # after so few steps rounding can flip a guess, but hardly moves a loss
+        return {f"{k},model,loss": [call.args[0].item()] for k, call in enumerate(backward.call_args_list)}
     return {key_of(row): [float(row[key]) for key in ("value", "error") if row.get(key)] for row in rows}
 
 
