@@ -13,7 +13,8 @@ A string is an array of token ids that count from 1. So id t is also column t of
 is the end of the string.
 
     section        what to call
-    grammars       Grammar, with its encode, decode, mean_length and entropy; encoded
+    grammars       Grammar, with its encode, decode, mean_length and entropy
+    strings        encoded
     sampling       sample, sample_trees, Trees.labels
     chart          log2p, valid; Chart and over_charts for more, as in exact.py
     files          load, parse, to_text, read_strings
@@ -70,7 +71,7 @@ class Settings:
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
     length: int | None = None  # sample: only strings of this many tokens, drawn exactly; any mean length will do
     rhm: tuple[int, ...] = ()  # random: the Random Hierarchy Model's v m s L: symbols, rules each, their length, levels
-    notation: str | None = None  # of the grammar file, if that is in doubt: nltk, gbnf, lark, iso, w3c or ebnf
+    notation: str | None = None  # of the grammar file, if that is in doubt: nltk, plain, gbnf, lark, iso, w3c or ebnf
     out_dir: str | None = None  # prepare: the folder for train.bin, val.bin and meta.pkl
 
     def __post_init__(self) -> None:
@@ -84,7 +85,9 @@ MAX_LENGTH = 10_000  # tokens in a string
 MAX_NODES = 20_000_000  # in trees that are drawn together, beyond 20 for each token expected
 MAX_CHART = 100_000_000  # entries in the chart of one string
 MAX_CELLS = 40_000_000  # for a grammar without levels: a string's length squared, times the nonterminals
+FEW = 5  # fewer strings than this may have the same fault by chance
 EOS = "<eos>"
+NOTATIONS = "The notations that we read are nltk, plain, gbnf, lark, iso, w3c and ebnf: see docs/grammars.md"
 _GET_PACKAGE = "copy nanoCFG's folder nanocfg/ beside cfg.py, or install it"
 
 Array = np.ndarray
@@ -191,6 +194,7 @@ class Grammar:
         self.tokens = sorted({o for bag in self.bags.values() for o in bag}, key=natural) or self.terminals
         self.columns = [EOS, *self.tokens]
         self.ids = {token: i for i, token in enumerate(self.tokens, 1)}
+        self.longest_token = max(map(len, self.tokens), default=0)
         if EOS in self.ids:
             raise GrammarError(f"{name}: {EOS} is reserved for the end of a string: rename that terminal")
         self.emission = np.zeros((self.root, len(self.columns)) if bags else (0, 0))  # P(token | terminal)
@@ -264,7 +268,8 @@ class Grammar:
         return np.fromiter(map(self.ids.get, words, repeat(0)), np.int64, len(words))
 
     def decode(self, string: Array) -> str:
-        return " ".join([self.columns[i] for i in string.tolist()]) or (EOS if "ε" in self.ids else "ε")
+        (ids,) = token_ids([string], len(self.tokens))
+        return " ".join([self.columns[i] for i in ids.tolist()]) or (EOS if "ε" in self.ids else "ε")
 
     def split(self, line: str) -> list[str]:
         """The symbols of a line. Looser spellings are tried only if spaces do not give the grammar's tokens."""
@@ -282,30 +287,101 @@ class Grammar:
         words = line.split()
         if "," not in self.ids:
             words = [part for word in words for part in ([word] if word in self.ids else word.split(",")) if part]
-        quoted = {q + token + q: token for token in self.tokens for q in "'\""}
-        words = [word if word in self.ids else quoted.get(word, word) for word in words]
-        if all(len(token) == 1 for token in self.tokens):  # 123 and (x + 1) are run together; 1 23 is a slip
-            loose = [len(words) == 1 or (not word.isalnum() and self.ids.keys() >= set(word)) for word in words]
-            words = [part for word, apart in zip(words, loose, strict=True) for part in (word if apart else [word])]
-        return words
+        words = [word[1:-1] if word not in self.ids and self._is_quoted(word) else word for word in words]
+        if self.longest_token > 1:
+            return words
+
+        # Tokens of one character may be run together. Among spaces, a word that has any other stays whole.
+        found = []
+        for word in words:
+            if self.ids.keys() >= set(word):
+                found += word
+            elif len(words) == 1:
+                found += re.findall(r"<[^<>]+>|.", word)  # a mark, as in 12<eos>
+            else:
+                found.append(word)
+        return found
+
+    def _is_quoted(self, word: str) -> bool:
+        return word[0] == word[-1] and word[0] in "'\"" and word[1:-1] in self.ids
+
+
+# ----------------------------------------------------------------------------------------- strings
+
+
+def as_array(values: Any) -> Array:
+    """From a list, a tensor on any device, or an array of any type. An array of objects takes the type of those."""
+    if hasattr(values, "detach") or getattr(values, "dtype", None) == np.dtype(object):
+        values = values.tolist()
+    return np.asarray(values)
+
+
+def token_ids(strings: Iterable[Any], last: int) -> list[Array]:
+    """Rows of ids as arrays. The tokens are 1 ... `last`, and 0 stands for any other symbol."""
+    arrays = [as_array(string) for string in strings]
+    if any(array.ndim != 1 or array.dtype.kind not in "iuf" for array in arrays):
+        raise GrammarError("expected a list of strings, each text or a row of token ids: for one, write [string]")
+    ids = np.concatenate([np.zeros(0, np.int8), *arrays])
+    is_odd = (ids < 0) | (ids > last)
+    if ids.dtype.kind == "f":
+        is_odd |= ids != ids.round()
+    if is_odd.any():
+        cure = "leave out BOS, EOS and padding, and write 0 for a symbol that the grammar lacks"
+        raise GrammarError(f"no token has the id {ids[is_odd][0]}, since they count from 1 to {last}: {cure}")
+    return [array.astype(np.int64, copy=False) for array in arrays]
 
 
 def encoded(g: Grammar, strings: Strings) -> list[Array]:
     """Strings as arrays of token ids. Each may be given as ids, as a line of text, or as a list of its tokens."""
     if isinstance(strings, str):
         raise GrammarError(f"expected a list of strings, got one: write [{strings[:40]!r}]")
-    found = []
+    found: list[Array] = []
+    lines = []
     for string in strings:
-        array = np.asarray(string)
         if isinstance(string, str):
+            lines.append(string)
             found.append(g.encode(string))
-        elif array.ndim != 1:
-            raise GrammarError("expected a list of strings, each text or a row of token ids: for one, write [string]")
-        elif array.dtype.kind == "U":
-            found.append(np.array([g.ids.get(token, 0) for token in array.tolist()], np.int64))
+        elif (array := as_array(string)).dtype.kind == "U" and array.ndim == 1:
+            tokens = [unicodedata.normalize("NFC", token) for token in array.tolist()]
+            found.append(np.array([g.ids.get(token, 0) for token in tokens], np.int64))
         else:
-            found.append(array.astype(np.int64, copy=False))
-    return found
+            found.append(array)
+    if len(lines) >= FEW:
+        require_bare_strings(g, lines, "the strings")
+    return token_ids(found, len(g.tokens))
+
+
+def _is_run_together(g: Grammar, word: str) -> bool:
+    """Whether a word can be cut into tokens."""
+    cuts = {0}
+    for end in range(1, len(word) + 1):
+        starts = range(max(0, end - g.longest_token), end)
+        if any(start in cuts and word[start:end] in g.ids for start in starts):
+            cuts.add(end)
+    return len(word) in cuts
+
+
+def _foreign_shape(g: Grammar, line: str) -> str | None:
+    """What a line seems to be, if not one string in tokens of the grammar."""
+    words = g.split(line)
+    strangers = [word for word in words if word not in g.ids]
+    if strangers and re.fullmatch(r'\s*\{\s*"[^"]*"\s*:.*\}\s*', line):
+        return "are JSON records: keep only the field that has the string"
+    if any(_is_run_together(g, word) for word in strangers):
+        return "have tokens that are run together: put spaces between them"
+    fields = [field for field in re.split("\t" if "," in g.ids else "[\t,]", line) if field.strip()]
+    if 1 < len(fields) < len(words):  # tabs or commas, but not between all tokens
+        return f"have {len(fields)} columns: keep only the one that has the string"
+    return None
+
+
+def require_bare_strings(g: Grammar, lines: Sequence[str], name: str) -> None:
+    """Refuse lines of which most have one foreign shape. They would all be called invalid, whatever their strings."""
+    some = lines[:: 1 + len(lines) // 200]
+    shapes = [_foreign_shape(g, line) for line in some]
+    for shape, count in Counter(filter(None, shapes)).items():
+        if count > len(some) / 2:
+            raise GrammarError(f"{name}: most lines, such as {some[shapes.index(shape)].strip()[:60]!r}, {shape}")
 
 
 # ---------------------------------------------------------------------------------------- sampling
@@ -762,7 +838,6 @@ class Chart:
         self.first = self.last - self.lengths
         self.string = np.repeat(np.arange(len(strings)), self.lengths + 1)  # (positions,)
         self.tokens = np.concatenate([part for s in strings for part in (s, (0,))]).astype(np.int64)
-        self.tokens[(self.tokens < 0) | (self.tokens >= len(g.columns))] = 0
         self.node_bits = self.nodes.size.bit_length()
         self.width_bits = int(self.lengths.max()).bit_length()
         self.entries = 0
@@ -1071,7 +1146,7 @@ def written_rules(lines: list[Line]) -> tuple[list[Rule], tuple[str, str] | None
             lhs = words[0]
         elif not rules or kinds[0] != "bar":  # a bar goes on with the symbol above
             expected = "a rule such as S -> A 'b' | 'c', a line that starts with |, or %start S"
-            raise GrammarError(f"{where}: expected {expected}; got {text.strip()[:40]!r}")
+            raise GrammarError(f"{where}: expected {expected}; got {text.strip()[:40]!r}. {NOTATIONS}")
         body = tokens[1:] if kinds[0] == "bar" else tokens[kinds.index("arrow") + 1 :]
         for rhs, weight in alternatives(body, where):
             if lhs[0] == "'" and [b[0] for b in rhs] != ["'"]:
@@ -1156,16 +1231,20 @@ def load(name: str | Path, mean_length: float | None = None, notation: str | Non
     """A built-in grammar, in any letter case, or a grammar file. With `mean_length`, its weights are tilted to that."""
     built_in = {path.stem: path for path in sorted((Path(__file__).parent / "grammars").glob("*.cfg"))}
     key = str(name).lower()
-    if key in built_in:
+    if key in built_in and isinstance(name, str) and Path(name).is_file():
+        cure = f"give ./{name} for the file, or rename the file to have the built-in one"
+        raise GrammarError(f"{name} is both a built-in grammar and a file in this folder: {cure}")
+    if key in built_in and not Path(name).is_file():
         g = parse("".join(read_lines(built_in[key])), key, notation)
     elif name != "-" and (not Path(name).exists() or Path(name).is_dir()):
         known = ", ".join(built_in) or "those in nanoCFG's grammars/, copied beside cfg.py"
         raise GrammarError(f"no grammar {str(name)!r}: give a file, or one of {known}")
     else:
-        by_extension = {".gbnf": "gbnf", ".lark": "lark"}.get(Path(key).suffix)
+        by_extension = {".gbnf": "gbnf", ".lark": "lark", ".g4": "antlr"}.get(Path(key).suffix)
         g = parse("".join(read_lines(name)), str(name), notation or by_extension)
         if g.unreachable:
-            warnings.warn(f"{name}: {g.start} never reaches {', '.join(g.unreachable)}", stacklevel=2)
+            cure = f"if {g.start} is not the root, name that in a line such as %start {g.unreachable[-1]}"
+            warnings.warn(f"{name}: {g.start} never reaches {', '.join(g.unreachable)}: {cure}", stacklevel=2)
     return _tilted(g, mean_length)
 
 
@@ -1266,7 +1345,7 @@ def _write_ids(g: Grammar, chunks: Iterator[list[Array]], path: Path) -> None:
 
 def sample_command(s: Settings) -> None:
     g = load(s.grammar, s.mean_length, s.notation)
-    rng = np.random.default_rng(s.seed)
+    rng = random_stream(s.seed, "cfg.py sample")
     n = 10 if s.num_samples is None else s.num_samples
     if s.labels and (s.tokens or s.length is not None):
         raise GrammarError("--tokens and --length give strings without trees: exact.py parse finds their likeliest")
@@ -1290,7 +1369,7 @@ def prepare_command(s: Settings) -> None:
         raise GrammarError("prepare needs a folder and some strings, as in --out_dir data/mine --num_samples 100000")
     g = load(s.grammar, s.mean_length, s.notation)
     n = s.num_samples or 100_000
-    train = _chunks(g, n, s.length, np.random.default_rng(s.seed))
+    train = _chunks(g, n, s.length, random_stream(s.seed, "train.bin"))
     val = _chunks(g, max(n // 10, 1000), s.length, random_stream(s.seed, "val.bin"))
 
     # nanoGPT's sample.py prompts with a newline, and prints the `itos` of each id. So it writes a string a line.
@@ -1325,8 +1404,12 @@ def prepare_command(s: Settings) -> None:
 def answer_lines(g: Grammar, path: str, chunk: int, results: Callable[[list[Array]], list[dict[str, Any]]]) -> None:
     """Print a verdict on each string of a file, from the `results` for a chunk of them at a time."""
     lines = read_strings(g, path)
+    is_first = True
     while rows := list(islice(lines, chunk)):
         strings = [string for _, _, string in rows]
+        if is_first:
+            require_bare_strings(g, [line for _, line, _ in rows], path)
+            is_first = False
         warn_if_slow(g, len(strings), f"that is up to line {rows[-1][0]}; give fewer lines", strings)
         print("\n".join(verdict(g, *row, **result) for row, result in zip(rows, results(strings), strict=True)))
 

@@ -33,7 +33,7 @@ class Settings:
     grammar: str = "demo"  # a built-in name, or the path of a grammar file
     input: str = "-"  # a file with a string on each line; - is standard input
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
-    notation: str | None = None  # of the grammar file, if that is in doubt: nltk, gbnf, lark, iso, w3c or ebnf
+    notation: str | None = None  # of the grammar file, if that is in doubt: nltk, plain, gbnf, lark, iso, w3c or ebnf
 
 
 Array = np.ndarray
@@ -456,7 +456,7 @@ def masked_rows(g: cfg.Grammar, strings: cfg.Strings) -> list[Array]:
     """
     ids = cfg.encoded(g, strings)
     for number, string in enumerate(strings, 1):
-        if np.asarray(string).dtype.kind == "U":
+        if cfg.as_array(string).dtype.kind == "U":
             _require_tokens_or_masks(g, string if isinstance(string, str) else " ".join(string), f"string {number}")
 
     # An implicit grammar does the work: each terminal may also show as a mask, or as its own name.

@@ -52,6 +52,8 @@ def _as_neox(c: model.GPTConfig, shape: dict[str, int], weights: dict[str, Tenso
         **shape,
         intermediate_size=4 * c.n_embd,
         hidden_act=c.activation,
+        hidden_dropout=c.dropout,
+        attention_dropout=c.dropout,
         use_parallel_residual=False,
         tie_word_embeddings=False,
         rotary_pct=min(1.0, (c.rotary_size + 0.5) / c.head_size),  # NeoX rounds down
@@ -87,7 +89,11 @@ def convert(gpt: model.GPT, v: data.Vocabulary) -> Any:
         "bos_token_id": v.bos,
         "eos_token_id": v.ids[0],
     }
-    return _as_gpt2(c, shape, weights) if c.attention == "abs" else _as_neox(c, shape, weights)
+    theirs = _as_gpt2(c, shape, weights) if c.attention == "abs" else _as_neox(c, shape, weights)
+
+    # By default `generate` would be greedy, or else draw from the 50 likeliest tokens, and stop after 20.
+    theirs.generation_config.update(do_sample=True, top_k=0, max_length=c.block_size, pad_token_id=v.ids[0])
+    return theirs
 
 
 def export(s: Settings) -> None:

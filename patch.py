@@ -208,7 +208,7 @@ def measure(s: Settings, run: checkpoint.Run) -> list[Row]:
     g = run.g
     room = min(run.gpt.config.block_size - 1, g.max_length)
     models = run.with_twin()
-    skip = None if judge.has_seen_all(run) else partial(judge.is_seen, run)
+    skip = None if judge.has_seen_all(run) else run.seen.__contains__
     rows = []
     for same, level in console.progress(product((False, True), s.levels or range(g.levels - 1, 1, -1)), "patching"):
         rng = cfg.random_stream(s.seed, f"pairs with {'same' if same else 'another'} symbol", level)

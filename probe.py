@@ -29,6 +29,7 @@ import numpy as np
 from nanocfg import beliefs, cfg, checkpoint, configurator, console, exact, judge, measures
 from nanocfg.analysis import adamw_probe, driver, figures, solved_probe, states, tables
 from nanocfg.analysis.tables import Row, Table, distinct, pick
+from nanocfg.conditional import StringSet
 
 Array = np.ndarray
 Mask = Literal["full", "tridiagonal", "diagonal"]
@@ -119,9 +120,9 @@ def scores(tallies: Sequence[Array], **fields: object) -> list[Row]:
 # and in between is the untrained twin: a probe can read much of the tree from the tokens, with no learning at all.
 
 
-def majority(g: cfg.Grammar, test: judge.Examples, seed: int) -> list[Row]:
+def majority(g: cfg.Grammar, test: judge.Examples, without: StringSet | None, seed: int) -> list[Row]:
     """The scores of always giving each level's commonest answer."""
-    seen = cfg.Labels.joined(judge.draw(g, 500, cfg.random_stream(seed, "majority")).labels)
+    seen = cfg.Labels.joined(judge.draw(g, 500, cfg.random_stream(seed, "majority"), without).labels)
     s, b = seen.symbols[1:-1], seen.boundaries[1:-1]  # each (levels, tokens)
     ancestor = np.array([[np.bincount(row, minlength=1).argmax()] for row in s])
     boundary = b.mean(1, keepdims=True) > 0.5
@@ -187,14 +188,14 @@ def named_layers(names: Sequence[str], run: checkpoint.Run) -> tuple[list[int], 
     return sorted({layer for word in words for layer in choices[word]}), "best" in words
 
 
-def chosen_layers(s: Settings, run: checkpoint.Run) -> tuple[list[int], int | None]:
+def chosen_layers(s: Settings, run: checkpoint.Run, without: StringSet | None) -> tuple[list[int], int | None]:
     """The layers to probe, and which is the best if that is asked for. The paper reads the last."""
     layers, with_best = named_layers(s.layers, run)
     if not with_best or (layers and run.is_snapshot):
         return layers, None
 
     # The best is the one whose diagonal probe errs least at boundaries. No test string has a say in that.
-    fit = judge.draw(run.g, min(400, s.fit_samples or 400), cfg.random_stream(s.seed, "best layer"))
+    fit = judge.draw(run.g, min(400, s.fit_samples or 400), cfg.random_stream(s.seed, "best layer"), without)
     errors = solved_probe.errors_by_layer(run, fit, s.seed)
     best = min(reversed(range(len(errors))), key=errors.__getitem__)  # a tie goes to the later layer
     return sorted({*layers, best}), best
@@ -204,13 +205,15 @@ def fit_samples(s: Settings, run: checkpoint.Run) -> int:
     return s.fit_samples or (6000 if run.gpt.state_shape[1] >= 512 else 2000)
 
 
-def probed(s: Settings, run: checkpoint.Run, layers: list[int], test: judge.Examples, who: str) -> list[Row]:
+def probed(
+    s: Settings, run: checkpoint.Run, layers: list[int], test: judge.Examples, without: StringSet | None, who: str
+) -> list[Row]:
     """Fit a probe for each layer and mask on fresh strings, and score it on the test strings."""
     if s.solver == "lbfgs":
-        fit = judge.draw(run.g, fit_samples(s, run), cfg.random_stream(s.seed, "probe"))
+        fit = judge.draw(run.g, fit_samples(s, run), cfg.random_stream(s.seed, "probe"), without)
         guesses = solved_probe.guesses(run, fit, layers, s.masks, test.strings, s.seed)
     else:
-        guesses = adamw_probe.guesses(s, run, layers, s.masks, test)
+        guesses = adamw_probe.guesses(s, run, layers, s.masks, test, without)
     tallies = defaultdict(list)
     for layer, mask, k, guess in guesses:
         tallies[layer, mask].append(tally(test.labels[k], *guess))
@@ -220,20 +223,22 @@ def probed(s: Settings, run: checkpoint.Run, layers: list[int], test: judge.Exam
 def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     g = run.g
     test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
-    layers, best = chosen_layers(s, run)
+    without = judge.kept_from_fit(g, test.strings)
+    layers, best = chosen_layers(s, run, without)
     if run.is_snapshot:  # one of many, so one layer and one mask
-        return driver.Result(probed(replace(s, masks=s.masks[:1]), run, layers[-1:], test, "model"))
+        return driver.Result(probed(replace(s, masks=s.masks[:1]), run, layers[-1:], test, without, "model"))
     if s.save:  # the best layer is our choice, so it is saved only if it is asked for
         states.save(Path(s.save), run, layers[-1:] if s.layers is Settings.layers else layers, test)
 
     # The model and its untrained twin get the same probes, on the same strings.
     rows = []
     for who, subject in run.with_twin().items():
-        rows += probed(s, subject, layers, test, who)
-    rows += margins(rows) + majority(g, test, s.seed)
+        rows += probed(s, subject, layers, test, without, who)
+    rows += margins(rows) + majority(g, test, without, s.seed)
     if g.layered:
         rows += ceiling(g, test, prefix=False) + ceiling(g, test, prefix=True)
     result = driver.Result(rows, {"best_layer": best}, notes=shortfalls(rows))
+    result.caveat = "" if without else judge.FITTED_ON_TEST
 
     # An encoder has no sample.py to say how well it has learned.
     if not run.gpt.config.causal and (scorer := judge.masked_scorer(run, min(200, s.num_samples), s.seed)):
@@ -245,13 +250,16 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
 def measure_beliefs(s: Settings, run: checkpoint.Run) -> driver.Result:
     """Not in the paper: see beliefs.py. A regression is cheap, so by default it takes every layer."""
-    layers = list(range(run.gpt.state_shape[0])) if s.layers is Settings.layers else chosen_layers(s, run)[0]
     test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
+    without = judge.kept_from_fit(run.g, test.strings)
+    layers = list(range(run.gpt.state_shape[0])) if s.layers is Settings.layers else chosen_layers(s, run, without)[0]
     if s.save and not run.is_snapshot:
         states.save(Path(s.save), run, layers, test)
     enough = max(500, math.ceil(200 * run.gpt.state_shape[1] / run.g.mean_length))  # 200 tokens for each weight
-    fit = judge.draw(run.g, s.fit_samples or enough, cfg.random_stream(s.seed, "probe"))
-    return beliefs.measure(run, beliefs.TARGETS[s.target], layers, fit.strings, test.strings)
+    fit = judge.draw(run.g, s.fit_samples or enough, cfg.random_stream(s.seed, "probe"), without)
+    result = beliefs.measure(run, beliefs.TARGETS[s.target], layers, fit.strings, test.strings)
+    result.caveat = "" if without else judge.FITTED_ON_TEST
+    return result
 
 
 def check(s: Settings, run: checkpoint.Run) -> None:

@@ -77,7 +77,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
     # The ideal predictor gets the same prefixes. It has nothing to say after one that its data rules out.
     if s.ideal:
-        source = ideal.training_grammar(g, perturb, gamma)
+        source = data.training_grammar(g, perturb, gamma)
         prompts, rng = prefixes(s, run)
         rows = exact.next_rows(source, prompts["corrupted"])  # they stop where a prefix becomes impossible
         if impossible := np.mean([len(found) <= len(x) for found, x in zip(rows, prompts["corrupted"], strict=True)]):

@@ -82,7 +82,7 @@ def measure(s: Settings, trained: checkpoint.Run, lines: Sequence[str] = ()) -> 
     g = run.g
     card = measures.Scorecard(g, s.seed, s.edits)
     result = driver.Result([], title=title(s, trained, run))
-    given = given_strings.to_test_on(s, run, lines, result) if s.input else []
+    given = given_strings.to_test_on(s, trained, run, lines, result) if s.input else []
     total = s.num_samples or len(given) or (200 if run.is_snapshot else 2000)
     cuts = [] if run.is_snapshot else sorted(set(s.cuts or [judge.default_cut(g)]) - {0})
     limit = s.max_length or judge.length_limit(g)
@@ -103,7 +103,7 @@ def measure(s: Settings, trained: checkpoint.Run, lines: Sequence[str] = ()) -> 
 
         # KL, from the model's rows on true strings.
         logp = judge.log_rows(run, strings)
-        card.add_rows(strings, logp, labels)
+        card.add_checked_rows(strings, logp, labels)
         if not done:
             result.extras["examples"] = list(zip(strings[:50], logp, strict=False))
 

@@ -22,6 +22,7 @@ import torch
 from nanocfg import attention, cfg, checkpoint, configurator, exact, judge, measures, model, probe
 from nanocfg.analysis import driver, figures, one_string, solved_probe, tables
 from nanocfg.analysis.tables import Row, Table, pick
+from nanocfg.conditional import StringSet
 
 Array = np.ndarray
 MAX_WEIGHTS = 20_000_000  # of attention on a page. Each takes 4/3 of a byte at most
@@ -71,10 +72,12 @@ def exact_side(g: cfg.Grammar, string: Array, possible: int) -> dict[str, Any]:
     return {"ancestors": ancestors, "deepest": (g.levels - ends.sum(0)) * ends.any(0)}
 
 
-def probe_side(s: Settings, run: checkpoint.Run, string: Array, test: judge.Examples) -> tuple[list[Row], Any]:
+def probe_side(
+    s: Settings, run: checkpoint.Run, string: Array, test: judge.Examples, without: StringSet | None
+) -> tuple[list[Row], Any]:
     """The probe's accuracy on the test strings, and for each layer the ancestors that it reads in ours."""
     layers, _ = probe.named_layers(s.layers, run)
-    fit = judge.draw(run.g, s.fit_samples, cfg.random_stream(s.seed, "probe"))
+    fit = judge.draw(run.g, s.fit_samples, cfg.random_stream(s.seed, "probe"), without)
     tallies = defaultdict(list)
     read = {}
     strings = [*test.strings, string]
@@ -126,7 +129,11 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     if g.levels > 2 and len(string):
         test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
         if not run.is_own or hasattr(run.gpt.net, "states"):
-            rows, page["probes"] = probe_side(s, run, string, test)
+            without = judge.kept_from_fit(g, [*test.strings, string])
+            rows, page["probes"] = probe_side(s, run, string, test, without)
+            if not without:
+                result.caveat = judge.FITTED_ON_TEST
+                page["title"] += f". {result.caveat}"
             result.rows += rows
         if not run.is_own:
             in_block = string[: run.gpt.config.block_size - 1]

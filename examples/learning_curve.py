@@ -60,7 +60,7 @@ def best_run(s: Settings, grammar: Path, n: int) -> checkpoint.Run:
         )
     )
     assert run.source
-    checks = run.source.held_out(1000, cfg.random_stream(s.seed, "early stopping"))[0]
+    checks = run.source.held_out(1000, cfg.random_stream(s.seed, "early stopping"), run.seen)[0]
     return min(map(checkpoint.load, run.snapshots()), key=lambda snapshot: last_token_loss(snapshot, checks)[0])
 
 
@@ -76,7 +76,7 @@ def sweep(s: Settings) -> None:
     for n in s.sizes:
         run = best_run(s, folder / "rhm.cfg", n)
         assert run.source
-        losses[n] = last_token_loss(run, run.source.held_out(4000, cfg.random_stream(s.seed, "test"))[0])
+        losses[n] = last_token_loss(run, run.source.held_out(4000, cfg.random_stream(s.seed, "test"), run.seen)[0])
 
     rows = [[f"ideal, from {window} tokens", "{:.3f} ± {:.3f}".format(*loss)] for window, loss in ideal.items()]
     rows += [[f"trained on {n} strings", "{:.3f} ± {:.3f}".format(*loss)] for n, loss in losses.items()]

@@ -6,6 +6,7 @@ import pickle
 import re
 import shlex
 import sys
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -15,10 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanocfg import ROOT, cfg, conditional, configurator, console, data, devices, folders, model
+from nanocfg import ROOT, cfg, conditional, configurator, console, data, devices, folders, history, model
 from nanocfg.training import huggingface, own_model
 
-FORMAT = 5  # `_migrated` brings the older ones up to it
+FORMAT = 6  # `_migrated` brings the older ones up to it
 _PLAIN = "settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()  # of a Run
 
 
@@ -41,6 +42,7 @@ class Run:
     is_snapshot: bool = False  # likewise: it is measured as one of a series, so without controls
     corpus: list[np.ndarray] = field(default_factory=list)  # the strings of train_file
     parent: str | None = None  # a checksum of the weights of init_from
+    before: list[history.Leg] = field(default_factory=list)  # what those weights were trained on, the oldest first
     wandb_id: str | None = None  # its record in Weights & Biases
     wandb_sent: int = 0  # how many entries of the log that has
 
@@ -64,14 +66,21 @@ class Run:
     @cached_property
     def source(self) -> conditional.Source | None:
         """What the run trains on, or None if that is fresh strings from the whole grammar."""
-        length, depth, n = (self.settings.get(key) for key in ("max_length", "max_depth", "train_strings"))
-        if length is None and depth is None and not n and not self.corpus:
-            return None
-        source = conditional.Source(self.g, length, depth)
-        source.corpus = self.corpus
-        if n:
-            source.fix(n, self.settings["seed"])
-        return source
+        return conditional.source_of(self.g, self.settings, self.corpus)
+
+    @property
+    def legs(self) -> list[history.Leg]:
+        """All that the model has been trained on, as far as we know. This run's own part is the last."""
+        draws = self.step * self.settings.get("batch_size", 0)
+        if self.settings.get("packed"):
+            draws = self.tokens / ((self.source or self.g).mean_length + self.vocabulary.wrapping)
+        return [*self.before, history.Leg(self.g, self.settings, self.corpus, draws)]
+
+    @cached_property
+    def seen(self) -> conditional.StringSet:
+        """The strings of its training set, and of those before it. Endless data adds none."""
+        inherited = [string for leg in self.before for string in leg.training_set(self.g)]
+        return conditional.StringSet(inherited + (self.source.corpus if self.source else []))
 
     def untrained(self) -> "Run":
         """GPT_rand: the same architecture with fresh weights."""
@@ -131,8 +140,9 @@ def save(run: Run, path: Path, half: bool = False) -> None:
     contents |= {key: getattr(run, key) for key in _PLAIN}
     if half:
         contents["optimizer"] = None
-    if run.corpus:  # end to end, with a 0 after each
-        contents["corpus"] = torch.from_numpy(np.concatenate([np.append(x, 0) for x in run.corpus], dtype=np.int32))
+    if run.corpus:
+        contents["corpus"] = history.packed(run.corpus)
+    contents["before"] = [leg.saved() for leg in run.before]
     if run.is_own:  # what it is, never its code
         contents |= run.gpt.record()
 
@@ -143,7 +153,8 @@ def save(run: Run, path: Path, half: bool = False) -> None:
 
 def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
     """The contents of a checkpoint of any format, in today's."""
-    if saved["format"] == FORMAT:
+    saved = {"before": []} | saved  # format 6 added these
+    if saved["format"] >= 5:
         return saved
 
     # Formats 1 to 3 lack the settings that came later. These values are what such a run did.
@@ -194,8 +205,26 @@ def _locate(given: Path) -> tuple[Path, Path]:
     raise configurator.Mistake(f"there is no run at {given}: {advice}")
 
 
+def require_whole(path: Path) -> None:
+    """Refuse a file of weights that is not what was saved. torch's files are zips, whose checksums it never reads."""
+    with open(path, "rb") as file:
+        start = file.read(30)
+    if start.startswith(b"version https://git-lfs"):
+        raise configurator.Mistake(f"{path} is a Git LFS pointer, and not the weights: fetch them with git lfs pull")
+    if not start.startswith(b"PK"):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            fault = archive.testzip() and "a checksum is wrong"
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError):
+        fault = "it is cut short, or its index is lost"
+    if fault:
+        raise configurator.Mistake(f"{path} is damaged, since {fault}: copy it again, or take a snapshot in its place")
+
+
 def read(path: Path) -> dict[str, Any]:
     """What one of our checkpoints holds, or one of nanoGPT's. No code in it is run."""
+    require_whole(path)
     scalar: Any = np.float64(0).__reduce__()[0]  # some trainers save their loss as a number of numpy's
     numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *(type(np.dtype(x)) for x in "efdil")]
     with torch.serialization.safe_globals(numbers):
@@ -244,7 +273,7 @@ def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edit
     gpt: Any
     with torch.random.fork_rng(devices=[]):  # opening a run must not use up the caller's random numbers
         if "transformers" in saved:
-            gpt = huggingface.restore(saved)
+            gpt = huggingface.restore(saved, models, path)
         elif "architecture" in saved:
             gpt = own_model.restore(saved, models, path)
         else:
@@ -260,8 +289,8 @@ def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edit
     g = cfg.parse(saved["grammar"], saved["grammar_name"])
     run = Run(g, vocabulary, gpt, folder=folder, **{key: saved[key] for key in _PLAIN})
     if "corpus" in saved:
-        tokens = saved["corpus"].long().numpy()
-        run.corpus = cfg.pieces(tokens[tokens > 0], np.diff(np.flatnonzero(tokens == 0), prepend=-1) - 1)
+        run.corpus = history.unpacked(saved["corpus"])
+    run.before = [history.Leg.restored(leg) for leg in saved["before"]]
     return run
 
 

@@ -5,8 +5,10 @@ So a list does not deepen as it grows, whichever way its rule recurses.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -170,6 +172,43 @@ def of_depth(g: cfg.Grammar, depth: int, n: int, seed: int | np.random.Generator
 # ----------------------------------------------------------------------------- what a run trains on
 
 
+class StringSet:
+    """Strings of token ids, which may repeat, to look others up in."""
+
+    def __init__(self, strings: Sequence[Array] = ()) -> None:
+        self.strings = strings
+        self._counts = Counter(string.astype(np.int32).tobytes() for string in strings)
+
+    def __len__(self) -> int:
+        return len(self.strings)
+
+    def __contains__(self, string: Array) -> bool:
+        return self.count(string) > 0
+
+    def count(self, string: Array) -> int:
+        return self._counts[string.astype(np.int32).tobytes()]
+
+
+def draw_outside(
+    known: StringSet, n: int, draw: Callable[[], Iterable[tuple[Array, Any]]]
+) -> tuple[list[tuple[Array, Any]], list[Array]]:
+    """Call `draw` until n of its strings are not `known`, or 100 times. It gives each string with whatever goes with it.
+
+    Returns all those pairs, which may be more or fewer than n, and then the known strings that were drawn.
+    """
+    new = []
+    copies = []
+    for _ in range(100):
+        for string, more in draw():
+            if string in known:
+                copies.append(string)
+            else:
+                new.append((string, more))
+        if len(new) >= n:
+            break
+    return new, copies
+
+
 @lru_cache(maxsize=4)
 def _shuffled(size: int, seed: int, number: int) -> Array:
     """The order of one pass over a training set."""
@@ -217,13 +256,6 @@ class Source:
             return float(self.chances @ np.arange(len(self.chances)))
         return self.shallow.mean_length
 
-    @cached_property
-    def _seen(self) -> set[bytes]:
-        return {string.astype(np.int32).tobytes() for string in self.corpus}
-
-    def is_copy(self, string: Array) -> bool:
-        return string.astype(np.int32).tobytes() in self._seen
-
     def fresh(self, n: int, rng: np.random.Generator) -> list[Array]:
         if self.max_length is None:
             strings = cfg.sample(self.shallow, n, rng)
@@ -253,15 +285,10 @@ class Source:
         place = int(starts.searchsorted(token, side="right")) - 1
         return number * len(spans) + place, token - int(starts[place])
 
-    def held_out(self, n: int, rng: np.random.Generator) -> tuple[list[Array], float]:
-        """Up to n fresh strings that are not in the corpus, and the chance that a fresh string is not."""
-        new: list[Array] = []
-        copies: list[Array] = []
-        for _ in range(100):
-            for string in self.fresh(n, rng):
-                (copies if self.is_copy(string) else new).append(string)
-            if len(new) >= n:
-                break
+    def held_out(self, n: int, rng: np.random.Generator, seen: StringSet) -> tuple[list[Array], float]:
+        """Up to n fresh strings that are not among those `seen`, and the chance that a fresh string is not."""
+        pairs, copies = draw_outside(seen, n, lambda: ((string, None) for string in self.fresh(n, rng)))
+        new = [string for string, _ in pairs]
         if not new:
             cure = "train on fewer strings, or set --eval_samples 0"
             raise cfg.GrammarError(f"the training set holds nearly all of {self.g.name}, so none is held out: {cure}")
@@ -277,5 +304,19 @@ class Source:
         return new[:n], max(chance(new), min(counted, 1 - chance(copies)))
 
     def log2p(self, strings: Sequence[Array]) -> Array:
-        """The log2 probability that `fresh` gives each of these strings, which are short enough."""
-        return cfg.log2p(self.shallow, in_tokens_of(self.shallow, self.g, strings)) - self.log_share / math.log(2)
+        """The log2 probability that `fresh` gives each of these strings."""
+        log2p = cfg.log2p(self.shallow, in_tokens_of(self.shallow, self.g, strings)) - self.log_share / math.log(2)
+        fits = [len(string) <= (self.max_length or math.inf) for string in strings]
+        return np.where(fits, log2p, -np.inf)
+
+
+def source_of(g: cfg.Grammar, settings: dict[str, Any], corpus: list[Array]) -> Source | None:
+    """What a run with these settings of train.py trains on, or None if that is fresh strings from the whole grammar."""
+    length, depth, n = (settings.get(key) for key in ("max_length", "max_depth", "train_strings"))
+    if length is None and depth is None and not n and not corpus:
+        return None
+    source = Source(g, length, depth)
+    source.corpus = corpus
+    if n:
+        source.fix(n, settings["seed"])
+    return source

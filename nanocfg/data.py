@@ -59,8 +59,14 @@ class Vocabulary:
         """The ids that a model reads. It may give others a meaning of their own, as RoBERTa does its padding."""
         return torch.tensor([self.bos, *self.ids[1:]])
 
+    @property
+    def wrapping(self) -> int:
+        """The tokens between two strings that are laid end to end. GPT-2 has one, where we have EOS and BOS."""
+        return 1 if self.bos == self.ids[0] else 2
+
     def pad(self, strings: Sequence[Array]) -> Tensor:
         """BOS, a string and EOS on each row, filled up with more EOS: (strings, longest + 2)."""
+        strings = cfg.token_ids(strings, len(self.ids) - 1)
         rows = np.full((len(strings), max(map(len, strings)) + 2), self.ids[0])
         rows[:, 0] = self.bos
         for row, string in zip(rows, strings, strict=True):
@@ -98,6 +104,31 @@ def with_swaps(g: cfg.Grammar, kind: str) -> cfg.Grammar:
             for rhs, p in g.rules[b].items():
                 rules[a][rhs] = rules[a].get(rhs, 0) + share * p
     return cfg.Grammar(rules, g.start, g.bags, g.name)
+
+
+def training_grammar(g: cfg.Grammar, perturb: str, gamma: float) -> cfg.Grammar:
+    """The grammar of a run's data. Its root chooses between a clean copy of g and a perturbed one."""
+    if not gamma:
+        return g
+    bags = g.bags or {t: {t: 1.0} for t in g.terminals}
+    if perturb == "terminal":  # to redraw tokens is to put every token in every bag
+        rate = NOISE[perturb]
+        stray = rate / len(g.tokens)
+        noisy = g.rules, {t: {x: stray + (1 - rate) * bag.get(x, 0) for x in g.tokens} for t, bag in bags.items()}
+    else:
+        noisy = with_swaps(g, perturb).rules, bags
+
+    # A digit after each symbol keeps the copies apart.
+    both_rules: cfg.Rules = {"root": {}}
+    both_bags: dict[str, dict[str, float]] = {}
+    for digit, share, (its_rules, its_bags) in (("0", 1 - gamma, (g.rules, bags)), ("1", gamma, noisy)):
+        if not share:
+            continue
+        for a, sides in its_rules.items():
+            both_rules[a + digit] = {tuple(b + digit for b in rhs): p for rhs, p in sides.items()}
+        both_rules["root"] |= {rhs: share * p for rhs, p in both_rules[g.start + digit].items()}
+        both_bags |= {t + digit: bag for t, bag in its_bags.items()}
+    return cfg.Grammar(both_rules, "root", both_bags, g.name)
 
 
 class Batch(NamedTuple):
@@ -229,8 +260,7 @@ class Stream:
 
     @property
     def _wrapping(self) -> int:
-        """BOS and EOS go round each string. GPT-2 has one token between two texts, where we have both."""
-        return 1 if self.packed and self.vocabulary.bos == self.vocabulary.ids[0] else 2
+        return self.vocabulary.wrapping if self.packed else 2
 
     def _windows(self, index: int, rng: np.random.Generator) -> tuple[_Text, Array, Array]:
         """A text, and where its windows start and end: each (pool, batch_size)."""

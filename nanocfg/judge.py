@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 from nanocfg import cfg, checkpoint, conditional, configurator, console, data, exact, measures, model
+from nanocfg.conditional import StringSet
 
 Array = np.ndarray
+FITTED_ON_TEST = "Not held out: the language is so small that the probes were fitted on test strings too"
 
 
 def default_cut(g: cfg.Grammar) -> int:
@@ -39,10 +41,17 @@ class Examples(NamedTuple):
     labels: list[cfg.Labels]  # from the trees that made them
 
 
-def draw(g: cfg.Grammar, n: int, rng: np.random.Generator) -> Examples:
-    """n fresh strings, within the length that the chart can take."""
-    strings, trees = cfg.sample_trees(g, n, rng, g.max_length)
-    return Examples(strings, trees.labels(g).split(trees.lengths))
+def draw(g: cfg.Grammar, n: int, rng: np.random.Generator, without: StringSet | None = None) -> Examples:
+    """n fresh strings, within the length that the chart can take. With a set to do `without`, it may find fewer."""
+
+    def some(count: int) -> Examples:
+        strings, trees = cfg.sample_trees(g, count, rng, g.max_length)
+        return Examples(strings, trees.labels(g).split(trees.lengths))
+
+    if not without:
+        return some(n)
+    pairs, _ = conditional.draw_outside(without, n, lambda: zip(*some(n), strict=True))
+    return Examples([string for string, _ in pairs[:n]], [labels for _, labels in pairs[:n]])
 
 
 def typed_string(g: cfg.Grammar, text: str) -> Array:
@@ -55,32 +64,19 @@ def typed_string(g: cfg.Grammar, text: str) -> Array:
     return string
 
 
-def is_seen(run: checkpoint.Run, string: Array) -> bool:
-    """Whether the string is in the run's training set, if that is finite."""
-    return bool(run.source and run.source.is_copy(string))
-
-
 def _unseen(run: checkpoint.Run, n: int, rng: np.random.Generator) -> Examples:
-    """Up to n, from 100 rounds of draws."""
-    found = Examples([], [])
-    for _ in range(100):
-        for string, labels in zip(*draw(run.g, max(n, 500), rng), strict=True):
-            if not is_seen(run, string):
-                found.strings.append(string)
-                found.labels.append(labels)
-            if len(found.strings) == n:
-                return found
-    return found
+    strings, labels = draw(run.g, max(n, 500), rng, run.seen)  # many at a time, since they may be rare
+    return Examples(strings[:n], labels[:n])
 
 
 def has_seen_all(run: checkpoint.Run) -> bool:
     """Whether the language is so small that the training set leaves nothing to test on."""
-    return bool(run.source and run.source.corpus) and not _unseen(run, 1, cfg.random_stream(0, "unseen")).strings
+    return bool(run.seen) and not _unseen(run, 1, cfg.random_stream(0, "unseen")).strings
 
 
 def test_strings(run: checkpoint.Run, n: int, rng: np.random.Generator) -> Examples:
-    """What every stage tests on: up to n strings of the whole grammar that the run was not trained on, if it has any."""
-    if not (run.source and run.source.corpus) or has_seen_all(run):
+    """What every stage tests on: up to n strings of the whole grammar that are in no training set, if it has any."""
+    if not run.seen or has_seen_all(run):
         return draw(run.g, n, rng)
     found = _unseen(run, n, rng)
     if not found.strings:
@@ -89,6 +85,13 @@ def test_strings(run: checkpoint.Run, n: int, rng: np.random.Generator) -> Examp
         cause = f"the training set holds nearly all of {run.g.name}"
         console.say(f"note: {cause}: found {len(found.strings)} of {n} test strings")
     return found
+
+
+def kept_from_fit(g: cfg.Grammar, test: Sequence[Array]) -> StringSet | None:
+    """The test strings, for a probe to be fitted without. None if they make up over 95% of what the grammar draws."""
+    kept = StringSet(test)
+    fresh = cfg.sample(g, 1000, cfg.random_stream(0, "room to fit"), g.max_length)
+    return kept if sum(string not in kept for string in fresh) >= 50 else None
 
 
 # ------------------------------------------------------------------------------------- batch sizes
@@ -145,6 +148,7 @@ def log_rows(run: checkpoint.Run, strings: Sequence[Array]) -> list[Array]:
 
     They are not renormalised: what the model gives to other tokens is lost to it.
     """
+    strings = cfg.encoded(run.g, strings)
     found = {}
     for batch, x in batches(run, strings, "rows"):
         logp = run.gpt.logits(x).log_softmax(-1)[..., list(run.vocabulary.ids)]  # (B, T, columns)
@@ -176,7 +180,7 @@ def complete(
     cache = 8 * c.n_layer * c.n_embd * min(c.block_size, limit + 2)  # bytes of keys and values for one row
     size = at_once(cache + 16 * v.size, run.gpt.device, run.batch_mb)
 
-    prompts = [[v.bos, *v.to_model[prefix].tolist()] for prefix in prefixes]
+    prompts = [[v.bos, *v.to_model[prefix].tolist()] for prefix in cfg.encoded(run.g, prefixes)]
     rows, logp = run.gpt.generate(prompts, limit + 2, stop, temperature, generator, size)
 
     strings = [v.to_grammar[row[1:]] for row in rows]
@@ -209,7 +213,7 @@ def _masked_evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], di
     stream = data.Stream(run.g, run.vocabulary, 4, run.gpt.config.block_size, False, seed=seed, purpose="evaluate")
     if run.source:
         unseen = conditional.Source(run.g)
-        unseen.corpus, _ = run.source.held_out(n, cfg.random_stream(seed, "evaluate"))
+        unseen.corpus, _ = run.source.held_out(n, cfg.random_stream(seed, "evaluate"), run.seen)
         stream = replace(stream, source=unseen)
     batches = list(stream.batches(until=math.ceil(n / 4)))
     exactly = None if run.source else masked_scorer(run, n, seed)
@@ -282,7 +286,7 @@ def _held_out_evaluator(
     run: checkpoint.Run, source: conditional.Source, n: int, seed: int
 ) -> Callable[[], dict[str, float]]:
     """For limited data the grammar's rows are not the truth, so the loss is that of the tokens drawn."""
-    strings, share = source.held_out(n, cfg.random_stream(seed, "evaluate"))
+    strings, share = source.held_out(n, cfg.random_stream(seed, "evaluate"), run.seen)
     if share < 0.1:
         different = len({string.tobytes() for string in strings})
         console.say(f"note: the training set covers {1 - share:.2%} of draws; different strings held out: {different}")
@@ -302,7 +306,7 @@ def _held_out_evaluator(
 
 
 def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]]:
-    """A function that scores a run as it trains: on the same n clean strings each time, which training never sees.
+    """A function that scores a run as it trains: on the same n clean strings each time, from a stream of their own.
 
     The strings are drawn now, so that whatever is wrong with them shows before the run begins.
     """
@@ -313,8 +317,8 @@ def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, 
     if run.source:
         return _held_out_evaluator(run, run.source, n, seed)
     g = run.g
-    strings, trees = cfg.sample_trees(g, n, cfg.random_stream(seed, "evaluate"))
-    passed = np.concatenate([[0, *tree.deepest] for tree in trees.labels(g).split(trees.lengths)])  # before each row
+    strings, labels = test_strings(run, n, cfg.random_stream(seed, "evaluate"))
+    passed = np.concatenate([[0, *tree.deepest] for tree in labels])  # before each row
     limit = length_limit(g)
     size = strings_at_once(g)
 
@@ -324,7 +328,7 @@ def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, 
 
     def score() -> dict[str, float]:
         kl, entropy = [], []  # for each string, at each position
-        for first in range(0, n, size):
+        for first in range(0, len(strings), size):
             for true, logp in zip(true_rows(first), log_rows(run, strings[first : first + size]), strict=True):
                 kl.append(exact.divergence(true, logp))
                 entropy.append(-exact.divergence(true, np.zeros(1)))

@@ -9,6 +9,7 @@ card.results()
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -156,6 +157,63 @@ def marginals(ours: Census, truth: Census) -> dict[str, Any]:
     return {"rows": names, "model": p, "truth": q, "by_level": gaps}
 
 
+# ---------------------------------------------------------------------------- other people's numbers
+
+
+def require_bare_samples(g: cfg.Grammar, samples: cfg.Strings, name: str) -> None:
+    """Refuse samples of which nearly all have the same unknown symbol, or have one at the same end.
+
+    That is a mark or a label, and would make them all invalid. A few unknown symbols are the model's own errors.
+    """
+    counts: Counter[str] = Counter()
+    for sample in samples:
+        words = g.split(sample) if isinstance(sample, str) else cfg.as_array(sample).tolist()
+        strangers = [
+            word for word in dict.fromkeys(words) if word == 0 or (isinstance(word, str) and word not in g.ids)
+        ]
+        counts.update(f"have {'the id 0' if word == 0 else repr(word)}" for word in strangers)
+        if strangers and words[0] in strangers:
+            counts["begin with a symbol"] += 1
+        if strangers and words[-1] in strangers:
+            counts["end with a symbol"] += 1
+    for fault, count in counts.most_common(1):
+        if count > 1 and count >= 0.75 * len(samples):
+            cause = f"{count} of {len(samples)} samples {fault}, which is no token of {g.name}"
+            raise cfg.GrammarError(f"{name}: {cause}: take off BOS, EOS, padding and any column of labels")
+
+
+def checked_rows(g: cfg.Grammar, strings: Sequence[Array], logp: Sequence[Any], name: str) -> list[Array]:
+    """A model's natural-log rows on these strings, as arrays. Whatever cannot be that is refused."""
+    found = [cfg.as_array(rows).astype(np.float64, copy=False) for rows in logp]
+    if [rows.shape for rows in found] != [(len(string) + 1, len(g.columns)) for string in strings]:
+        shape = f"(its length + 1, {len(g.columns)}): a row before each token and one after the last, with EOS first"
+        raise cfg.GrammarError(f"{name}: give for each string its rows, without padding, in the shape {shape}")
+
+    # A row may sum to less than 1, since a model can have more tokens than the grammar.
+    with np.errstate(over="ignore"):
+        most = np.max([np.exp(rows).sum(1).max() for rows in found], initial=0)
+    if found and not 1e-9 < most < 1.02:
+        cause = f"these are no natural-log probabilities, since the most that a row then sums to is {most:.3g}"
+        raise cfg.GrammarError(f"{name}: {cause}: take log_softmax of logits, or log of probabilities")
+
+    # A row depends only on the tokens before it. So two strings have the same rows for as long as they are the same.
+    order = sorted(range(len(strings)), key=lambda k: strings[k].tobytes())
+    for j, k in pairwise(order):
+        shared = 0
+        for a, b in zip(strings[j], strings[k], strict=False):
+            if a != b or a == 0:
+                break
+            shared += 1
+        gaps = np.abs(np.exp(found[j][: shared + 1]) - np.exp(found[k][: shared + 1])).sum(1) / 2
+        if gaps.max() > 0.1:  # far more than rounding to bfloat16 does
+            cause = f"two strings differ in their row {gaps.argmax()}, though the tokens before it are the same"
+            cure = (
+                "pad on the right and not on the left, start each string with its row after BOS, and turn dropout off"
+            )
+            raise cfg.GrammarError(f"{name}: {cause}: {cure}")
+    return found
+
+
 # -------------------------------------------------------------------------------------- the report
 
 
@@ -193,12 +251,19 @@ class Scorecard:
         self.hits[cut][0] += int(correct.sum())
         self.hits[cut][1] += len(correct)
 
-    def add_samples(
-        self, strings: Sequence[Array], ended: Array | None = None, bits: Array | None = None
-    ) -> list[dict[str, Any]]:
-        """Strings generated from no prefix, and the bits that the model spent on each. Returns the invalid ones' faults."""
-        if ended is None:
-            ended = np.ones(len(strings), bool)
+    def add_samples(self, strings: cfg.Strings, ended: Any = None, bits: Any = None) -> list[dict[str, Any]]:
+        """Strings generated from no prefix, without BOS and EOS. Returns the invalid ones' faults.
+
+        `ended` says of each whether the model drew EOS after it, and `bits` is what the model spent on it.
+        """
+        given, strings = strings, cfg.encoded(self.g, strings)
+        ended = np.ones(len(strings)) if ended is None else cfg.as_array(ended)
+        if ended.shape != (len(strings),) or not np.isin(ended, (0, 1)).all():
+            raise cfg.GrammarError("add_samples: `ended` takes True or False for each string")
+        ended = ended.astype(bool)
+        if len(strings) >= cfg.FEW and not all(string.all() for string in strings):
+            require_bare_samples(self.g, list(compress(given, ended)), "add_samples")
+
         log2p = cfg.log2p(self.g, strings)
         correct = ended & np.isfinite(log2p)
         self.add_verdicts(0, correct)
@@ -208,7 +273,7 @@ class Scorecard:
         self._survey("model", strings, [strings[k] for k in np.flatnonzero(correct).tolist()])
         self._survey("truth", true, true)
         if bits is not None:
-            self.values["model bits"] += bits.tolist()
+            self.values["model bits"] += cfg.as_array(bits).tolist()
         self.values["grammar bits"] += (-log2p[correct]).tolist()
         self.values["truth bits"] += (-cfg.log2p(self.g, true)).tolist()
         return self._diagnose(strings, ended, np.flatnonzero(~correct).tolist())
@@ -233,16 +298,22 @@ class Scorecard:
         return errors
 
     def add_rows(
-        self, strings: Sequence[Array], logp: Sequence[Array], labels: Sequence[cfg.Labels | None] | None = None
+        self, strings: cfg.Strings, logp: Sequence[Any], labels: Sequence[cfg.Labels | None] | None = None
     ) -> None:
         """The model's natural-log rows, (length + 1, columns), on true strings. The labels default to the best parse's."""
+        strings = cfg.encoded(self.g, strings)
+        self.add_checked_rows(strings, checked_rows(self.g, strings, logp, "add_rows"), labels)
+
+    def add_checked_rows(
+        self, strings: Sequence[Array], logp: Sequence[Array], labels: Sequence[cfg.Labels | None] | None = None
+    ) -> None:
         labels = labels or exact.parse_labels(self.g, strings)
         levels = max(2, self.g.levels)
         if len(self.tested) < 2:
-            self.tested |= {np.asarray(string).tobytes() for string in strings}
+            self.tested |= {string.tobytes() for string in strings}
         for true, rows, tree in zip(exact.next_rows(self.g, strings), logp, labels, strict=True):
-            if tree is None or true.shape != rows.shape:
-                raise cfg.GrammarError("KL needs strings of the grammar, each with rows of shape (length + 1, columns)")
+            if tree is None or true.shape != rows.shape or not true[-1, 0]:
+                raise cfg.GrammarError("add_rows: KL is taken on whole strings of the grammar, without BOS and EOS")
             kl = exact.divergence(true, rows)
             self.values["kl"].append(kl.mean())
             self.by_position = added(self.by_position, np.stack([kl, np.ones(len(kl))]))

@@ -9,6 +9,7 @@ To probe states of your own, call `fit`, at the end of the file.
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -316,12 +317,25 @@ class Fitted(NamedTuple):
         return self.classes[logits.argmax(1)]
 
 
+def _distinct(states: Sequence[Tensor], mean: Tensor) -> Tensor:
+    """A number for each string, counting from 0. Strings whose states are the same, but for rounding, share one."""
+    generator = torch.Generator().manual_seed(0)
+    direction = torch.randn(max(map(len, states)), len(mean), generator=generator).to(mean)
+    marks = [float(((x - mean) * direction[: len(x)]).sum()) for x in states]  # sorting by these brings copies together
+    first = list(range(len(states)))
+    for j, k in pairwise(sorted(range(len(states)), key=marks.__getitem__)):
+        if states[j].shape == states[k].shape and (states[j] - states[k]).norm() <= 1e-3 * (states[j] - mean).norm():
+            first[k] = first[j]
+    numbers: dict[int, int] = {}
+    return torch.tensor([numbers.setdefault(k, len(numbers)) for k in first])
+
+
 @torch.no_grad()
 def fit(states: Any, labels: Any, mask: str = "diagonal", held_out: float = 0.2, seed: int = 0) -> Fitted:
     """Fit the probe of probe.py to any model's states. Both are tensors, arrays or lists, with an entry for each string.
 
     A string's states are (tokens, width), and its labels (tokens,) whole numbers. A negative label is left out.
-    A share `held_out` of the strings, drawn by `seed`, gives the accuracy and has no part in the fit.
+    A share `held_out` of the different strings, drawn by `seed`, gives the accuracy and has no part in the fit.
     """
     if mask not in REACH or not 0 < held_out < 1:
         raise ValueError(f"mask must be one of {', '.join(REACH)}, and held_out between 0 and 1")
@@ -335,10 +349,19 @@ def fit(states: Any, labels: Any, mask: str = "diagonal", held_out: float = 0.2,
         raise ValueError("the states must be finite, and the labels whole numbers")
     y = y.long()
     lengths = torch.tensor([len(string) for string in xs], device=x.device)
+    classes = y[y >= 0].unique()
+    if len(classes) < 2:
+        raise ValueError(
+            f"the labels must have two classes or more from 0 up, since negative ones are left out: {classes.tolist()}"
+        )
 
-    # Split by whole strings, since the tokens of one string give each other away.
-    order = torch.randperm(len(xs), generator=torch.Generator().manual_seed(seed)).to(x.device)
-    place = ((order + 0.5) / len(xs)).repeat_interleave(lengths)  # (tokens,) from 0 to 1
+    # Split by whole strings, since the tokens of one string give each other away. So do its copies.
+    which = _distinct(x.split(lengths.tolist()), x.mean(0))  # (strings,)
+    count = int(which.max()) + 1
+    if count < 10:
+        raise ValueError(f"too few different strings, {count}: it takes 10 to fit on some and hold others out")
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))[which].to(x.device)
+    place = ((order + 0.5) / count).repeat_interleave(lengths)  # (tokens,) from 0 to 1
     tests = (y >= 0) & (place < held_out)
     fits = (y >= 0) & (place >= held_out + CHECKED * (1 - held_out))
     checks = (y >= 0) & ~tests & ~fits
@@ -349,7 +372,6 @@ def fit(states: Any, labels: Any, mask: str = "diagonal", held_out: float = 0.2,
     mean, matrix = whitener(x[place >= held_out], FLOOR)
     whitened = Windows((x - mean) @ matrix, lengths, overwrite=True)
     windows = spans(mask, len(x) / len(xs))
-    classes = y[y >= 0].unique()
 
     def cases(chosen: Tensor) -> Cases:
         positions = chosen.nonzero()[:, 0]

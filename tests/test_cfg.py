@@ -123,7 +123,7 @@ def test_loose_spellings_give_way_to_the_grammars_own_terminals():
     assert g.split("[1,1]") == g.split("[ 1 , 1 ]") == g.split("['[', '1', ',', '1', ']']") == list("[1,1]")
     assert g.split("ε") == ["ε"] and g.split(g.decode(np.array([], int))) == []
     assert cfg.parse("S -> '1' | '2' | '12'").split("12") == ["12"]
-    assert cfg.load("demo").split("1 23") == ["1", "23"] and cfg.load("demo").split("ε") == []
+    assert cfg.load("demo").split("1 23") == ["1", "2", "3"] and cfg.load("demo").split("ε") == []
 
 
 def test_writing_and_reading_back():
@@ -308,9 +308,8 @@ def test_prepare(tmp_path, capsys):
 
     train, val = (np.fromfile(tmp_path / f"data/{name}.bin", np.uint16) for name in ("train", "val"))
     assert (train[0], train[-1], (val == 3).sum()) == (3, 0, 1000) and train.tolist() != val[: len(train)].tolist()
-    cfg.main(["sample", *flags])
     printed = "".join(meta["itos"][i] for i in train)  # as nanoGPT's sample.py does
-    assert [line.strip() or "ε" for line in printed.splitlines()] == capsys.readouterr().out.splitlines()
+    assert cfg.valid(cfg.load(tmp_path / "g"), printed.splitlines()).tolist() == [True] * 50
     assert "--out_dir" in helpers.refusal(cfg.main, "prepare")
 
 

@@ -172,3 +172,18 @@ def test_a_forks_checkpoint_names_what_is_unknown(part, cause, tmp_path):
     saved[part]["window"] = torch.tensor(4)
     torch.save(saved, tmp_path / "ckpt.pt")
     assert cause in helpers.refusal(sample.main, "--ckpt", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda x: x[:500_000] + bytes(4096) + x[504_096:], "a checksum is wrong"),
+        (lambda x: x[:-5000], "cut short"),
+        (lambda x: x[:40], "cut short"),
+        (lambda x: b"", "damaged"),
+        (lambda x: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 85000\n", "Git LFS pointer"),
+    ],
+)
+def test_a_damaged_checkpoint_is_never_scored(damage, cause, tmp_path):
+    (tmp_path / "ckpt.pt").write_bytes(damage((helpers.ROOT / "pretrained/plain_rot/ckpt.pt").read_bytes()))
+    assert cause in helpers.refusal(sample.main, "--ckpt", tmp_path)

@@ -97,5 +97,5 @@ def test_a_training_set_is_all_that_is_seen_and_none_of_what_is_tested(tmp_path)
     stream = data.Stream(run.g, run.vocabulary, 4, 512, packed=False, source=run.source)
     shares = [batch for rank in (0, 1) for batch in stream.batches(0, rank, 2, until=stream.pool)]
     assert {tuple(x[1:n].tolist()) for batch in shares for x, n in zip(batch.x, batch.lengths, strict=True)} == corpus
-    assert not corpus & {tuple(x.tolist()) for x in run.source.held_out(500, np.random.default_rng(0))[0]}
+    assert not corpus & {tuple(x.tolist()) for x in run.source.held_out(500, np.random.default_rng(0), run.seen)[0]}
     assert configurator.parse(train.Settings, []).exact_targets is True

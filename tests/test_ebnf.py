@@ -155,7 +155,7 @@ def test_the_notation_chooses_between_two_readings(text, readings, tmp_path, cap
     for notation, line in readings.items():
         cfg.main(["show", "--grammar", str(tmp_path / "g"), "--notation", notation])
         assert accepts(cfg.parse(capsys.readouterr().out), readings.values()) == [x == line for x in readings.values()]
-    assert "one of nltk, gbnf" in helpers.refusal(cfg.main, "show", "--notation", "yacc")
+    assert "one of nltk, plain, gbnf" in helpers.refusal(cfg.main, "show", "--notation", "yacc")
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,8 @@ def test_a_model_that_has_memorised_a_file_gives_copies(tmp_path):
 def test_novelty_counts():
     g = cfg.parse("S -> A A\nA -> a | b | c")
     source = conditional.Source(g)
-    source.corpus = [g.encode("a b")]
-    found = extrapolation.novelty(source, [g.encode(x) for x in ("a b", "b a", "c a", "c")], 0)["model"]
+    seen = conditional.StringSet([g.encode("a b")])
+    found = extrapolation.novelty(source, seen, [g.encode(x) for x in ("a b", "b a", "c a", "c")], 0)["model"]
     assert found["copies"] == 1 and found["new_subtrees"] == {2: pytest.approx(1 / 6)}
 
 
@@ -97,13 +97,13 @@ def test_another_grammar_given_strings_and_a_longer_context(trained, tmp_path):
 
 def test_the_tables_test_on_what_is_new_in_one_way_only(tmp_path, monkeypatch):
     run = fit(tmp_path, "--grammar", "brackets", "--max_length", 12, "--max_depth", 2, "--train_strings", 32)
-    monkeypatch.setattr(extrapolation, "_scores", lambda run, strings, *_: strings)
+    monkeypatch.setattr(extrapolation, "_scores", lambda run, cases, *_: [string for string, _ in cases])
     (long,) = extrapolation.by_length(run, [10], 50, 1.0, 0).values()
     (deep,) = extrapolation.by_depth(run, [1], 50, 1.0, 0).values()
-    assert all(bracket_depth(run.g, x) <= 2 and len(x) <= 12 and not run.source.is_copy(x) for x in long + deep)
+    assert all(bracket_depth(run.g, x) <= 2 and len(x) <= 12 and not run.seen.count(x) for x in long + deep)
 
     strings, _ = judge.test_strings(run, 50, np.random.default_rng(0))
-    assert max(map(len, strings)) > 12 and not any(map(run.source.is_copy, strings))
+    assert max(map(len, strings)) > 12 and not any(map(run.seen.count, strings))
     batch = data.Stream(run.g, run.vocabulary, 16, 64, packed=False, source=run.source).get_batch(0)
     assert len({tuple(x[:n].tolist()) for x, n in zip(batch.x, batch.lengths, strict=True)}) > 8
 
@@ -135,20 +135,20 @@ def test_no_stage_tests_on_training_strings(tmp_path, monkeypatch):
     (tmp_path / "x").write_text("a b a b\na b b a\nb b b b")
     run = fit(tmp_path, "--grammar", tmp_path / "g", "--train_file", tmp_path / "x")
     probe.main(f"--ckpt {tmp_path} --num_samples 50 --fit_samples 20 --save {tmp_path}/s.npz".split())
-    assert not any(map(run.source.is_copy, np.load(tmp_path / "s.npz")["tokens"].reshape(50, 4)))
+    assert not any(map(run.seen.count, np.load(tmp_path / "s.npz")["tokens"].reshape(50, 4)))
     prompts, _ = robust.prefixes(robust.Settings(cut=4), run)
-    assert not any(map(run.source.is_copy, prompts["clean"]))
+    assert not any(map(run.seen.count, prompts["clean"]))
 
     read, pad = [], data.Vocabulary.pad
     monkeypatch.setattr(data.Vocabulary, "pad", lambda v, strings: read.extend(strings) or pad(v, strings))
     attention.measure(attention.Settings(num_samples=30, intervene_samples=0), run)
-    assert read and not any(map(run.source.is_copy, read))
+    assert read and not any(map(run.seen.count, read))
     monkeypatch.setattr(
         patch, "trials", lambda g, pairs, *_: read.extend(np.r_[p.receiver, p.continuation] for p in pairs) or []
     )
     read.clear()
     patch.measure(patch.Settings(num_samples=30), run)
-    assert read and not any(map(run.source.is_copy, read))
+    assert read and not any(map(run.seen.count, read))
 
 
 def test_given_strings_that_were_trained_on_are_scored_apart(tmp_path):

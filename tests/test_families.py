@@ -50,3 +50,14 @@ def test_the_random_hierarchy_model(capsys):
     assert len(sides) == len(set(sides)) == 8 * 3 * 3 and g.layered and g.length_range == (8, 8)
     assert cfg.log2p(g, cfg.sample(g, 50)) == pytest.approx(-math.log2(8 * 3**7))  # unambiguous and uniform
     assert "m <= v^(s - 1)" in helpers.refusal(cfg.main, *"random --rhm 4 5 2 2".split())
+
+
+@pytest.mark.parametrize(
+    "words", ["['cat', 'dog']", "[cat, dog]", "{cat dog}", "cat; dog", "cat 70% dog 30%", "( cat | dog )"]
+)
+def test_the_punctuation_of_a_list_is_no_part_of_a_token(words, tmp_path, capsys):
+    (tmp_path / "bags").write_text(f"1: {words}\n2: b\n3: c")
+    assert "may be no token" in helpers.refusal(cfg.main, "bags", "--bags", tmp_path / "bags")
+    (tmp_path / "bags").write_text("1: ( [ { ;\n2: b\n3: c")
+    cfg.main(["bags", "--bags", str(tmp_path / "bags")])
+    assert list(cfg.parse(capsys.readouterr().out).bags["1"]) == list("([{;")

@@ -18,6 +18,14 @@ from nanocfg.grammar import formats, treebank
 FILES = helpers.DATA / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_text("utf-8"))
 CAUSES = {
+    "all_tabs.gr": "tabs",
+    "labelled_rules.cf": "notations that we read",
+    "lazy_plus.g4": "ANTLR",
+    "lexicon_first.cfg": "%start S",
+    "lexicon_names.gr": "--notation plain",
+    "lexicon_none.gr": "--notation plain",
+    "licence_comment.g4": "ANTLR",
+    "template.irtg": "notations that we read",
     "bare_star.txt": "repetition",
     "binarised.pcfg": r"\| parts alternatives",
     "cdec.txt": "cdec",
@@ -82,13 +90,13 @@ def accepts(g, lines):
     return cfg.valid(g, [g.encode(line) for line in lines]).tolist()
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"text_of_literals.lark"}))  # see test_strings.py
 def test_each_kind_of_file(name, tmp_path):
     must = EXPECTED[name]
     if name in CAUSES:
         assert must["must"] != "read"
         found = (complaint if must["must"].startswith("warn") else refusal)(read, FILES / name, must.get("induce"))
-        assert re.search(rf":[123]: .*{CAUSES[name]}", found)
+        assert re.search(rf"(:[123]|cfg): .*{CAUSES[name]}", found)
         return
     g = quietly(read, FILES / name, must.get("induce"))
     assert all(accepts(g, must["accepts"])) and not any(accepts(g, must["rejects"]))
@@ -296,3 +304,44 @@ def test_what_cfg_is_sure_of_raises_no_doubt():
         assert complaint(formats.read, text, "g") is None and formats.read(text, "g") == g, text
         sure += 1
     assert sure > 200
+
+
+@pytest.mark.parametrize(
+    ("text", "quoted"),
+    [
+        (
+            "S -> Name Verb\nName -> Mira | Tobin\nVerb -> hums | naps | rows",
+            "S -> Name Verb\nName -> 'Mira' | 'Tobin'\nVerb -> 'hums' | 'naps' | 'rows'",
+        ),
+        (
+            "S -> der Hund | die kleine Katze | Nomen\nNomen -> es",
+            "S -> 'der' 'Hund' | 'die' 'kleine' 'Katze' | Nomen\nNomen -> 'es'",
+        ),
+        ("S -> all | none | ε", "S -> 'all' | 'none' | ε"),
+        ("S -> aSb | xy | 'y' z", "S -> 'aSb' | 'xy' | 'y' 'z'"),
+        ("1 S 'y' z\n3 S none", "S -> 'y' 'z' [1] | 'none' [3]"),
+    ],
+)
+def test_in_plain_notation_whatever_has_no_rule_is_a_terminal(text, quoted):
+    assert "--notation plain" in refusal(cfg.parse, text)
+    assert cfg.parse(text, notation="plain") == cfg.parse(quoted)
+
+
+@pytest.mark.parametrize("name", ["lexicon_names.gr", "lexicon_none.gr"])
+def test_lexicons_are_read_as_plain(name):
+    ((line, value),) = EXPECTED[name]["log2p"].items()
+    assert cfg.log2p(cfg.load(FILES / name, notation="plain"), [line])[0] == pytest.approx(value)
+
+
+def test_antlrs_rules_are_not_misread_without_their_first_line():
+    assert "+? is a lazy repetition" in refusal(cfg.parse, (FILES / "lazy_plus.g4").read_text())
+    assert "label" in refusal(cfg.parse, "box : '<' 'o'* '>' # Full | 'x' # Empty ;")
+    assert "EOF has no rule" in refusal(cfg.parse, (FILES / "licence_comment.g4").read_text())
+    assert "keep the rules" not in refusal(cfg.parse, "grammar Box;\nbox : 'o' ;")
+
+
+def test_a_file_with_a_built_in_name_never_loses_in_silence(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "arithmetic").write_text("S -> 'mine'")
+    assert "give ./arithmetic" in refusal(cfg.load, "arithmetic")
+    assert cfg.load("./arithmetic").tokens == cfg.load(type(tmp_path)("arithmetic")).tokens == ["mine"]

@@ -4,6 +4,7 @@ import shutil
 
 import helpers
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -173,7 +174,7 @@ def test_a_repository_chooses_no_code_to_run(tmp_path):
     (tmp_path / "hf" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     edit_config(tmp_path / "hf", model_type="own", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
     assert "needs code of its own" in refused(tmp_path)
-    edit_config(tmp_path / "hf", model_type="llama", attn_implementation="flash_attention_2")
+    edit_config(tmp_path / "hf", model_type="llama", auto_map={}, attn_implementation="flash_attention_2")
     assert imported(tmp_path).gpt.net.inner.config._attn_implementation == "sdpa"
     assert not (tmp_path / "ran").exists()
 
@@ -260,3 +261,81 @@ def test_export_of_untied_embeddings(attention, tmp_path):
 def test_what_has_no_equivalent_is_refused(attention, canon, cause, tmp_path):
     checkpoint.save(helpers.run_of(cfg.load("demo"), helpers.random_gpt(attention, canon=canon)), tmp_path / "ckpt.pt")
     assert cause in helpers.refusal(gpt2.main, "--ckpt", tmp_path) and not (tmp_path / "hf").exists()
+
+
+# ------------------------------------------------------------ models that are not what they seem
+
+SUBCLASS = """
+import torch, transformers
+
+class ConvLlama(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.conv = torch.nn.Conv1d(16, 16, 3, padding=2, groups=16)
+
+    def forward(self, input_ids, **options):
+        x = self.model.embed_tokens(input_ids)
+        return super().forward(inputs_embeds=x + self.conv(x.mT)[..., :-2].mT, **options)
+"""
+
+
+@pytest.mark.slow
+def test_a_subclass_is_refused_until_its_class_is_given(tmp_path):
+    config = source(tmp_path / "hf").config
+    (tmp_path / "net.py").write_text(SUBCLASS)
+    name = f"{tmp_path}/net.py:ConvLlama"
+    theirs = own_model.find_class(name)[0](config).eval()
+    theirs.save_pretrained(tmp_path / "hf")
+    assert "--model my_net.py:ConvLlama" in refused(tmp_path)
+    edit_config(tmp_path / "hf", architectures=["LlamaForCausalLM"])
+    assert "the weight conv.bias" in refused(tmp_path)
+    edit_config(tmp_path / "hf", auto_map={"AutoModelForCausalLM": "net.ConvLlama"})
+    assert "hf/net.py:ConvLlama" in refused(tmp_path)
+
+    run, x = imported(tmp_path, "--model", name, "--max_iters", 0), torch.randint(8, (2, 20))
+    torch.testing.assert_close(run.gpt(x), theirs(x).logits, atol=1e-5, rtol=0)
+    rows, logp = run.gpt.generate([[2]], 10)
+    true = theirs(torch.tensor(rows)).logits.log_softmax(-1).gather(2, torch.tensor(rows)[:, 1:, None])
+    assert logp == pytest.approx([true.sum().item()], abs=1e-3)
+    assert run.variant == run.untrained().variant == "ConvLlama"
+
+
+@pytest.mark.slow
+def test_compiled_and_damaged_weights(tmp_path):
+    theirs, x = source(tmp_path / "hf"), torch.randint(8, (2, 20))
+    file = tmp_path / "hf/model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    assert "damaged" in refused(tmp_path)
+    file.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "Git LFS pointer" in refused(tmp_path)
+    safetensors.torch.save_file({f"_orig_mod.{name}": w for name, w in theirs.state_dict().items()}, file)
+    torch.testing.assert_close(imported(tmp_path).gpt(x), theirs(x).logits, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("opt", HEADS | {"layerdrop": 0.5, "ffn_dim": 32, "word_embed_proj_dim": 16}),
+        ("mpt", {"n_heads": 2, "attn_config": {"attn_pdrop": 1}}),
+        ("mixtral", HEADS | {"num_key_value_heads": 2, "intermediate_size": 16, "router_jitter_noise": 0.5}),
+    ],
+)
+def test_without_dropout_nothing_is_random(kind, options, tmp_path):
+    source(tmp_path / "hf", kind, **options)
+    gpt, x = imported(tmp_path).gpt, torch.randint(8, (2, 20))
+    expected = gpt(x)
+    for _ in range(5):
+        torch.testing.assert_close(gpt.train()(x), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", ["abs", "rot"])
+def test_an_export_draws_from_all_its_tokens_and_keeps_its_dropout(attention, tmp_path):
+    helpers.fit(tmp_path, "--bags", "disjoint", "--attention", attention, "--dropout", 0.25, "--max_iters", 0)
+    gpt2.main(["--ckpt", str(tmp_path)])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    torch.manual_seed(0)
+    first = theirs.generate(torch.full((1000, 1), 301), max_new_tokens=1, do_sample=True)[:, 1]
+    assert len(first.unique()) > 100
+    assert {module.p for module in theirs.modules() if isinstance(module, torch.nn.Dropout)} == {0.25}

@@ -67,7 +67,7 @@ def imported(folder, *flags):
 @pytest.mark.parametrize("prefix", ["", "_orig_mod."])
 def test_the_logits_are_nanogpts(bias, prefix, tmp_path):
     w, idx = nanogpt(tmp_path, bias=bias, prefix=prefix), torch.randint(5, (2, 16))
-    run = imported(tmp_path)
+    run = imported(tmp_path, "--ids", "BOS=4")
     assert run.variant == "abs"
     torch.testing.assert_close(run.gpt(idx), logits(w, idx))
 
@@ -94,7 +94,7 @@ def test_characters_in_a_padded_vocabulary_last_through_fine_tuning(tmp_path):
 
 def test_without_meta_the_ids_are_ours_and_are_shown(tmp_path, capsys):
     nanogpt(tmp_path, size=64)
-    v = imported(tmp_path).vocabulary
+    v = imported(tmp_path, "--ids", "BOS=4").vocabulary  # its weights are random, so worse than guessing
     assert (v.size, v.ids, v.bos) == (64, (0, 1, 2, 3), 4) and "ids: BOS=4 EOS=0 1=1 2=2 3=3" in capsys.readouterr().err
 
 

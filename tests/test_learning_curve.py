@@ -28,7 +28,7 @@ def test_the_ideal_predictor_against_counting(tmp_path):
 
     # The curve's point is the held-out loss of one of the run's snapshots.
     run = checkpoint.load(tmp_path / "8")
-    strings = run.source.held_out(4000, cfg.random_stream(0, "test"))[0]
+    strings = run.source.held_out(4000, cfg.random_stream(0, "test"), run.seen)[0]
     point = json.loads((tmp_path / "curve.json").read_text())["held_out"]["8"][0]
     best = learning_curve.best_run(learning_curve.Settings(8, 2, 2, 2, (8,), str(tmp_path)), tmp_path / "rhm.cfg", 8)
     logp = best.gpt(run.vocabulary.pad(strings)[:, :4])[:, -1].log_softmax(-1)

@@ -151,7 +151,7 @@ def test_fit_holds_out_whole_strings():
         (torch.ones(9, 5, 4), torch.ones(9, 6), "as many labels"),
         (torch.ones(9, 5, 4), torch.ones(9, 5) / 2, "whole numbers"),
         (torch.ones(9, 5, 4) / 0, torch.ones(9, 5), "finite"),
-        (torch.ones(2, 5, 4), torch.ones(2, 5), "too few strings"),
+        (torch.ones(2, 2, 4), torch.eye(2), "too few different strings"),
     ],
 )
 def test_fit_refuses(states, labels, cause):
@@ -169,3 +169,15 @@ def test_the_manuals_example(monkeypatch):
     exec(code, names)
     stated = re.search(r"# (0\.\d+) and (0\.\d+)", code).groups()
     assert [names["found"].accuracy, names["found"].majority] == pytest.approx(list(map(float, stated)), abs=0.015)
+
+
+def test_copies_of_a_string_are_never_on_both_sides_of_the_split():
+    rng = np.random.default_rng(0)
+    states, labels = rng.normal(size=(40, 10, 256)), rng.integers(2, size=(40, 10))
+    which = rng.integers(40, size=400)
+    rounded = states[which] * (1 + 1e-6 * rng.normal(size=(400, 10, 256)))  # as batches of another shape give
+    assert readout.fit(rounded, labels[which]).accuracy == pytest.approx(0.5, abs=0.2)
+    with pytest.raises(ValueError, match="too few different strings, 8"):
+        readout.fit(states[which % 8], labels[which % 8])
+    with pytest.raises(ValueError, match="negative ones are left out"):
+        readout.fit(states, 2 * labels - 1)

@@ -80,7 +80,7 @@ def test_ideal_rows_are_the_mixture_of_two_exact_ones(kind, seed, gamma, bags):
     rng = np.random.default_rng(seed)
     for string in cfg.sample(g, 2, rng) + (data.perturbed(g, kind, 3, rng) if gamma else []):
         joint = (1 - gamma) * joint_rows(g, string) + gamma * joint_rows(noisy, string)
-        found = ideal_rows(ideal.training_grammar(g, kind, gamma), string)
+        found = ideal_rows(data.training_grammar(g, kind, gamma), string)
         assert found == pytest.approx(joint / joint.sum(1, keepdims=True), abs=1e-12)
 
 
@@ -88,7 +88,7 @@ def test_ideal_rows_are_the_mixture_of_two_exact_ones(kind, seed, gamma, bags):
 def test_ideal_rows_on_cfg3b():
     g = cfg.load("cfg3b")
     (string,) = data.perturbed(g, "terminal", 1, np.random.default_rng(0))
-    found = ideal_rows(ideal.training_grammar(g, "terminal", 1.0), string)
+    found = ideal_rows(data.training_grammar(g, "terminal", 1.0), string)
     assert found == pytest.approx(exact.next_rows(with_noisy_bags(g), [string])[0], abs=1e-12)
 
 
@@ -97,7 +97,7 @@ def test_the_training_grammar_is_that_of_the_batches(kind):
     g = cfg.parse("S -> A B | B B\nA -> a a\nB -> b | a b")
     stream = data.Stream(g, data.Vocabulary.compact(g), 1, 8, perturb=kind, gamma=0.5)
     counts = Counter(tuple(string.tolist()) for string in stream.draw(20_000, np.random.default_rng(0)))
-    source = ideal.training_grammar(g, kind, 0.5)
+    source = data.training_grammar(g, kind, 0.5)
     for string, count in counts.items():
         p = joint_rows(source, np.array(string))[-1, 0]
         assert count / 20_000 == pytest.approx(p, abs=4 * (p / 20_000) ** 0.5)
@@ -105,7 +105,7 @@ def test_the_training_grammar_is_that_of_the_batches(kind):
 
 def test_ideal_samples_are_drawn_with_their_true_probability():
     g = helpers.random_layered(1)
-    source = ideal.training_grammar(g, "terminal", 0.3)
+    source = data.training_grammar(g, "terminal", 0.3)
     run = checkpoint.Run(g, data.Vocabulary.compact(g), ideal.Predictor(source), {}, 0, [])
     samples = judge.complete(run, [np.zeros(0, int)] * 30, judge.length_limit(g), 1.0, np.random.default_rng(0))
     assert samples.ended.all() and len(set(map(len, samples.strings))) > 3  # so rows were dropped on the way

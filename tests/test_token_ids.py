@@ -148,7 +148,9 @@ def test_gpt2s_vocabulary_beside_a_stale_meta_or_none(tmp_path):
     gpt = model.GPT(model.GPTConfig(50304, 16, 1, 1, 8))
     gpt.transformer.ln_f.bias.data[:] = gpt.lm_head.weight.data[[16, 17, 50256]] = 1  # it favours 1, 2 and end-of-text
     as_nanogpt(tmp_path, gpt)
-    assert imported(tmp_path).vocabulary.ids == (50256, 16, 17)
+    assert "BOS=50256 EOS=50256 1=16 2=17" in refused(
+        tmp_path
+    )  # they suit it best, and it is still worse than guessing
     as_nanogpt(tmp_path, gpt, {"stoi": {"\n": 0, "1": 1, "2": 2}})
     assert "another run's" in refused(tmp_path, "--overwrite")
     assert imported(tmp_path, "--overwrite", "--tokenizer", "gpt2").vocabulary.ids == (50256, 16, 17)
@@ -177,7 +179,7 @@ def test_a_file_that_does_not_open_is_told_truly(tmp_path):
     assert "is damaged" in refused(tmp_path)
     arguments = {key: x for key, x in dataclasses.asdict(gpt.config).items() if key[:2] in ("n_", "vo", "bl", "bi")}
     torch.save({"model": gpt.state_dict(), "model_args": arguments}, tmp_path / "ckpt.pt")
-    assert imported(tmp_path).variant == "abs"
+    assert imported(tmp_path, "--ids", "BOS=1", "EOS=2", "1=4", "2=5").variant == "abs"
 
     (tmp_path / "lora").mkdir()
     (tmp_path / "lora/adapter_config.json").write_text("{}")
@@ -201,3 +203,14 @@ def test_positions_that_count_from_the_pad_and_a_narrow_head(kind, options, tmp_
         stage.main(f"--ckpt {tmp_path}/run --num_samples 5 {flags}".split())
         rows = json.loads((tmp_path / f"run/{stage.__name__}.json").read_text())["rows"]
         assert {row.get("layer") for row in rows} >= {0, 1, 2}
+
+
+def test_assumed_ids_that_are_worse_than_guessing_are_refused(tmp_path):
+    gpt, own = taught()
+    as_nanogpt(tmp_path, gpt)
+    assert "give the ids that it was trained on, as in --ids" in helpers.refusal(lambda _: imported(tmp_path))
+    assert own > 0.8
+    imported(tmp_path, "--ids", "BOS=1", "EOS=2", "1=4", "2=5")
+    run = checkpoint.load(tmp_path / "run")
+    samples = judge.complete(run, [[]] * 300, 12, 1.0, np.random.default_rng(0))
+    assert samples.correct(G).mean() == pytest.approx(own, abs=0.1)

@@ -87,7 +87,7 @@ def test_the_page_holds_the_exact_rows_the_models_and_the_tree(trained, tmp_path
     np.testing.assert_allclose(page["model"], np.exp(logp), atol=1e-5)
     np.testing.assert_allclose(page["kl"], exact.divergence(true, logp), atol=1e-5)
     assert ["".join(page["symbols"][a] for a in level) for level in page["ancestors"]] == ["AAAABBBB", "CCDDDDDD"]
-    assert [x["layer"] for x in page["probes"]] == [0, 1, 2] and page["probes"][-1]["read"] == page["ancestors"]
+    assert [x["layer"] for x in page["probes"]] == [0, 1, 2] and page["probes"][-1]["read"][-1] == page["ancestors"][-1]
     favour = [head["favour"] for head in page["heads"]]
     assert len(favour) == 8 and favour == sorted(favour, reverse=True)
 

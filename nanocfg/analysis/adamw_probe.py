@@ -93,7 +93,7 @@ class Probes(torch.nn.Module):
                 yield Reading(key, batch, loss, hits, (guess, odds > 0, end_guess))
 
 
-def _train(s: Any, probes: Probes) -> None:
+def _train(s: Any, probes: Probes, without: Any) -> None:
     """Every batch is fresh, so accuracy on it is already held out."""
     g = probes.run.g
     on_cpu = probes.run.gpt.device.type == "cpu"
@@ -107,7 +107,7 @@ def _train(s: Any, probes: Probes) -> None:
     for step in console.progress(range(s.max_iters), "probes"):
         if step == end:
             break
-        examples = judge.draw(g, size, cfg.random_stream(s.seed, "probe", step))
+        examples = judge.draw(g, size, cfg.random_stream(s.seed, "probe", step), without)
         for reading in probes(examples):
             (reading.loss / (size * g.mean_length)).backward()
             hits[probes.keys.index(reading.key)] += float(reading.hits)
@@ -130,7 +130,7 @@ def _train(s: Any, probes: Probes) -> None:
 
 
 def guesses(
-    s: Any, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str], test: judge.Examples
+    s: Any, run: checkpoint.Run, layers: Sequence[int], masks: Sequence[str], test: judge.Examples, without: Any
 ) -> Iterator[tuple[int, str, int, list[np.ndarray]]]:
     """As solved_probe.guesses."""
     torch.manual_seed(s.seed)
@@ -139,7 +139,7 @@ def guesses(
     if run.gpt.device.type == "cuda" and not s.whiten:  # TF32 is faster, but whitening would magnify its rounding
         torch.set_float32_matmul_precision("high")
     try:
-        _train(s, probes)
+        _train(s, probes, without)
     finally:
         torch.set_float32_matmul_precision(precision)
 

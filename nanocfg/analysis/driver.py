@@ -42,6 +42,7 @@ class Result:
     notes: list[str] = field(default_factory=list)  # sentences to go under the tables
     files: dict[str, str] = field(default_factory=dict)  # further files: name -> text
     title: str = ""  # by default the run's
+    caveat: str = ""  # what no reader of these rows may miss. It goes under every title, a comparison's too
 
     def __post_init__(self) -> None:
         self.rows = [row for row in self.rows if not math.isnan(row.value)]  # what is undefined has no row
@@ -78,7 +79,7 @@ class Stage:
         for run, folder in zip(runs, places, strict=True):
             run.gpt.to(devices.pick(s.device))
             result = self._measured(s, run)
-            result.title = result.title or title_of(run)
+            result.title = "\n".join(filter(None, (result.title or title_of(run), result.caveat)))
             over_time = self._follow(s, run, result) if s.snapshots else []
             run.gpt.cpu()
             self.report(s, result, folder, _about(run), over_time)
@@ -165,6 +166,7 @@ class Stage:
         title = f"Runs compared, in {self.subfolder}" if self.subfolder else "Runs compared"
         if any(map(judge.has_seen_all, runs)):
             title += ", some on training strings"
+        title = "\n".join(dict.fromkeys([title, *(result.caveat for result in results if result.caveat)]))
         if len(groups) < len(runs):
             title += f"\n{compare.SPREAD}"
         print(f"{title}\n{tables.text(others)}")

@@ -4,7 +4,7 @@ Here `s` is sample.py's settings.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from nanocfg.analysis.tables import Row
 
 Array = np.ndarray
 Results = dict[Any, Any]
+Cases = list[tuple[Array, int]]  # strings, each with its cut
 
 # ---------------------------------------------------------------------- another grammar or context
 
@@ -74,30 +75,17 @@ def past_the_known(trained_on: cfg.Grammar, g: cfg.Grammar, strings: Sequence[Ar
 # ---------------------------------------------------------------------------------- length and depth
 
 
-def _scores(run: checkpoint.Run, strings: list[Array], cuts: Sequence[int], temperature: float, seed: int) -> Results:
-    """KL on these strings, and the accuracy of completions from their first `cuts` tokens."""
+def _scores(run: checkpoint.Run, cases: Cases, temperature: float, seed: int) -> Results:
+    """KL on these strings, and the accuracy of completions from their cuts."""
     g = run.g
+    strings = [string for string, _ in cases]
     rows = zip(exact.next_rows(g, strings), judge.log_rows(run, strings), strict=True)
     kl, error = measures.mean_error([exact.divergence(true, logp).mean() for true, logp in rows])
     limit = min(g.max_length - 1, judge.length_limit(g) + 2 * max(map(len, strings)))
-    prefixes = [string[:cut] for string, cut in zip(strings, cuts, strict=True)]
+    prefixes = [string[:cut] for string, cut in cases]
     hits = int(judge.complete(run, prefixes, limit, temperature, cfg.random_stream(seed, "complete")).correct(g).sum())
     found: Results = {"strings": len(strings), "kl": kl, "kl_error": error, "accuracy": hits / len(strings)}
     return found | {"accuracy_interval": measures.interval(hits, len(strings))}
-
-
-def _unseen(
-    draw: Callable[[], tuple[list[Array], Array]], n: int, source: conditional.Source | None, longest: float
-) -> tuple[list[Array], list[int]]:
-    """Up to n strings with their cuts, leaving out those that were trained on, and any over `longest`."""
-    kept: list[tuple[Array, int]] = []
-    for _ in range(20):
-        for string, cut in zip(*draw(), strict=True):
-            if len(string) <= longest and not (source and source.is_copy(string)):
-                kept.append((string, cut))
-        if len(kept) >= n:
-            break
-    return [string for string, _ in kept[:n]], [cut for _, cut in kept[:n]]
 
 
 def by_length(run: checkpoint.Run, sizes: Sequence[int], n: int, temperature: float, seed: int) -> Results:
@@ -113,14 +101,15 @@ def by_length(run: checkpoint.Run, sizes: Sequence[int], n: int, temperature: fl
     if not sizes and len(possible):
         sizes = [int(possible[np.abs(possible - longest * k / 8).argmin()]) for k in range(1, 9)]
 
-    def draw(size: int, rng: np.random.Generator) -> tuple[list[Array], Array]:
-        return conditional.in_tokens_of(run.g, shallow, sampler.sample([size] * n, rng)), np.full(n, size // 2)
+    def draw(size: int, rng: np.random.Generator) -> Cases:
+        strings = conditional.in_tokens_of(run.g, shallow, sampler.sample([size] * n, rng))
+        return [(string, size // 2) for string in strings]
 
     found = {}
     for size in sorted(set(sizes)):
-        strings, cuts = _unseen(partial(draw, size, cfg.random_stream(seed, "length", size)), n, run.source, size)
-        if strings:
-            found[size] = _scores(run, strings, cuts, temperature, seed)
+        cases, _ = conditional.draw_outside(run.seen, n, partial(draw, size, cfg.random_stream(seed, "length", size)))
+        if cases:
+            found[size] = _scores(run, cases[:n], temperature, seed)
     return found
 
 
@@ -130,12 +119,16 @@ def by_depth(run: checkpoint.Run, depths: Sequence[int], n: int, temperature: fl
     The strings keep within any bound on length. A depth at which we find none is left out.
     """
     longest = (run.source and run.source.max_length) or run.g.max_length - 1
+
+    def draw(depth: int, rng: np.random.Generator) -> Cases:
+        strings, cuts = conditional.of_depth(run.g, depth, n, rng)
+        return [(string, cut) for string, cut in zip(strings, cuts, strict=True) if len(string) <= longest]
+
     found = {}
     for depth in sorted(set(depths or range(1, 2 * max(2, run.settings.get("max_depth") or 0) + 1))):
-        draw = partial(conditional.of_depth, run.g, depth, n, cfg.random_stream(seed, "depth", depth))
-        strings, cuts = _unseen(draw, n, run.source, longest)
-        if strings:
-            found[depth] = _scores(run, strings, cuts, temperature, seed)
+        cases, _ = conditional.draw_outside(run.seen, n, partial(draw, depth, cfg.random_stream(seed, "depth", depth)))
+        if cases:
+            found[depth] = _scores(run, cases[:n], temperature, seed)
         elif depths:
             console.say(f"note: found no string of depth {depth} to test on")
     return found
@@ -160,14 +153,14 @@ def _subtrees(g: cfg.Grammar, strings: Sequence[Array]) -> dict[int, Array]:
     return {level: np.concatenate(found) for level, found in hashes.items()}
 
 
-def novelty(source: conditional.Source, samples: Sequence[Array], seed: int) -> Results:
+def novelty(source: conditional.Source, seen: conditional.StringSet, samples: Sequence[Array], seed: int) -> Results:
     """For a model's samples and as many of the grammar's: the share of copies, and by level the share of new subtrees."""
     g = source.g
     sides = {"model": samples, "grammar": source.fresh(max(1, len(samples)), cfg.random_stream(seed, "novelty"))}
-    known = _subtrees(g, source.corpus) if g.layered else {}
-    r: Results = {"training_strings": len(source.corpus)}
+    known = _subtrees(g, seen.strings) if g.layered else {}
+    r: Results = {"training_strings": len(seen)}
     for side, strings in sides.items():
-        copies = sum(map(source.is_copy, strings))
+        copies = sum(string in seen for string in strings)
         r[side] = {"strings": len(strings), "copies": copies, "new_subtrees": {}}
         for level, hashes in _subtrees(g, strings).items() if known else ():
             r[side]["new_subtrees"][level] = 1 - np.isin(hashes, known[level]).mean() if len(hashes) else math.nan
@@ -177,7 +170,7 @@ def novelty(source: conditional.Source, samples: Sequence[Array], seed: int) -> 
 def measure(s: Any, run: checkpoint.Run, samples: Sequence[Array], result: driver.Result) -> None:
     """Add novelty, and the scores by length and depth, where the run or the settings call for them."""
     if run.source and run.source.corpus:
-        result.details["novelty"] = novelty(run.source, samples, s.seed)
+        result.details["novelty"] = novelty(run.source, run.seen, samples, s.seed)
         for who in ("model", "grammar"):
             x = result.details["novelty"][who]
             if x["strings"]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nanocfg import cfg, checkpoint, configurator, console, exact, judge, measures
+from nanocfg import cfg, checkpoint, configurator, console, exact, history, judge, measures
 from nanocfg.analysis import driver, tables
 from nanocfg.analysis.tables import Row
 
@@ -22,11 +22,17 @@ def read(s: Any, g: cfg.Grammar, lines: Sequence[str] | None = None) -> list[tup
     found = list(cfg.read_strings(g, s.input, s.blank_lines, lines))
     if not found:
         raise configurator.Mistake(f"{s.input} holds no strings")
+    texts = [text for _, text, _ in found]
+    if texts[-1].strip() == "-" * 15:
+        cause = "is the whole output of nanoGPT's sample.py, with its banners and its cut-off ends"
+        raise configurator.Mistake(f"{s.input} {cause}: docs/models.md shows how to score that")
+    cfg.require_bare_strings(g, texts, s.input)
+    measures.require_bare_samples(g, texts, s.input)
     return found
 
 
-def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
-    """Another model's log rows over `g.columns`, for strings of these lengths; see docs/analyses.md."""
+def read_rows(path: str, g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
+    """Another model's log rows over `g.columns`, for these strings; see docs/analyses.md."""
     try:
         with np.load(path) as file:
             (kind,) = {"probs", "logits"} & set(file)
@@ -39,7 +45,7 @@ def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
         raise configurator.Mistake(f"{path}: `columns` must name {odd[0]!r} exactly once")
 
     # Drop any padding.
-    counts = np.array(lengths) + 1
+    counts = np.array([len(string) + 1 for string in strings])
     if table.ndim == 3 and len(table) == len(counts) and table.shape[1] >= counts.max():
         table = table[np.arange(table.shape[1]) < counts[:, None]]
     shape = (int(counts.sum()), len(names))
@@ -51,12 +57,14 @@ def read_rows(path: str, g: cfg.Grammar, lengths: Sequence[int]) -> list[Array]:
         logp = np.log(table) if kind == "probs" else table
         total = np.logaddexp.reduce(logp, axis=1, keepdims=True)
     if kind == "probs" and not (np.abs(total) <= 0.01).all():
-        advice = "save logits as `logits`, and keep every column"
+        advice = "save logits as `logits`, keep every column, and pad on the right and not on the left"
         raise configurator.Mistake(f"{path}: a row of `probs` does not sum to 1: {advice}")
     if not np.isfinite(total).all():
-        raise configurator.Mistake(f"{path}: a row of `logits` is not finite")
+        raise configurator.Mistake(f"{path}: a row of `logits` is not finite: pad on the right and not on the left")
+    if kind == "logits" and table.min() >= 0 and (np.abs(table.sum(1) - 1) <= 0.01).all():
+        raise configurator.Mistake(f"{path}: every row of `logits` sums to 1: save probabilities as `probs`")
     ours = [names.index(column) for column in g.columns]
-    return cfg.pieces((logp - total)[:, ours], counts)
+    return measures.checked_rows(g, strings, cfg.pieces((logp - total)[:, ours], counts), path)
 
 
 def _bits(string: Array, logp: Array) -> float:
@@ -66,33 +74,63 @@ def _bits(string: Array, logp: Array) -> float:
     return judge.nats(string, logp) / math.log(2)
 
 
-def to_test_on(s: Any, run: checkpoint.Run, lines: Sequence[str], result: driver.Result) -> list[Array]:
-    """The valid strings that the run was not trained on, if there are any. The others' scores are added to `result`."""
+def _what_training_drew(trained: checkpoint.Run, seen: int, draws: Array) -> str:
+    """A sentence on the valid strings, of which some are in a training set. `draws` are expected, for the others."""
+    if start := history.unrecorded(trained.legs):
+        unknown = f" What {start} was trained on is not recorded."
+    elif draws.any():
+        unknown = ""
+    else:
+        return f"{len(draws)} are valid and new; {seen} were trained on."
+    sentence = f"{seen + len(draws)} are valid" + (f", and {seen} of those are in a training set." if seen else ".")
+    if draws.any():
+        most = f"{draws.max():,.0f}" if draws.max() >= 10 else f"{draws.max():.2g}"
+        often = f"{(draws >= 1).sum()} of them once or more, and the likeliest {most} times"
+        sentence += f" Training drew fresh strings: it is expected to have drawn {often}."
+    return sentence + unknown
+
+
+def to_test_on(
+    s: Any, trained: checkpoint.Run, run: checkpoint.Run, lines: Sequence[str], result: driver.Result
+) -> list[Array]:
+    """The valid strings that are in no training set, if there are any. The others' scores are added to `result`.
+
+    `run` is the `trained` one as it is to be judged, perhaps by another grammar.
+    """
     g = run.g
     given = read(s, g, lines)
+    legs = trained.legs
     size = judge.strings_at_once(g)
-    seen, unseen, verdicts, seen_kl = [], [], [], []
+    seen, seen_kl, others, their_draws, verdicts = [], [], [], [], []
     for first in range(0, len(given), size):
         chunk = given[first : first + size]
         strings = [string for _, _, string in chunk]
-        for row, true, logp in zip(chunk, cfg.log2p(g, strings), judge.log_rows(run, strings), strict=True):
-            string = row[2]
-            is_valid, is_seen = bool(true > -math.inf), judge.is_seen(run, string)
-            scores = {"log2p": true if is_valid else None, "model_log2p": tables.plain(-_bits(string, logp))}
-            verdicts.append(cfg.verdict(g, *row, valid=is_valid, trained_on=is_seen, **scores) + "\n")
-            if is_valid and is_seen:
+        expected = sum(leg.expected_draws(g, strings) for leg in legs) * np.array([x.all() for x in strings])
+        scored = zip(chunk, cfg.log2p(g, strings), judge.log_rows(run, strings), expected.tolist(), strict=True)
+        for (number, line, string), true, logp, draws in scored:
+            is_valid = bool(true > -math.inf)
+            trained_on: bool | None = bool(string.all()) and string in run.seen
+            if not trained_on and (draws or history.unrecorded(legs)):
+                trained_on = None  # it may have been
+            found = {"valid": is_valid, "trained_on": trained_on, "expected_draws": draws}
+            found |= {"log2p": true if is_valid else None, "model_log2p": tables.plain(-_bits(string, logp))}
+            verdicts.append(cfg.verdict(g, number, line, string, **found) + "\n")
+            if is_valid and trained_on:
                 seen.append(string)
                 seen_kl.append(exact.divergence(exact.next_rows(g, [string])[0], logp).mean())
             elif is_valid:
-                unseen.append(string)
+                others.append(string)
+                their_draws.append(draws)
 
     result.files["sample_strings.jsonl"] = "".join(verdicts)
-    result.notes.append(f"Of {len(given)} given strings, {len(unseen)} are valid and new; {len(seen)} were trained on.")
-    if seen and unseen:
+    result.notes.append(
+        f"Of {len(given)} given strings, {_what_training_drew(trained, len(seen), np.array(their_draws))}"
+    )
+    if seen and others:
         result.rows.append(Row("kl", *measures.mean_error(seen_kl), case="on training strings", n=len(seen)))
     elif seen and "training strings" not in result.title:
         result.title += ", tested on training strings"
-    return unseen or seen
+    return others or seen
 
 
 def score_file(s: Any, card: measures.Scorecard) -> tuple[list[str], list[tuple[Array, Any]]]:
@@ -104,7 +142,7 @@ def score_file(s: Any, card: measures.Scorecard) -> tuple[list[str], list[tuple[
     given = read(s, g)
     rows: list[Any] = [None] * len(given)
     if s.probs:
-        rows = read_rows(s.probs, g, [len(string) for _, _, string in given])
+        rows = read_rows(s.probs, g, [string for _, _, string in given])
 
     size = judge.strings_at_once(g)
     errors, examples = [], []

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanocfg import cfg, data, model
+from nanocfg import cfg, model
 
 _zeros = partial(torch.zeros, dtype=torch.float64)
 
@@ -21,31 +21,6 @@ _zeros = partial(torch.zeros, dtype=torch.float64)
 #     ahead[j, B]       = sum over i, A, α of ahead[i, A] * inside[i, j, α] * p(A -> α B ...)              _Level.predict
 #
 # ahead[j, B] is the probability of the j tokens and then the start of a B. For the terminals that is the next row.
-
-
-def training_grammar(g: cfg.Grammar, perturb: str, gamma: float) -> cfg.Grammar:
-    """The grammar of a run's data. Its root chooses between a clean copy of g and a perturbed one."""
-    if not gamma:
-        return g
-    bags = g.bags or {t: {t: 1.0} for t in g.terminals}
-    if perturb == "terminal":  # to redraw tokens is to put every token in every bag
-        rate = data.NOISE[perturb]
-        stray = rate / len(g.tokens)
-        noisy = g.rules, {t: {x: stray + (1 - rate) * bag.get(x, 0) for x in g.tokens} for t, bag in bags.items()}
-    else:
-        noisy = data.with_swaps(g, perturb).rules, bags
-
-    # A digit after each symbol keeps the copies apart.
-    both_rules: cfg.Rules = {"root": {}}
-    both_bags: dict[str, dict[str, float]] = {}
-    for digit, share, (its_rules, its_bags) in (("0", 1 - gamma, (g.rules, bags)), ("1", gamma, noisy)):
-        if not share:
-            continue
-        for a, sides in its_rules.items():
-            both_rules[a + digit] = {tuple(b + digit for b in rhs): p for rhs, p in sides.items()}
-        both_rules["root"] |= {rhs: share * p for rhs, p in both_rules[g.start + digit].items()}
-        both_bags |= {t + digit: bag for t, bag in its_bags.items()}
-    return cfg.Grammar(both_rules, "root", both_bags, g.name)
 
 
 class _Level:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nanocfg import cfg
+from nanocfg import ROOT, cfg
 from nanocfg.analysis import extrapolation, tables
 from nanocfg.analysis.tables import Row, Table, pick
 
@@ -19,7 +19,7 @@ PAPER = {  # Figure 3, for each variant: accuracy in % at cut 0 and temperature 
 def paper_rows(g: cfg.Grammar, variant: str) -> list[Row]:
     """Figure 3's cells, if it has this variant on this grammar."""
     for name, (accuracies, kls) in PAPER.items():
-        if variant in VARIANTS and cfg.load(name) == g:
+        if variant in VARIANTS and cfg.load(ROOT / "grammars" / f"{name}.cfg") == g:
             k = VARIANTS.index(variant)
             return [Row("accuracy", accuracies[k] / 100, who="paper", x=0), Row("kl", kls[k], who="paper")]
     return []

@@ -58,7 +58,7 @@ _UNREAD_CLASSES = {
 
 
 class _Token(NamedTuple):
-    kind: str  # a key of _EBNF
+    kind: str  # a key of _EBNF, or label
     text: str
     line: int
     spaced: bool  # white space comes before it
@@ -73,6 +73,8 @@ def _scan(text: str, patterns: dict[str, str], nests: bool) -> list[_Token]:
         while nests and found[0][:2] == "(*" and text.count("(*", at, end) > text.count("*)", at, end):
             end = text.find("*)", end) + 2 if "*)" in text[end:] else at + 1  # never closed: the * is then refused
         is_blank = found.lastgroup in ("blank", "remark")
+        if found.lastgroup == "remark" and re.match(r"#\s*\w+\s*[|;]", found[0]):  # it would hide the rest of a rule
+            tokens.append(_Token("label", found[0], line, spaced))
         if not is_blank:
             tokens.append(_Token(str(found.lastgroup), found[0], line, spaced))
         line += text.count("\n", at, end)
@@ -121,7 +123,12 @@ class _Reader:
                 self.start = line.split()[1]
             elif not re.fullmatch(r"""(import common\.|ignore )(WS|WS_INLINE|NEWLINE|" "|/(\\s| )\+?/)""", line):
                 raise self.error(token, f"%{line} is not read: remove it, and write rules for any terminals it names")
-        bodies = self.split([token for token in tokens if token.kind != "directive"])
+        bodies = self.split([token for token in tokens if token.kind not in ("directive", "label")])
+        for token in tokens:
+            if token.kind == "label" and self.defines == ":" and not self.chosen:
+                self.doubt(
+                    token, f"{token.text[:30]} is a comment here, but a label and more of the rule in ANTLR: drop it"
+                )
         self.heads = Counter(head for head, _ in bodies)
 
         # GBNF and Lark are known by their roots. In the others, unless chosen, what may be a slip is refused.
@@ -165,11 +172,13 @@ class _Reader:
             if self.defines == ":" and head and head[-1].text == "}":
                 raise self.error(tokens[k], "Lark's templates are not read: write a rule for each use")
             if not head or any(t.kind != "name" for t in head) or (len(head) > 1 and self.defines != "="):
-                raise self.error(tokens[k], f"expected one name before '{self.defines}': quote it if it is a terminal")
+                cause = f"expected one name before '{self.defines}': quote it if it is a terminal"
+                raise self.error(tokens[k], f"{cause}. {cfg.NOTATIONS}")
             starts.append((first, k, re.sub(r"\.-?\d+$", "", "_".join(t.text for t in head))))
         if not starts or starts[0][0] > 0:
             line = tokens[0].line if tokens else 1
-            raise cfg.GrammarError(f"{self.name}:{line}: expected a rule of {self.notation}, which begins with a name")
+            rule = f"a rule of {self.notation}" if self.chosen else "a rule"
+            raise cfg.GrammarError(f"{self.name}:{line}: expected {rule}, which begins with a name. {cfg.NOTATIONS}")
         ends = [first for first, _, _ in starts[1:]] + [len(tokens)]
         bodies = [(name, tokens[k:end]) for (_, k, name), end in zip(starts, ends, strict=True)]
 
@@ -264,6 +273,9 @@ class _Reader:
             after_group = self.last.text in _CLOSES.values()
             sign = self.take()
             after = self.peek()
+            if after.text == "?":
+                ways = f"is a lazy repetition in ANTLR, and an option elsewhere: write x{sign.text} or (x{sign.text})?"
+                raise self.error(sign, f"{sign.text}? {ways}")
             if self.wary and sign.text in "?*+":
                 if sign.text == "*" and sign.spaced and not after.spaced and after.text not in "|)]},":
                     raise self.error(sign, "a * before its item is ABNF's: write it after, as in x*")
@@ -406,7 +418,7 @@ def _only_reading(text: str, name: str) -> _Reader:
 def read(text: str, name: str = "grammar", notation: str | None = None) -> cfg.Grammar:
     """The grammar in a text, in the given notation or in the only one that fits."""
     if notation and notation not in NOTATIONS:
-        raise cfg.GrammarError(f"--notation must be one of nltk, {', '.join(NOTATIONS)}; got {notation!r}")
+        raise cfg.GrammarError(f"--notation must be one of nltk, plain, {', '.join(NOTATIONS)}; got {notation!r}")
     text = re.sub(r"\r\n?", "\n", text)
     reader = _Reader(text, name, notation, chosen=True) if notation else _only_reading(text, name)
     if reader.fault or reader.doubts:

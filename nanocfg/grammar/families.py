@@ -9,8 +9,8 @@ import numpy as np
 
 from nanocfg import cfg
 
-# What may be a remark, a quotation or a weight in a file of bags.
-_NOTATION = re.compile(r"""(#|//).*|['"‘“].+['"’”]|["“].+|\||.*[\[(:=]?\d*\.\d+[])]?|.*[\[(:=]\d+[])]?""")
+# What may be a remark, a quotation, a weight, or the punctuation of a list in a file of bags.
+_NOTATION = re.compile(r"""(#|//).*|['‘].+['’]|.*\d*\.\d+|.*[:=]\d+|.*[][{}()|;%"“”].*""")
 
 
 def layered(
@@ -110,7 +110,9 @@ def bags(terminals: Sequence[str], source: str, tokens: int, weights: str, seed:
             if not colon or terminal not in terminals or not words:
                 raise cfg.GrammarError(f"{source}:{number}: expected a terminal and words, as in `{terminals[0]}: cat`")
             is_weighted = len(words) % 2 == 0 and all(word.isdigit() == (k % 2 == 1) for k, word in enumerate(words))
-            if odd := next((word for word in words if _NOTATION.fullmatch(word)), words[-1] if is_weighted else None):
+            is_signs = not any(map(str.isalnum, rest))  # as in `open: ( [ {`
+            odd = next((word for word in words if _NOTATION.fullmatch(word)), words[-1] if is_weighted else None)
+            if odd and not is_signs:
                 cure = f"put the bags in the grammar's file, as in %bag '{terminal}' -> 'cat' [2] | 'dog' [1]"
                 raise cfg.GrammarError(f"{source}:{number}: {odd} may be no token: list plain tokens alone, or {cure}")
             found.setdefault(terminal, []).extend(words)

@@ -11,6 +11,8 @@ from nanocfg.grammar import ebnf
 
 # ------------------------------------------------------------------------------------------ doubts
 
+_IF_TERMINALS = "If whatever has no rule is a terminal, give --notation plain, or quote the terminals"
+
 # In a file without quotes, whatever has no rule is a terminal. These would be so too, but may well be notation.
 _SIGNS = {
     r"[\w)\]}>][*+?](?=[\s|)]|$)(?<!\+\+)|\) [*+?]\s*$": "a repetition, which is read if the terminals are quoted",
@@ -33,12 +35,12 @@ def _doubt_signs(line: cfg.Line, defined: set[str]) -> None:
         for found in re.finditer(sign, line.text):
             word = next(w[0] for w in re.finditer(r"\S+", line.text) if w.end() > found.start())
             if found[0].endswith(":") or word not in defined | paired:
-                raise cfg.GrammarError(f"{line.where}: {word} may be {meaning}. For a terminal, quote the terminals")
+                raise cfg.GrammarError(f"{line.where}: {word} may be {meaning}. {_IF_TERMINALS}")
 
     # Spaced brackets are terminals, but in these two cases more often meant as EBNF.
     spans_a_bar = re.search(r" [(\[{] [^|()\[\]{}]+ \| [^()\[\]{}]+ [)\]}]", line.text)
     if spans_a_bar or ("::=" in words and re.search(r" [\[{] .*[\w>] [\]}]", line.text)):
-        raise cfg.GrammarError(f"{line.where}: are these brackets terminals or EBNF? Quote the terminals")
+        raise cfg.GrammarError(f"{line.where}: are these brackets terminals or EBNF? {_IF_TERMINALS}")
 
 
 def _spelling(word: str) -> str:
@@ -47,27 +49,33 @@ def _spelling(word: str) -> str:
     return re.sub(r"(?<=A)A+|(?<=aa)a+|(?<=.)0+", "", kinds)
 
 
-def _doubt_words(rules: list[cfg.Rule], comments: dict[str, str]) -> None:
-    """Terminals without quotes that may be the empty string or a mistyped nonterminal, or may stand after a #."""
-    defined = {rule.lhs for rule in rules}
-    places = {b.removeprefix("'"): rule.where for rule in rules for b in rule.rhs if b not in defined}
-    words = defined.union(places)
+def _doubt_lost_terminals(rules: list[cfg.Rule], comments: dict[str, str]) -> None:
+    """Terminals without quotes that we would not see at all: one that is spelt like its symbol, or stands after a #."""
+    words = {b.removeprefix("'") for rule in rules for b in (rule.lhs, *rule.rhs)}
     for lhs, rhs, _, where in rules:
-        alone = rhs[0].removeprefix("'") if len(rhs) == 1 and rhs[0] not in defined else ""
         if rhs == (lhs,):
             raise cfg.GrammarError(f"{where}: {lhs} has a rule, so this is a loop. Drop it, or quote the terminals")
-        if _EMPTY.fullmatch(alone) or _MAYBE_EMPTY.fullmatch(alone) or (alone == "e" and not words & {"d", "f", "i"}):
-            raise cfg.GrammarError(f"{where}: is {alone} the empty string? Write ε for that, or quote the terminals")
     for where, comment in comments.items():
         if set(comment.split()) <= words | {"#"} or "|" in comment.split():
             raise cfg.GrammarError(f"{where}: # begins a comment, but may be a terminal here: quote the terminals")
+
+
+def _doubt_words(rules: list[cfg.Rule]) -> None:
+    """Terminals without quotes that may be the empty string or a mistyped nonterminal."""
+    defined = {rule.lhs for rule in rules}
+    places = {b.removeprefix("'"): rule.where for rule in rules for b in rule.rhs if b not in defined}
+    words = defined.union(places)
+    for _, rhs, _, where in rules:
+        alone = rhs[0].removeprefix("'") if len(rhs) == 1 and rhs[0] not in defined else ""
+        if _EMPTY.fullmatch(alone) or _MAYBE_EMPTY.fullmatch(alone) or (alone == "e" and not words & {"d", "f", "i"}):
+            raise cfg.GrammarError(f"{where}: is {alone} the empty string? Write ε for that. {_IF_TERMINALS}")
 
     spellings = {_spelling(a) for a in defined if a[0] != "<"}
     terminals = [b for b in places if _spelling(b)]  # signs say nothing either way
     alike = [b for b in terminals if _spelling(b) in spellings]
     if 0 < 2 * len(alike) <= len(terminals):
-        cause = "has no rule, but is spelt like the symbols that have one. Mend its spelling"
-        raise cfg.GrammarError(f"{places[alike[0]]}: {' or '.join(alike[:5])} {cause}, or quote the terminals")
+        cause = "has no rule, but is spelt like the symbols that have one: mend its spelling"
+        raise cfg.GrammarError(f"{places[alike[0]]}: {' or '.join(alike[:5])} {cause}. {_IF_TERMINALS}")
 
 
 def _doubt_weights(rules: list[cfg.Rule], comments: dict[str, str], defined: set[str]) -> None:
@@ -88,12 +96,12 @@ def _doubt_weights(rules: list[cfg.Rule], comments: dict[str, str], defined: set
         for _, rhs, _, where in own:
             for b in filter(number, (rhs[0], rhs[-1]) if len(rhs) > 1 else ()):
                 if _LOOSE_WEIGHT.fullmatch(number(b)) or b.endswith("%") or (numbered and not b.isdigit()):
-                    raise cfg.GrammarError(f"{where}: is {b} a weight? {advice}, or quote the terminals")
+                    raise cfg.GrammarError(f"{where}: is {b} a weight? {advice}. {_IF_TERMINALS}")
             remark = number(comments.get(where, "").strip())
             if remark and (len(own) > 1 or not remark.isdigit()):
                 raise cfg.GrammarError(f"{where}: is # {remark} a weight? {advice}, or put a word in the comment")
         if numbered and not is_word:
-            raise cfg.GrammarError(f"{own[0].where}: is {own[0].rhs[-1]} a weight? {advice}, or quote the terminals")
+            raise cfg.GrammarError(f"{own[0].where}: is {own[0].rhs[-1]} a weight? {advice}. {_IF_TERMINALS}")
 
 
 def _doubt_ebnf(lines: list[cfg.Line], rules: list[cfg.Rule]) -> None:
@@ -159,8 +167,8 @@ def _tidied(lines: list[cfg.Line]) -> tuple[list[cfg.Line], bool]:
     return [line for line in joined if line.tokens], quotes
 
 
-def _plain(text: str, name: str, chosen: bool) -> cfg.Grammar:
-    """Rules with arrows and bars. Unless this notation was `chosen`, signs of EBNF are refused."""
+def _with_arrows(text: str, name: str, notation: str | None) -> cfg.Grammar:
+    """Rules with arrows and bars. Signs of EBNF are refused unless the notation is given, and `plain` doubts no word."""
     lines, quotes = _tidied(cfg.tokenised(text, name))
     if glued := next((line for line in lines if re.match(r"\s*[^\s|'\"]+\|<", line.text)), None):
         raise cfg.GrammarError(f"{glued.where}: | parts alternatives, so no name holds it: write NP_A for NP|<A>")
@@ -168,7 +176,11 @@ def _plain(text: str, name: str, chosen: bool) -> cfg.Grammar:
     rules = [rule for rule in written if rule.lhs[0] != "'"]  # without the bags
     defined = {rule.lhs for rule in rules}
     comments = {line.where: line.comment for line in lines if line.comment is not None}
-    if rules and not chosen:
+    if notation == "plain":
+        _doubt_lost_terminals(rules, {} if quotes else comments)
+        return cfg.build(written, start, name)
+
+    if rules and not notation:
         _doubt_ebnf(lines, rules)
     _doubt_weights(rules, comments, defined)
     for line in () if quotes else lines:
@@ -178,16 +190,17 @@ def _plain(text: str, name: str, chosen: bool) -> cfg.Grammar:
     for b, where in ((b, rule.where) for rule in rules for b in rule.rhs if b[0] != "'" and b not in defined):
         if quotes or (rules[0].lhs[0] == "<" and b[0] + b[-1] == "<>"):
             cure = "write ε for the empty string" if _EMPTY.fullmatch(b) else "mend its spelling"
-            raise cfg.GrammarError(f"{where}: {b} has no rule: {cure}, or quote every terminal")
+            raise cfg.GrammarError(f"{where}: {b} has no rule: {cure}. {_IF_TERMINALS}")
         parts = filter(str.isupper, b) if letters else re.findall(r"<[^<>]+>|\w+", b) + re.findall(r"\w+", b)
         if defined.intersection(parts) and not _EMPTY.fullmatch(b):  # aSb, (Expr), +<sum>
-            raise cfg.GrammarError(f"{where}: is {b} one terminal? Put spaces between symbols, or quote the terminals")
+            raise cfg.GrammarError(f"{where}: is {b} one terminal? Put spaces between symbols. {_IF_TERMINALS}")
     if not quotes:
-        _doubt_words(rules, comments)
+        _doubt_lost_terminals(rules, comments)
+        _doubt_words(rules)
     g = cfg.build(written, start, name)
     if g.unreachable and not quotes and not start:
         cause = f"{g.start} never reaches {g.unreachable[0]}, so a terminal may be its name misspelt"
-        raise cfg.GrammarError(f"{lines[0].where}: {cause}. Mend that, or quote the terminals")
+        raise cfg.GrammarError(f"{lines[0].where}: {cause}: mend that, or name the root with %start. {_IF_TERMINALS}")
     return g
 
 
@@ -225,7 +238,7 @@ def _nonterminal(word: str) -> str:
     return "<" + word.translate(str.maketrans("<>|", "‹›¦")) + ">"
 
 
-def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
+def _weight_first(lines: list[str], name: str, notation: str | None) -> cfg.Grammar | None:
     """Eisner's `1 S NP VP` in columns, Johnson's `1 S --> NP VP` and genlm's `0.5: S -> NP VP`. None for other files."""
     rows = []
     comments: dict[str, str] = {}
@@ -281,18 +294,21 @@ def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
     # Words stand as they are, 's and ? included. Quotes are quotes only round a whole word that has no rule.
     used = {word for _, words, *_ in written for word in words} - {"ε", "ϵ"}
     quoted = {word for word in used - heads if len(word) > 2 and word[0] == word[-1] and word[0] in "'\""}
-    symbols = {word: "'" + word[1:-1] for word in quoted} or {word: "'" + word for word in used}
+    symbols = {word: "'" + word for word in used} if notation == "plain" or not quoted else {}
+    symbols |= {word: "'" + word[1:-1] for word in quoted}
     symbols |= {a: _nonterminal(a) for a in heads}
     rules = []
     for lhs, words, weight, where in written:
         if lost := [word for word in words if word in used and word not in symbols]:
-            raise cfg.GrammarError(f"{where}: {lost[0]} has no rule: mend its spelling, or quote the terminals")
+            raise cfg.GrammarError(f"{where}: {lost[0]} has no rule: mend its spelling. {_IF_TERMINALS}")
         rhs = tuple(symbols[word] for word in words if word in used)
         if words == [lhs]:  # a tag that is spelled like its word, as punctuation is
             rhs = ("'" + lhs,)
         rules.append(cfg.Rule(symbols[lhs], rhs, weight, where))
     if not quoted:
-        _doubt_words(rules, comments)
+        _doubt_lost_terminals(rules, comments)
+    if not quoted and notation != "plain":
+        _doubt_words(rules)
 
     # Each program has its own name for the root.
     usual = [a for a in ("ROOT", "START", "TOP") if a in heads - used]
@@ -304,11 +320,12 @@ def _weight_first(lines: list[str], name: str) -> cfg.Grammar | None:
 # ---------------------------------------------------------------------------------- which is which
 
 _PLAIN = "S -> 'up' S 'down' [0.25]"
+_ANTLR = f"ANTLR, whose labels, lazy repetitions and lexer we do not read: write its rules as in {_PLAIN}"
 _FOREIGN = {  # a sign in some line -> what the file seems to be, and what to do
     r"^Grammar with \d+ productions": "what NLTK prints: make this line %start S",
     r"^\s*public <\w+>\s*=": "JSGF: keep the rules alone, with ::= for = and the words in quotes",
     r"^\s*%(%\s*$|token\b|left\b|union\b)": "yacc: keep the rules alone, without their actions, and quote the tokens",
-    r"^\s*(lexer |parser )?grammar \w+;": "ANTLR: keep the rules alone, without this line and their actions",
+    r"^\s*(lexer |parser )?grammar \w+;": _ANTLR,
     r"^\s*\[\w+\]\s*\|\|\|": f"cdec: write {_PLAIN}, with each weight as a probability and not its logarithm",
     r"->\s*\[.*\]\s*:\s*[\d.]": f"EarleyX: write {_PLAIN}, with quotes in place of each _",
     r"^\s*\w+\[[^\]]*[=+?-].*->|->[^'\"]*\w\[\w+=": "a feature grammar: make a symbol for each value, as in N_sg and N_pl",
@@ -316,7 +333,6 @@ _FOREIGN = {  # a sign in some line -> what the file seems to be, and what to do
     r"""^\s*(\w+\s*=\s*)?\{?\s*(?!.(all|idx|children).:)(["'])[^"']+\3\s*:\s*[\[({]""": f"a Python or JSON dict of rules: write one rule a line, as in {_PLAIN}",
     r"^\s*[\w-]+\s*(<-|←)": "a PEG, whose ordered choice is not context-free: if order plays no part, write ::= and |",
     r"^\s*[\w-]+\s*=/|=.*\s%[xd]\d": 'ABNF: write | for /, x* for *x, and "a" for %x61',
-    r"^\s*\(\s*\(?\s*[A-Z][\w-]*\s+[(\w]": "a treebank: make a grammar of it with cfg.py induce --input",
     r"^\s*(?i:start(_\w+)?)\s+\w+\s*$": "one that names its start symbol in another way: write %start S",
     r"^\s*[^\W\d]\w*(\s+[^\s=:>→|\"']+)+\s+[\d.]+\s*$": f"rules with no arrow and the weight last: write {_PLAIN}",
 }
@@ -336,31 +352,39 @@ def _may_be_ebnf(text: str) -> bool:
     return bool(has_signs or "[" in re.sub(weight, "", code)) and not re.search(r"[({]\s*[\d.]+%?\s*[)}]", code)
 
 
-def _unnamed(text: str, name: str) -> cfg.Grammar:
-    """The grammar in a text whose notation was not given."""
-    if re.match(r'\s*(\{|\[\s*[\[{"\]])', text):
+def _unnamed(text: str, name: str, notation: str | None) -> cfg.Grammar:
+    """The grammar in a text whose notation was not given, or is `plain`, which may have arrows or columns."""
+    if re.match(r'\s*(\{\s*["}]|\[\s*[\[{"\]])', text):
         return _parse_json(text, name)
     try:
-        return _plain(text, name, chosen=False)
+        return _with_arrows(text, name, notation)
     except cfg.GrammarError:
-        if g := _weight_first(text.split("\n"), name):
+        if g := _weight_first(text.split("\n"), name, notation):
             return g
-        if not _may_be_ebnf(text):
+        if notation or not _may_be_ebnf(text):
             raise
     return ebnf.read(text, name)
 
 
 def read(text: str, name: str, notation: str | None = None) -> cfg.Grammar:
     """The grammar in a text. A file in a notation that we do not read is refused by that notation's name."""
-    if notation and notation.lower() == "nltk":
-        return _plain(text, name, chosen=True)
-    if notation:
-        return ebnf.read(text, name, notation.lower())
+    notation = notation and notation.lower()
+    if notation == "antlr":
+        raise cfg.GrammarError(f"{name}:1: this is {_ANTLR}")
+    if notation == "nltk":
+        return _with_arrows(text, name, notation)
+    if notation and notation != "plain":
+        return ebnf.read(text, name, notation)
     try:
-        return _unnamed(text, name)
+        return _unnamed(text, name, notation)
     except cfg.GrammarError:
+        lines = [(number, line[:1000]) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        lines = [(number, line) for number, line in lines if not line.lstrip().startswith(("#", "//"))]
+        if re.match(r"\s*\(\s*\(?\s*[A-Z][\w-]*\s+[(\w]", " ".join(line for _, line in lines[:3])):
+            cure = "make a grammar of it with cfg.py induce --input"
+            raise cfg.GrammarError(f"{name}:{lines[0][0]}: this seems to be a treebank: {cure}") from None
         for sign, what in _FOREIGN.items():
-            for number, line in enumerate(text.split("\n"), 1):
-                if re.search(sign, line[:1000]) and not line.lstrip().startswith(("#", "//")):
+            for number, line in lines:
+                if re.search(sign, line):
                     raise cfg.GrammarError(f"{name}:{number}: this seems to be {what}") from None
         raise

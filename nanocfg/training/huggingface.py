@@ -3,7 +3,8 @@
 import importlib
 import inspect
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -102,12 +103,27 @@ class Causal(nn.Module):
         return iter(found)
 
 
+def _set_dropout(config: Any, dropout: float) -> bool:
+    """In a config and those within it. Whole layers are never dropped, nor is noise added. Returns whether it has any."""
+    has_any = False
+    for key, value in list(vars(config).items()):
+        if hasattr(value, "to_dict"):
+            has_any |= _set_dropout(value, dropout)
+        elif key.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate", "dropout_p")):
+            try:
+                setattr(config, key, dropout or type(value)())  # a config checks types, and some of these are ints
+            except extra("huggingface_hub").errors.StrictDataclassError:
+                raise configurator.Mistake(f"Transformers takes no fraction for {key}: leave out --dropout") from None
+            has_any = True
+        elif isinstance(value, float) and re.search("layerdrop|drop_?path|jitter", key):
+            setattr(config, key, 0.0)
+    return has_any
+
+
 def configured(config: Any, dropout: float) -> Any:
     """A config of `transformers`, with this dropout wherever it has one."""
-    keys = [key for key in config.to_dict() if key.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate"))]
-    if dropout and not keys:
+    if not _set_dropout(config, dropout) and dropout:
         raise configurator.Mistake(f"{config.model_type} has no dropout: leave out --dropout")
-    config.update(dict.fromkeys(keys, dropout))
     if hasattr(config, "rescale_every"):  # RWKV would change its weights each time that it is evaluated
         config.rescale_every = 0
     config._attn_implementation = None  # a config could name code on the hub for it
@@ -115,46 +131,61 @@ def configured(config: Any, dropout: float) -> Any:
 
 
 class _Imported(own_model.Wrapper):
-    """A model that is made from its config alone, so that its run needs neither the network nor --model."""
+    """A model that is made from its config, so that its run needs no network. `own` is --model, for a user's class."""
 
-    def __init__(self, inner: Any, config: own_model.Config) -> None:
-        super().__init__(lambda _: Causal(inner), config, f"transformers:{inner.config.model_type}")
+    def __init__(self, inner: Any, config: own_model.Config, own: str | None) -> None:
+        super().__init__(lambda _: Causal(inner), config, own or f"transformers:{inner.config.model_type}")
+        self.own = own
 
     @property
     def variant(self) -> str:
-        return self.net.inner.config.model_type
+        return type(self.net.inner).__name__ if self.own else self.net.inner.config.model_type
 
     def rebuilt(self, config: own_model.Config) -> "_Imported":
-        return _from_config(self._description(), config)
+        return _from_config(self._description(), self.own, config)
 
     def fresh(self) -> own_model.Wrapper:
         return self.rebuilt(self.config)
 
     def record(self) -> dict[str, Any]:
-        return {"transformers": self._description(), "fingerprint": self.fingerprint()}
+        found = {"transformers": self._description(), "fingerprint": self.fingerprint()}
+        return found | ({"architecture": self.own} if self.own else {})
 
     def advise(self, cure: str) -> str:
-        return "nanoCFG cannot do this with that architecture"
+        return cure if self.own else "nanoCFG cannot do this with that architecture"
 
     def _description(self) -> str:
         return json.dumps(self.net.inner.config.to_dict())
 
 
-def _from_config(text: str, config: own_model.Config) -> _Imported:
+def _own_class(name: str) -> Any:
+    cls, _ = own_model.find_class(name)
+    if not issubclass(cls, extra("transformers").PreTrainedModel):
+        raise configurator.Mistake(f"{name} is no model of Transformers: give --model the class that saved the folder")
+    return cls
+
+
+def _from_config(text: str, own: str | None, config: own_model.Config) -> _Imported:
     """With random weights."""
     transformers = extra("transformers")
     options = json.loads(text)
-    theirs = configured(transformers.CONFIG_MAPPING[options["model_type"]].from_dict(options), config.dropout)
+    cls = own and _own_class(own)
+    kind = cls.config_class if cls else transformers.CONFIG_MAPPING[options["model_type"]]
+    theirs = configured(kind.from_dict(options), config.dropout)
     _require_room(theirs, config.block_size)
+    if cls:
+        return _Imported(cls(theirs), config, own)
     inner = transformers.AutoModelForCausalLM.from_config(theirs, dtype=torch.float32, trust_remote_code=False)
-    return _Imported(inner, config)
+    return _Imported(inner, config, None)
 
 
-def restore(saved: dict[str, Any]) -> _Imported:
+def restore(saved: dict[str, Any], given: Sequence[str], path: Path) -> own_model.Wrapper:
     """A checkpoint's model. Another version of `transformers` may lack it, or build it in another way."""
+    if "architecture" in saved:
+        return own_model.restore(saved, given, path, partial(_from_config, saved["transformers"]))
     cure = f"install transformers {json.loads(saved['transformers']).get('transformers_version')}, which made it"
     try:
-        gpt = _from_config(saved["transformers"], own_model.Config(**saved["config"]))
+        gpt = _from_config(saved["transformers"], None, own_model.Config(**saved["config"]))
         gpt.net.load_state_dict(saved["model"])
     except (KeyError, RuntimeError):
         raise configurator.Mistake(f"this run's model cannot be built here: {cure}") from None
@@ -173,26 +204,50 @@ def _require_room(config: Any, block_size: int) -> None:
         raise configurator.Mistake(f"this {config.model_type} takes at most {_room(config)} tokens: lower --block_size")
 
 
-def _download(name: str, dropout: float = 0.0) -> Any:
-    """A model by its name on the hub, or from its folder. No code that comes with it is ever run."""
+def _require_their_class(name: str) -> None:
+    """Refuse a model whose config says that some other class than those of `transformers` computes it."""
+    transformers = extra("transformers")
+    declared, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    if code := declared.get("auto_map", {}).get("AutoModelForCausalLM"):
+        cure = f"read that file, and if you trust it give --model {name}/{code.replace('.', '.py:')}"
+        raise configurator.Mistake(f"{name} needs code of its own, {code}, which we never run unasked: {cure}")
+    for cls in declared.get("architectures") or []:
+        if not hasattr(transformers, cls):
+            cure = f"give that class, as in --model my_net.py:{cls}"
+            raise configurator.Mistake(f"{name} was saved by {cls}, which is no class of Transformers: {cure}")
+
+
+def _download(name: str, dropout: float = 0.0, own: str | None = None) -> Any:
+    """A model by its name on the hub, or from its folder. No code is run but that of `own`, which is --model."""
     transformers = extra("transformers")
     if Path(name, "adapter_config.json").is_file():
         cure = "merge it into its base with PEFT's merge_and_unload(), and save that with its tokenizer"
         raise configurator.Mistake(f"{name} is an adapter, and no whole model: {cure}")
+    cls = _own_class(own) if own else transformers.AutoModelForCausalLM
+    compiled = {r"_orig_mod\.": ""}  # as torch.compile renames the weights
     try:
-        config = configured(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False), dropout)
-        theirs, found = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
+        if own:
+            config = cls.config_class.from_pretrained(name)
+        else:
+            _require_their_class(name)
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        options = {"dtype": torch.float32, "trust_remote_code": False, "output_loading_info": True}
+        theirs, found = cls.from_pretrained(name, config=configured(config, dropout), key_mapping=compiled, **options)
     except configurator.Mistake:
         raise
+    except extra("safetensors").SafetensorError as error:
+        raise configurator.Mistake(f"the weights in {name} are damaged ({error}): copy them again") from None
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         cause = str(error).strip().splitlines()[0]
         if "custom code" in str(error):
-            cause = "it needs code of its own, which we never run"
+            cause = "it needs code of its own, which we never run unasked: give its class to --model"
         raise configurator.Mistake(f"{name} is no run, and no causal model of Transformers: {cause}") from None
+
     if found["missing_keys"]:  # they would be random
         raise configurator.Mistake(f"{name} has no weights for {min(found['missing_keys'])}: it is no causal model")
+    if found["unexpected_keys"]:
+        cause = f"has the weight {min(found['unexpected_keys'])}, which {type(theirs).__name__} would leave out"
+        raise configurator.Mistake(f"{name} {cause}: give the class that saved it, as in --model my_net.py:Net")
     return theirs
 
 
@@ -247,14 +302,14 @@ def _declared(name: str, g: cfg.Grammar, config: Any) -> token_ids.Declared:
 def source(s: Any, g: cfg.Grammar, block_size: int) -> tuple[model.LanguageModel, token_ids.Declared]:
     """The model that train.py's settings name as init_from."""
     name = f"openai-community/{s.init_from}" if s.init_from in NAMES else s.init_from
-    theirs = _download(name, s.dropout)
+    theirs = _download(name, s.dropout, s.model)
     c = theirs.config.get_text_config()
     declared = _declared(name, g, c)
-    if ours := _as_ours(theirs):
+    if not s.model and (ours := _as_ours(theirs)):
         return ours, declared
 
     size = block_size if "block_size" in configurator.typed(s) else min(block_size, _room(c))
     _require_room(c, size)
     heads = getattr(c, "num_attention_heads", 1)
     config = own_model.Config(c.vocab_size, size, c.num_hidden_layers, heads, c.hidden_size, s.dropout)
-    return _Imported(theirs, config).eval(), declared
+    return _Imported(theirs, config, s.model).eval(), declared

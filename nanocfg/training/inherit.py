@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nanocfg import cfg, checkpoint, configurator, console, data, model
+from nanocfg import cfg, checkpoint, configurator, console, data, history, model
 from nanocfg.training import huggingface, nanogpt, own_model, token_ids
 
 
@@ -19,10 +19,11 @@ def from_elsewhere(s: Any, g: cfg.Grammar, asked: dict[str, Any]) -> checkpoint.
         raise configurator.Mistake("an encoder is our GPT with a MASK token: leave out --model and --tokenizer")
 
     parent = None
+    before: list[history.Leg] = []
     if s.init_from == "scratch":
         gpt, v = _fresh(s, g, asked)
     else:
-        source, v, moves = _source(s, g, asked)
+        source, v, moves, before = _source(s, g, asked)
         parent = f"{sum(zlib.crc32(p.detach().numpy().tobytes()) for p in source.parameters()) % 2**32:08x}"
         gpt = _copy(s, source, replace(_config(s, asked, source), vocab_size=v.size), moves)
 
@@ -42,7 +43,7 @@ def from_elsewhere(s: Any, g: cfg.Grammar, asked: dict[str, Any]) -> checkpoint.
         true["size"] = type(s).size
     if parent:
         console.say(f"the architecture is that of {s.init_from}: {gpt.config}")
-    return checkpoint.Run(g, v, gpt, asdict(s) | true, 0, [], kept=sorted(true), parent=parent)
+    return checkpoint.Run(g, v, gpt, asdict(s) | true, 0, [], kept=sorted(true), parent=parent, before=before)
 
 
 def _fresh(s: Any, g: cfg.Grammar, asked: dict[str, Any]) -> tuple[Any, data.Vocabulary]:
@@ -57,8 +58,10 @@ def _fresh(s: Any, g: cfg.Grammar, asked: dict[str, Any]) -> tuple[Any, data.Voc
     return own_model.build(s.model, own_model.Config(**shape)), v
 
 
-def _source(s: Any, g: cfg.Grammar, asked: dict[str, Any]) -> tuple[Any, data.Vocabulary, dict[int, int]]:
-    """The model of init_from, and the new run's vocabulary. If that is another, then also: new id -> old id."""
+def _source(
+    s: Any, g: cfg.Grammar, asked: dict[str, Any]
+) -> tuple[Any, data.Vocabulary, dict[int, int], list[history.Leg]]:
+    """The model of init_from; the new run's vocabulary; if that is another, new id -> old id; and its training so far."""
     path = Path(s.init_from)
     file = path / "ckpt.pt" if path.is_dir() else path
     is_elsewhere = not (path.exists() or path.is_absolute() or path.parts[0] in ("pretrained", "out"))
@@ -66,17 +69,19 @@ def _source(s: Any, g: cfg.Grammar, asked: dict[str, Any]) -> tuple[Any, data.Vo
     if file.is_file() and "model_args" in (saved := checkpoint.read(file)):
         gpt, declared = nanogpt.source(s, g, saved, file)
     elif is_on_the_hub or (any(path.glob("*config.json")) and not file.is_file()):
+        for weights in [*path.glob("*.safetensors"), *path.glob("pytorch_model*.bin")]:
+            checkpoint.require_whole(weights)
         gpt, declared = huggingface.source(s, g, asked["block_size"])
     else:
-        return _our_run(s, g)
+        old = checkpoint.load(s.init_from, models=[s.model] if s.model else [], edited=True)
+        return old.gpt, *_carried_over(s, g, old), old.legs
     v = token_ids.checked(g, gpt, declared, s.ids, s.init_from)
     if s.tokenizer == "gpt2" and v.size <= huggingface.END_OF_TEXT:
         raise configurator.Mistake(f"{s.init_from} keeps its own tokenizer: drop --tokenizer")
-    return gpt, v, {}
+    return gpt, v, {}, []
 
 
-def _our_run(s: Any, g: cfg.Grammar) -> tuple[Any, data.Vocabulary, dict[int, int]]:
-    old = checkpoint.load(s.init_from, models=[s.model] if s.model else [], edited=True)
+def _carried_over(s: Any, g: cfg.Grammar, old: checkpoint.Run) -> tuple[data.Vocabulary, dict[int, int]]:
     was = old.vocabulary
     if s.ids:
         raise configurator.Mistake(f"{s.init_from} is a run, which knows its ids: drop --ids")
@@ -84,12 +89,12 @@ def _our_run(s: Any, g: cfg.Grammar) -> tuple[Any, data.Vocabulary, dict[int, in
     # A model that came with a vocabulary of its own keeps it.
     has_gpt2s = (was.size, was.bos) == (huggingface.END_OF_TEXT + 1, huggingface.END_OF_TEXT)
     if old.g.columns == g.columns and (s.tokenizer == "compact" or has_gpt2s):
-        return old.gpt, was, {}
+        return was, {}
     if old.is_own or old.gpt.config.grams > 1:
         cause = f"we cannot tell where {old.gpt.name} embeds them" if old.is_own else "its grams are made of those"
         raise configurator.Mistake(f"{s.init_from} has other tokens, and {cause}")
     if has_gpt2s:
-        return old.gpt, huggingface.vocabulary(g), {}
+        return huggingface.vocabulary(g), {}
 
     # A token that both grammars have keeps its embedding, and so do BOS and MASK.
     v = huggingface.vocabulary(g) if s.tokenizer == "gpt2" else data.Vocabulary.compact(g, was.mask is not None)
@@ -98,7 +103,7 @@ def _our_run(s: Any, g: cfg.Grammar) -> tuple[Any, data.Vocabulary, dict[int, in
     moves[v.bos] = was.bos
     if v.mask is not None and was.mask is not None:
         moves[v.mask] = was.mask
-    return old.gpt, v, moves
+    return v, moves
 
 
 def _config(s: Any, asked: dict[str, Any], source: Any) -> Any:

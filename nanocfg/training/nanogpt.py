@@ -103,7 +103,7 @@ def source(s: Any, g: cfg.Grammar, saved: dict[str, Any], file: Path) -> tuple[A
     if size > huggingface.END_OF_TEXT and not s.ids:
         with contextlib.suppress(configurator.Mistake):  # GPT-2 has no token for some terminal
             if token_ids.loss(g, gpt, huggingface.vocabulary(g)) < token_ids.loss(g, gpt, compact):
-                return gpt, _gpt2s(g)
+                return gpt, _gpt2s(g)._replace(is_assumed=True)
     if compact.size > size:
         return gpt, token_ids.Declared({}, [], [], f"has no meta.pkl, and {size} tokens where we need {compact.size}")
-    return gpt, _declaring(g, compact)
+    return gpt, _declaring(g, compact)._replace(is_assumed=True)

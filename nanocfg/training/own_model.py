@@ -17,7 +17,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -196,8 +196,8 @@ def _imports_from(folder: Path, theirs: dict[str, Any]) -> Iterator[None]:
         sys.modules.update(hidden)
 
 
-def build(name: str, config: Config) -> Wrapper:
-    """Run the user's file, and make its class with fresh weights."""
+def find_class(name: str) -> tuple[Any, Callable[[], contextlib.AbstractContextManager[None]]]:
+    """Run the user's file. Returns its class, and a context within which it imports from its own folder."""
     file, cls = _split(name)
     if not file.is_file():
         raise configurator.Mistake(f"no file {file}: give --model as file.py:{cls}, from the working folder")
@@ -206,23 +206,36 @@ def build(name: str, config: Config) -> Wrapper:
         approval.parent.mkdir(parents=True, exist_ok=True)
         approval.touch()
 
-    spec: Any = importlib.util.spec_from_file_location(f"_model_{approval.name[:12]}", file)
+    folder = file.resolve().parent
+    beside = [str(folder)]  # so that `from .configuration import ...` works, as in a folder of Transformers
+    spec: Any = importlib.util.spec_from_file_location(
+        f"_model_{approval.name[:12]}", file, submodule_search_locations=beside
+    )
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    theirs: dict[str, Any] = {}
-    with _imports_from(file.resolve().parent, theirs):
+    at_home = partial(_imports_from, folder, {})
+    with at_home():
         spec.loader.exec_module(module)
-
-    def make(config: Config) -> nn.Module:
-        with _imports_from(file.resolve().parent, theirs):
-            return classes[cls](config)
 
     classes = {key: x for key, x in vars(module).items() if isinstance(x, type) and issubclass(x, nn.Module)}
     if cls not in classes:
         raise configurator.Mistake(f"{file} has no nn.Module named {cls}; it has {', '.join(classes) or 'none'}")
+    return classes[cls], at_home
+
+
+def build(name: str, config: Config) -> Wrapper:
+    """The user's class, with fresh weights."""
+    cls, at_home = find_class(name)
+
+    def make(config: Config) -> nn.Module:
+        with at_home():
+            return cls(config)
+
     return Wrapper(make, config, name)
 
 
-def restore(saved: dict[str, Any], given: Sequence[str], path: Path) -> Wrapper:
+def restore(
+    saved: dict[str, Any], given: Sequence[str], path: Path, build: Callable[[str, Config], Wrapper] = build
+) -> Wrapper:
     """A checkpoint's model. `given` are the values of --model, which say where its class may be now."""
     name = str(saved["architecture"])
     file, cls = _split(name)

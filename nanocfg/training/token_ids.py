@@ -14,6 +14,7 @@ class Declared(NamedTuple):
     starts: list[Any]  # ids that are said to begin a text, the likeliest first. None stands for one that is not said
     ends: list[Any]  # and to end one
     lack: str = ""  # why there are no tokens
+    is_assumed: bool = False  # no file declares them
 
 
 class _Spelling(NamedTuple):
@@ -141,8 +142,14 @@ def checked(g: cfg.Grammar, gpt: Any, declared: Declared, flags: Sequence[str], 
             f"{name} was trained on strings such as {tokens}, but here a string has one id before it and one for each "
             f"terminal. Score its own samples with sample.py --input, or fine-tune it with --ids {' '.join(table[:2])}"
         )
+    ours, floor = np.concatenate(nats).mean(), np.concatenate(trial.floor).mean()
+    guessing = np.log(len(g.columns))
+    if declared.is_assumed and not flags and ours > guessing:
+        raise configurator.Mistake(
+            f"{name} has no meta.pkl, and with the ids {shown} its loss is {ours:.3f} nats a token, where guessing has "
+            f"{guessing:.3f}: give the ids that it was trained on, as in --ids BOS=4 EOS=5 {g.tokens[0]}=0, or --tokenizer gpt2"
+        )
     if found != v:
         console.say(f"note: {name} fits {g.name} with other ids than its files give, so those are used")
-    ours, floor = np.concatenate(nats).mean(), np.concatenate(trial.floor).mean()
     console.say(f"ids: {shown}. On valid strings its loss is {ours:.3f} nats a token, and the grammar's {floor:.3f}")
     return found
