@@ -17,7 +17,7 @@ is the end of the string.
     strings        encoded
     sampling       sample, sample_trees, Trees.labels
     chart          log2p, valid; Chart and over_charts for more, as in exact.py
-    files          load, parse, to_text, read_strings
+    files          load, parse, to_text, read_strings; replacing, to write
     command line   main
 """
 
@@ -25,6 +25,7 @@ import argparse
 import ast
 import difflib
 import filecmp
+import glob
 import inspect
 import io
 import json
@@ -32,6 +33,7 @@ import math
 import os
 import pickle
 import re
+import shutil
 import sys
 import time
 import unicodedata
@@ -39,12 +41,13 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cache, cached_property, partial
 from itertools import islice, pairwise, repeat
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 import numpy as np
@@ -292,7 +295,7 @@ class Grammar:
             return words
 
         # Tokens of one character may be run together. Among spaces, a word that has any other stays whole.
-        found = []
+        found: list[str] = []
         for word in words:
             if self.ids.keys() >= set(word):
                 found += word
@@ -1276,6 +1279,60 @@ def to_text(g: Grammar) -> str:
     return "".join([start, *(lines(a, options) for a, options in g.rules.items()), *bags])
 
 
+def vacant(folder: Path, stem: str) -> Path:
+    """A place in the folder's earlier/ that is not taken: run1, or else run2, and so on."""
+    number = 1
+    while (folder / "earlier" / f"{stem}{number}").exists():
+        number += 1
+    return folder / "earlier" / f"{stem}{number}"
+
+
+def set_aside(folder: Path, names: Iterable[str], stem: str) -> Path:
+    """Move these files to a new place in earlier/, which may be on another disk. Returns that place."""
+    place = vacant(folder, stem)
+    for name in dict.fromkeys(names):
+        (place / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(folder / name, place / name)
+    return place
+
+
+@contextmanager
+def replacing(folder: Path, stem: str, older: Sequence[str] = ()) -> Iterator[Path]:
+    """Yields an empty folder to fill. If that succeeds, its files go into `folder`, and no file there is lost.
+
+    Those of the same names, and the `older` ones that they replace, go to earlier/ together, unless nothing differs.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    for left in folder.glob(f".{glob.escape(stem)}.*.partial"):  # by a command that was killed
+        shutil.rmtree(left, ignore_errors=True)
+    new = Path(mkdtemp(".partial", f".{stem}.", folder))
+    try:
+        yield new
+    except BaseException:
+        shutil.rmtree(new, ignore_errors=True)
+        raise
+
+    names = sorted(path.name for path in new.iterdir())
+    old = sorted({*older, *(name for name in names if (folder / name).exists())})
+    try:
+        if filecmp.cmpfiles(folder, new, old, shallow=False)[0] != old:
+            print(f"the earlier {', '.join(old)}: now in {set_aside(folder, old, stem)}", file=sys.stderr)
+        for name in names:
+            (new / name).replace(folder / name)
+    except OSError as error:
+        raise OSError(f"cannot make room in {folder} ({error}). Take the new files from {new}") from None
+    new.rmdir()
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """The same for one file, which a flag names. Yields the path to write to."""
+    if path.exists() and not path.is_file():
+        raise GrammarError(f"{path} is a folder or a device: give the name of a file")
+    with replacing(path.parent, path.stem + "_") as new:
+        yield new / path.name
+
+
 # ------------------------------------------------------------------------------------ command line
 
 
@@ -1355,10 +1412,8 @@ def sample_command(s: Settings) -> None:
             for string, labels in zip(strings[: n - done], trees.labels(g).split(trees.lengths), strict=False):
                 print(_labelled(g, string, labels))
     elif s.tokens:
-        path = Path(s.tokens)
-        with TemporaryDirectory(dir=path.parent) as new:  # so that a refusal leaves an older file whole
-            _write_ids(g, _chunks(g, n, s.length, rng), Path(new, path.name))
-            Path(new, path.name).replace(path)
+        with replacing_file(Path(s.tokens)) as path:
+            _write_ids(g, _chunks(g, n, s.length, rng), path)
     else:
         for strings in _chunks(g, n, s.length, rng):
             print("\n".join(map(g.decode, strings)))
@@ -1378,27 +1433,10 @@ def prepare_command(s: Settings) -> None:
     itos = {0: "\n", **{i: token + " " for token, i in g.ids.items()}, bos: ""}
     meta = {"vocab_size": bos + 1, "stoi": stoi, "itos": itos, "grammar": to_text(g)}
 
-    # The folder may hold an older data set. Ours has a meta.pkl with its grammar, and any other is not ours to move.
-    folder = Path(s.out_dir)
-    names = ("train.bin", "val.bin", "meta.pkl")
-    old = [folder / name for name in names if (folder / name).exists()]
-    if old and not (old[-1].name == "meta.pkl" and b"grammar" in old[-1].read_bytes()):
-        raise GrammarError(f"{old[0]} is not from cfg.py prepare: move it, or give another --out_dir")
-
-    # Write the new set whole. Only then move the old one, if it differs.
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder) as new:
-        _write_ids(g, train, Path(new, "train.bin"))
-        _write_ids(g, val, Path(new, "val.bin"))
-        Path(new, "meta.pkl").write_bytes(pickle.dumps(meta))
-        if not all(filecmp.cmp(path, Path(new, path.name), shallow=False) for path in old):
-            earlier = folder / "earlier" / f"data{1 + len(list(folder.glob('earlier/*')))}"
-            earlier.mkdir(parents=True)
-            for path in old:
-                path.replace(earlier / path.name)
-            print(f"the earlier data set is now in {earlier}", file=sys.stderr)
-        for name in names:
-            Path(new, name).replace(folder / name)
+    with replacing(Path(s.out_dir), "data") as new:
+        _write_ids(g, train, new / "train.bin")
+        _write_ids(g, val, new / "val.bin")
+        (new / "meta.pkl").write_bytes(pickle.dumps(meta))
 
 
 def answer_lines(g: Grammar, path: str, chunk: int, results: Callable[[list[Array]], list[dict[str, Any]]]) -> None:

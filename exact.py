@@ -208,7 +208,8 @@ class Worker:
 
 def serve() -> None:
     """The other end of a Worker."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process; the parent must first save
+    for name in ("SIGTERM", "SIGUSR1", "SIGUSR2"):  # a scheduler signals every process; the parent must first save
+        signal.signal(getattr(signal, name, signal.SIGTERM), signal.SIG_IGN)
     try:
         g = cfg.Grammar(*pickle.load(sys.stdin.buffer))
         while True:

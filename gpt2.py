@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanocfg import checkpoint, configurator, data, folders, model
+from nanocfg import cfg, checkpoint, configurator, data, model
 from nanocfg.training import huggingface
 
 
@@ -103,7 +103,7 @@ def export(s: Settings) -> None:
     folder = Path(s.out_dir) if s.out_dir else run.folder / "hf"
     theirs = convert(run.gpt, run.vocabulary)
     ids = {"bos": run.vocabulary.bos, "columns": dict(zip(run.g.columns, run.vocabulary.ids, strict=True))}
-    with folders.replacing(folder, "export") as new:
+    with cfg.replacing(folder, "export") as new:
         theirs.save_pretrained(new)
         (new / "grammar_ids.json").write_text(json.dumps(ids) + "\n", encoding="utf-8")
     print(folder)

@@ -246,7 +246,7 @@ class Attention(nn.Module):
         dropout = self.config.dropout if self.training else 0.0
         q, k, v = self._project(x, now.cache)  # each (B, heads, T, size)
         fused_is_slow = q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad  # 3 times, in its backward pass
-        outgrows_cpu_cache = q.is_cpu and B * q.size(1) * T * T > 1_500_000 and not torch.compiler.is_compiling()
+        outgrows_cpu_cache = not torch.compiler.is_compiling() and q.is_cpu and B * q.size(1) * T * T > 1_500_000
 
         # Average the values. A hook needs all the weights; otherwise three shortcuts give the same without them.
         if self.config.attention == "uni" and now.is_causal and not now.hook:
@@ -256,9 +256,7 @@ class Attention(nn.Module):
             mask = None if now.is_causal else now.mask
             y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=now.is_causal and not past)
         elif self.config.attention == "rel" and now.is_causal and not now.hook and not now.cache and outgrows_cpu_cache:
-            blocks = self._rel_blocks(q.contiguous(), k.contiguous(), now.relative, 0, 64)
-            v = v.contiguous()
-            y = torch.cat([self._average(scores, v, now, 64 * n) for n, scores in enumerate(blocks)], 2)
+            y = self.rel_in_blocks(q, k, v, now)
         else:
             k, v = self._remember(k, v, now.cache)
             y = self._average(self.scores(q, k, now.relative, past), v, now)
@@ -321,30 +319,25 @@ class Attention(nn.Module):
     _rot_scores = _abs_scores  # its queries and keys are already rotated
 
     def _rel_scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
-        return next(self._rel_blocks(q, k, relative, past, q.size(2)))
+        """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size), where a distance has a query and a key too.
 
-    def _rel_blocks(self, q: Tensor, k: Tensor, relative: Any, past: int, n: int) -> Iterator[Tensor]:
-        """(q_j . k_i + q_j . k_(j-i) + q_(j-i) . k_i) / sqrt(3 size), for n queries at a time and the keys up to them.
-
-        A term with a distance is taken at every distance, and `skew` then lines the distances up with the positions.
+        A term with a distance is taken at every distance, and `skew` then picks that of each pair.
         """
-        _, heads, T, size = q.shape
-        zero = len(relative) - past - T  # the row of distance 0
-        q_rel, k_rel = self.c_rel(relative).view(-1, 2, heads, size).permute(1, 2, 0, 3)  # (heads, distances, size)
-        q = q / math.sqrt(3 * size)
-        q_rel = q_rel / math.sqrt(3 * size)
+        T, size = q.shape[2:]
+        q_rel, k_rel, zero = self._project_distances(relative, past + T)
+        content_content = q @ k.mT
+        content_position = skew(q @ k_rel.flip(1).mT, T - 1, past + T)
+        if past:  # the one query sees its keys at distances past ... 0
+            position_content = (k * q_rel[:, zero:].flip(1)).sum(-1)[:, :, None]
+        else:
+            position_content = skew(k @ q_rel.mT, zero, T).mT
+        return (content_content + content_position + position_content) / math.sqrt(3 * size)
 
-        tiles = []  # for each block of keys, its third term with each block of queries that is still to come
-        for first, queries, keys in zip(range(0, T, n), q.split(n, 2), k.split(past + n, 2), strict=True):
-            end = past + first + queries.size(2)
-            if past:  # the one query sees its keys at distances past ... 0
-                tiles.append(iter([(keys * q_rel[:, zero:].flip(1)).sum(-1, keepdim=True)]))
-            else:
-                tiles.append(iter(skew(keys @ q_rel[:, : zero + T - first].mT, zero, T - first).split(n, 3)))
-            scores = queries @ k[:, :, :end].mT  # (B, heads, n, end)
-            scores += skew(queries @ k_rel[:, : zero + end].flip(1).mT, queries.size(2) - 1, end)
-            scores += torch.cat([next(tile) for tile in tiles], 2).mT
-            yield scores
+    def _project_distances(self, relative: Any, tokens: int) -> tuple[Tensor, Tensor, int]:
+        """Each distance's query and key, (heads, distances, size), rising up to tokens - 1; and the row of distance 0."""
+        both = self.c_rel(relative).view(len(relative), 2, self.config.n_head, -1)
+        q_rel, k_rel = both.permute(1, 2, 0, 3)
+        return q_rel, k_rel, len(relative) - tokens
 
     def _pos_scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
         # Negative distances are masked anyway. Clamping them to 0 would make CUDA sum half of the gradient serially.
@@ -352,6 +345,27 @@ class Attention(nn.Module):
 
     def _uni_scores(self, q: Tensor, k: Tensor, relative: Tensor | None, past: int) -> Tensor:
         return torch.where(_distances(q, past) < self.window[:, None, None], 0.0, -math.inf)
+
+    # Shortcuts. Each gives what the scores above would, and the tests hold it to that.
+
+    def rel_in_blocks(self, q: Tensor, k: Tensor, v: Tensor, now: Pass, n: int = 64) -> Tensor:
+        """Causal `rel`, n queries at a time with the keys up to them. That halves the work, and fits a CPU's cache."""
+        T, size = q.shape[2:]
+        q_rel, k_rel, zero = self._project_distances(now.relative, T)
+        q, q_rel = q.contiguous() / math.sqrt(3 * size), q_rel / math.sqrt(3 * size)
+        k, v = k.contiguous(), v.contiguous()
+
+        averages = []
+        tiles = []  # tiles[a][b] is position_content for the keys of block a and the queries of block a + b
+        for block, (queries, keys) in enumerate(zip(q.split(n, 2), k.split(n, 2), strict=True)):
+            first = block * n
+            end = first + queries.size(2)
+            tiles.append(skew(keys @ q_rel[:, : zero + T - first].mT, zero, T - first).split(n, 3))
+            scores = queries @ k[:, :, :end].mT  # (B, heads, n, end)
+            scores += skew(queries @ k_rel[:, : zero + end].flip(1).mT, queries.size(2) - 1, end)
+            scores += torch.cat([tiles[a][block - a] for a in range(block + 1)], 2).mT
+            averages.append(self._average(scores, v, now, first))
+        return torch.cat(averages, 2)
 
     def running_mean(self, v: Tensor, cache: Cache | None) -> Tensor:
         """`uni` in linear time: a window's sum is the difference of two running sums, kept in float32."""

@@ -24,7 +24,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nanocfg import cfg, checkpoint, configurator, console, devices, exact, judge, measures
+from nanocfg import cfg, checkpoint, configurator, console, devices, exact, folders, judge, measures
 from nanocfg.analysis import driver, extrapolation, figures, given_strings, one_string, pictures, scorecard_rows
 from nanocfg.analysis.tables import Row
 
@@ -218,7 +218,7 @@ def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
 def judge_file(s: Settings, path: str, g: cfg.Grammar) -> None:
     """Another model's samples."""
     folder = Path(s.out_dir or f"out/{_stem(path)}_scores")
-    STAGE.require_room(s, folder)
+    folders.require_writable(folder)
     card = measures.Scorecard(g, s.seed, s.edits)
     errors, examples = given_strings.score_file(s, card)
     result = driver.Result([], extras={"examples": examples}, title=f"{path} against {g.name}")

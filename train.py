@@ -10,13 +10,18 @@ To change the loss or the step, edit `loop`. docs/forking.md has examples.
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-from nanocfg import cfg, checkpoint, configurator, console, data, devices, judge, model, muon
+from nanocfg import cfg, checkpoint, configurator, console, data, devices, judge, measures, model, muon
+from nanocfg.grammar import families
 from nanocfg.training import inherit, processes, resume, supervisor
 
 Variant: Any = Literal[tuple(model.VARIANTS)]
@@ -87,6 +92,7 @@ class Settings:
     decay_fraction: float = 0.7  # the last part of the run, over which they fall linearly to 0
 
     # The log (these may change when a run is resumed)
+    log_interval: int = 100  # steps between lines of progress, where no terminal shows the bar; 0 for none
     eval_interval: int = 400  # steps between evaluations, each of which also saves the run
     eval_samples: int = 200  # strings for an evaluation; 0 only saves
     snapshot_interval: int = 0  # steps between copies of the weights in out_dir/snapshots; 0 for none
@@ -96,7 +102,7 @@ class Settings:
     wandb_run_name: str | None = None  # the run's name there; by default WANDB_NAME, or its folder's
 
     # The machine (and so may these)
-    device: str = "auto"  # cpu, cuda, cuda:1 or mps; auto takes the best present
+    device: str = "auto"  # cpu, cuda, cuda:1 or mps; auto takes cuda if it is there
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the training passes; auto takes the fastest
     compile: bool = False  # use torch.compile
     gradient_accumulation_steps: int = 1  # pieces in which a process takes its share of a batch, to save memory
@@ -104,7 +110,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         configurator.require(self, "seed bag_seed max_iters max_depth warmup_iters eval_samples snapshot_interval", 0)
-        configurator.require(self, "learning_rate muon_rate weight_decay grad_clip", 0)
+        configurator.require(self, "log_interval learning_rate muon_rate weight_decay grad_clip", 0)
         configurator.require(self, "batch_size n_layer n_head n_embd train_strings max_length", 1)
         configurator.require(self, "eval_interval gradient_accumulation_steps data_workers", 1)
         configurator.require(self, "gamma rotary_fraction dropout decay_fraction", 0, 1)
@@ -194,9 +200,12 @@ def schedule(s: Settings, step: int) -> float:
 def loop(s: Settings, run: checkpoint.Run, stream: data.Stream, evaluate: Callable[[], dict[str, float]]) -> None:
     """Train up to max_iters, or until a signal comes."""
     gpt = run.gpt
-    net = processes.shared(gpt, run.is_own)  # under torchrun, DistributedDataParallel
-    if s.compile:
-        net = torch.compile(net)
+    rank, world = processes.rank(), processes.count()
+    shared: Any = gpt
+    if world > 1:  # a backward pass then averages the gradients. Someone else's model may leave some weights unused
+        shared = DistributedDataParallel(gpt, find_unused_parameters=run.is_own)
+        shared.broadcast_buffers = run.is_own  # ours never change
+    net = torch.compile(shared) if s.compile else shared
 
     # The weights stay in float32, and the passes may take less. In float16 the loss is scaled, against underflow.
     dtype = devices.pick_dtype(s.dtype, gpt)
@@ -205,29 +214,37 @@ def loop(s: Settings, run: checkpoint.Run, stream: data.Stream, evaluate: Callab
     optimizers = new_optimizers(s, gpt, dtype)
 
     # Losses are sums over tokens. We divide by the mean number in a batch, since its own would favour short strings.
-    scale = stream.scale / processes.count()  # gradients are averaged over the processes
+    scale = stream.scale / world  # gradients are averaged over the processes
     columns = torch.tensor(run.vocabulary.ids, device=gpt.device)  # the model's ids for EOS and the grammar's tokens
 
-    with supervisor.Supervisor(s, run, stream, [*optimizers, scaler]) as job:
+    plan = supervisor.Plan(*(getattr(s, key) for key in supervisor.Plan._fields))
+    with supervisor.Supervisor(plan, run, stream, [*optimizers, scaler]) as job:
         if job.is_due(s.eval_interval):  # the run was stopped in this evaluation
             job.log_and_save(lambda: record(run, evaluate))
 
         for step in range(run.step, s.max_iters):
-            batch = job.next_batch()
+            batch = job.next_batch() if job.all_go_on() else None
             if batch is None:  # a signal has come
                 break
+            if s.dropout or run.is_own:  # so that a resumed run drops the same units
+                torch.manual_seed(int(cfg.random_stream(s.seed, f"dropout {rank}", step).integers(1 << 62)))
 
-            # Forward and backward, in as many pieces as memory needs.
+            # Forward and backward, in as many pieces as memory needs. The processes exchange gradients in the last.
             logged: Any = Counter()
-            for piece in job.pieces(batch, net):
-                with autocast:
-                    logits = net(piece.x, piece.lengths)  # (B, T, vocab_size)
-                loss = piece.loss(logits, columns)  # the cross-entropy
-                logged["train_loss"] += loss.detach()
-                if s.root_loss:
-                    loss = piece.root_loss(logits, columns)
-                # A second loss goes here: add it to `loss`, and to `logged` under a name of its own.
-                scaler.scale(loss / scale).backward()
+            pieces = s.gradient_accumulation_steps
+            for k in range(pieces):
+                piece = batch.share(k, pieces, gpt.device)
+                if s.compile and not s.packed:  # lengths vary: compile once for all, and not for the first alone
+                    torch._dynamo.maybe_mark_dynamic(piece.x, 1)
+                with shared.no_sync() if world > 1 and k < pieces - 1 else nullcontext():
+                    with autocast:
+                        logits = net(piece.x, piece.lengths)  # (B, T, vocab_size)
+                    loss = piece.loss(logits, columns)  # the cross-entropy
+                    logged["train_loss"] += loss.detach()
+                    if s.root_loss:
+                        loss = piece.root_loss(logits, columns)
+                    # A second loss goes here: add it to `loss`, and to `logged` under a name of its own.
+                    scaler.scale(loss / scale).backward()
 
             # Clip, and step.
             for optimizer in optimizers:
@@ -241,7 +258,7 @@ def loop(s: Settings, run: checkpoint.Run, stream: data.Stream, evaluate: Callab
                     optimizer.step()
             scaler.update()
             gpt.zero_grad()
-            job.end_step(batch, logged)
+            job.end_step(batch, logged, norm)
 
             # Evaluate, and save.
             if job.is_due(s.snapshot_interval):
@@ -261,14 +278,49 @@ def record(run: checkpoint.Run, evaluate: Callable[[], dict[str, float]]) -> dic
 # ----------------------------------------------------------------------------------- the whole run
 
 
+def open_run(s: Settings, folder: Path) -> checkpoint.Run:
+    """The run that these settings ask for: as it was saved in the folder, or new."""
+    g = cfg.load(s.grammar, s.mean_length, s.notation)
+    if s.bags:
+        g = families.with_bags(g, s.bags, s.bag_tokens, s.bag_weights, s.bag_seed)
+    g.require_finite()
+    corpus = resume.read_corpus(s.train_file, g, s.blank_lines) if s.train_file else []
+    asked = resume.Request(g, corpus, asdict(s), asdict(Settings()), configurator.typed(s), lambda: new_run(s, g))
+    return resume.open_run(folder, asked, s.overwrite, [s.model] if s.model else [])
+
+
+def announce(s: Settings, run: checkpoint.Run, dtype: torch.dtype) -> None:
+    """What is about to be trained, and what to expect of it."""
+    size = sum(p.numel() for p in run.gpt.parameters())
+    machine = f"{str(dtype).removeprefix('torch.')} on {processes.count()} x {run.gpt.device.type}"
+    console.say(f"{run.folder}: {run.variant} on {run.g.name}, {size:,} parameters, {machine}")
+    if paper := measures.in_the_paper(run.g, run.variant):
+        scores = f"{paper[0]:.1%} valid samples and a KL of {paper[1]:.5f}"
+        console.say(f"the paper's {run.variant}, at its full size and after 4.9B tokens, has {scores}")
+    if s.snapshot_interval:
+        count = math.ceil(s.max_iters / s.snapshot_interval)
+        console.say(f"{count} snapshots will take {count * 4 * size / 1e6:,.0f} MB of disk")
+    if s.compile:
+        console.say("the first steps compile the model, which takes minutes")
+
+
 def train(s: Settings) -> checkpoint.Run:
     checkpoint.require_no_stray_model(s)
     folder = Path(s.out_dir or Path("out") / Path(s.grammar).stem.lower())
-    with processes.sole_use(folder), processes.joined(s.device) as device:
-        leads = processes.rank() == 0
+    if s.batch_size < (shares := processes.launched() * s.gradient_accumulation_steps):
+        cause = "the processes times gradient_accumulation_steps"
+        raise configurator.Mistake(f"batch_size must be at least {shares}: {cause}")
 
+    # Under torchrun, join the other processes. They wait while rank 0 evaluates, hence the patience.
+    device = processes.own_device(s.device)
+    if processes.launched() > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))
+    leads = processes.rank() == 0
+    less_memory = "raise --gradient_accumulation_steps, which leaves the experiment as it is"
+
+    with processes.leaving_together(device), processes.sole_use(folder), devices.if_out_of_memory(less_memory):
         # The model, new or as it was saved. Some settings may be the run's own, as the shape is after --init_from.
-        run = resume.open_run(s, folder, new_run)
+        run = open_run(s, folder)
         run.gpt.to(device).train()
         s = replace(s, **{key: run.settings[key] for key in run.kept})
 
@@ -288,16 +340,19 @@ def train(s: Settings) -> checkpoint.Run:
         )
 
         # Whatever can be refused is refused now, before anything is written.
+        dtype = devices.pick_dtype(s.dtype, run.gpt)
+        if s.compile:
+            devices.require_compiler(device)
+        resume.check(run, stream, s.max_iters - run.step, s.eval_samples, s.data_workers, dtype)
         has_work = run.step < s.max_iters or bool(run.sums)  # sums are left if an evaluation was cut short
-        resume.check(s, run, stream)
         evaluate = judge.evaluator(run, s.eval_samples if leads and has_work else 0, s.seed)
 
-        if leads:
-            size = sum(p.numel() for p in run.gpt.parameters())
-            dtype = str(devices.pick_dtype(s.dtype, run.gpt)).removeprefix("torch.")
-            machine = f"{dtype} on {processes.count()} x {device.type}"
-            console.say(f"{folder}: {run.variant} on {run.g.name}, {size:,} parameters, {machine}")
-        loop(s, run, stream, evaluate)
+        if has_work or run.is_new:
+            if leads:
+                announce(s, run, dtype)
+            loop(s, run, stream, evaluate)
+        elif leads:
+            console.say(f"{folder}: this run is already finished: raise --max_iters to go on")
 
     if run.step < s.max_iters or (leads and run.sums):
         again = "the same command without --overwrite" if s.overwrite else "the same command"

@@ -24,3 +24,4 @@ warmup_iters = 0
 decay_fraction = 1.0
 
 eval_interval = 2000
+snapshot_interval = 10_000  # ten copies of the weights, to ask when the tree appears: 3.4 GB, or 5 GB for uni

@@ -20,7 +20,7 @@ from nanocfg import ROOT, cfg, conditional, configurator, console, data, devices
 from nanocfg.training import huggingface, own_model
 
 FORMAT = 6  # `_migrated` brings the older ones up to it
-_PLAIN = "settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()  # of a Run
+_PLAIN = "id settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()  # of a Run
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Run:
     log: list[dict[str, Any]]
     optimizer: list[dict[str, Any]] | None = None  # the states that resuming needs; snapshots have none
     folder: Path = Path()  # where results go
+    id: str | None = None  # random, and in its snapshots too. Runs from before format 6 have none
     seconds: float = 0.0  # spent on steps so far
     sums: dict[str, float] = field(default_factory=dict)  # of each loss, and of "targets", since the last evaluation
     kept: list[str] = field(default_factory=list)  # settings that hold on resuming, whatever a config or default says
@@ -50,6 +51,11 @@ class Run:
     def is_own(self) -> bool:
         """Whether the model is someone else's, and not our GPT."""
         return not isinstance(self.gpt, model.GPT)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has yet to be saved."""
+        return self.optimizer is None and not self.step
 
     @property
     def variant(self) -> str:
@@ -100,16 +106,36 @@ class Run:
             return {"model": self}
 
     def snapshots(self) -> list[Path]:
-        """In order, up to this step. A run that was killed may have left later ones."""
-        found = [re.fullmatch(r"step(\d+)\.pt", path.name) for path in self.folder.glob("snapshots/*")]
-        steps = sorted(int(match[1]) for match in found if match)
-        return [self.folder / f"snapshots/step{step}.pt" for step in steps if step <= self.step]
+        """Its own, in order and up to this step. A run that was killed may have left later ones."""
+        found = _snapshot_files(self.folder)
+        return [
+            path for step, path in found.items() if step <= self.step and read(path, lazily=True).get("id") == self.id
+        ]
 
     def earlier(self, models: Sequence[str] = ()) -> Iterator["Run"]:
         """The run at each of its snapshots, one at a time."""
         for path in self.snapshots():
             snapshot = load(path, models=models)
             yield replace(self, gpt=snapshot.gpt.to(self.gpt.device), step=snapshot.step)
+
+
+def _snapshot_files(folder: Path) -> dict[int, Path]:
+    """step -> file, in order."""
+    names = [re.fullmatch(r"step(\d+)\.pt", path.name) for path in folder.glob("snapshots/*")]
+    return dict(sorted((int(name[1]), folder / "snapshots" / name[0]) for name in names if name))
+
+
+def snapshots_in(folder: Path) -> dict[int, Path]:
+    """step -> snapshot, for whichever run is saved in a folder. Those of any other, and what does not open, are left out."""
+
+    def id_of(path: Path) -> str | None:
+        try:
+            return read(path, lazily=True).get("id")
+        except (configurator.Mistake, OSError):
+            return str(path)  # which is no other's
+
+    own = id_of(folder / "ckpt.pt")
+    return {step: path for step, path in _snapshot_files(folder).items() if id_of(path) == own}
 
 
 # ------------------------------------------------------------------------------ saving and opening
@@ -148,12 +174,12 @@ def save(run: Run, path: Path, half: bool = False) -> None:
 
     buffer = io.BytesIO()  # so that a full disk is a plain OSError from our own write
     torch.save(contents, buffer)
-    folders.write(Path(path), buffer.getbuffer())
+    folders.write_in_place(Path(path), buffer.getbuffer())
 
 
 def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
     """The contents of a checkpoint of any format, in today's."""
-    saved = {"before": []} | saved  # format 6 added these
+    saved = {"before": [], "id": None} | saved  # format 6 added these
     if saved["format"] >= 5:
         return saved
 
@@ -222,16 +248,17 @@ def require_whole(path: Path) -> None:
         raise configurator.Mistake(f"{path} is damaged, since {fault}: copy it again, or take a snapshot in its place")
 
 
-def read(path: Path) -> dict[str, Any]:
-    """What one of our checkpoints holds, or one of nanoGPT's. No code in it is run."""
-    require_whole(path)
+def read(path: Path, lazily: bool = False) -> dict[str, Any]:
+    """What one of our checkpoints holds, or one of nanoGPT's. No code in it is run. `lazily` leaves its tensors unread."""
+    if not lazily:
+        require_whole(path)
     scalar: Any = np.float64(0).__reduce__()[0]  # some trainers save their loss as a number of numpy's
     numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *(type(np.dtype(x)) for x in "efdil")]
     with torch.serialization.safe_globals(numbers):
         try:
             objects = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            saved = None if objects else torch.load(path, map_location="cpu", weights_only=True)
-        except (RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
+            saved = None if objects else torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
+        except (RuntimeError, OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
             cause = str(error).split(". ")[0].splitlines()[0]
             raise configurator.Mistake(f"{path} is damaged, or is no checkpoint of torch ({cause})") from None
 

@@ -142,7 +142,13 @@ class Batch(NamedTuple):
 
     def share(self, k: int, parts: int, device: torch.device) -> "Batch":
         """Every `parts`-th row from the k-th, on a device."""
-        return Batch._make(None if field is None else field[k::parts].to(device) for field in self)
+
+        def moved(x: Tensor) -> Tensor:
+            if device.type == "cuda" and torch.cuda.is_initialized():  # from pinned memory the host need not wait
+                return x.contiguous().pin_memory().to(device, non_blocking=True)
+            return x.to(device)
+
+        return Batch._make(None if field is None else moved(field[k::parts]) for field in self)
 
     @property
     def targets(self) -> int:

@@ -1,10 +1,12 @@
 """Which device and precision to use, and why this machine cannot."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 
 import torch
 
@@ -47,7 +49,8 @@ def _require_kernels(device: torch.device) -> None:
 
 
 def pick(name: str = "auto") -> torch.device:
-    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    """`auto` never takes MPS, whose matrix product is reported to be silently wrong (pytorch issues 195163 and 193487)."""
+    found = {"cuda": torch.cuda.is_available(), "cpu": True, "mps": torch.backends.mps.is_available()}
     present = [kind for kind in found if found[kind]]  # the best first
     if name.startswith(("auto", "cuda")) and "cuda" not in present and (cause := _unusable_gpu()):
         raise configurator.Mistake(f"{cause}. Or go ahead with --device cpu")
@@ -87,3 +90,15 @@ def require_compiler(device: torch.device) -> None:
     if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names)):
         cure = f"install {names[0]}, name another in {variable}, or set --compile false"
         raise configurator.Mistake(f"--compile needs a compiler: {cure}")
+
+
+@contextlib.contextmanager
+def if_out_of_memory(cure: str) -> Iterator[None]:
+    """Inside, to run out of memory is a mistake with this cure."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        is_said = re.search("out of memory|can't allocate memory|not enough memory", str(error))  # by MPS and the CPU
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or is_said:
+            raise configurator.Mistake(f"out of memory: {cure}") from error
+        raise

@@ -15,7 +15,7 @@ def no_trace_at_home(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def no_pixels(monkeypatch):
     """Laying a figure out takes most of a small stage's time."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
 
 
 @pytest.fixture(scope="session")

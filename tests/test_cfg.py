@@ -371,8 +371,11 @@ def test_prepare_loses_no_data_set(tmp_path):
     assert helpers.contents(tmp_path) == first
     prepare("--seed", "1")
     assert {(tmp_path / "earlier/data1" / path.name).read_bytes() for path in first} == set(first.values())
-    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"stoi": {}}))
-    assert "not from cfg.py prepare" in helpers.refusal(lambda _: prepare())
+    prepare("--seed", "2")
+    shutil.rmtree(tmp_path / "earlier/data1")  # the user tidies up
+    (tmp_path / "meta.pkl").write_text("another trainer's")
+    prepare()
+    assert (tmp_path / "earlier/data1/meta.pkl").read_text() == "another trainer's"
 
 
 def test_blank_lines_are_never_dropped_unsaid(tmp_path):

@@ -62,7 +62,7 @@ def test_a_resumed_log_does_not_mix_two_kinds_of_floor(tmp_path):
 def test_a_spike_keeps_a_copy(tmp_path):
     with spoiled(60, -0.3):
         assert fit(tmp_path, "--eval_interval", 30, "--max_iters", 60).step == 60
-    assert checkpoint.load(tmp_path / "earlier/step30").step == 30
+    assert checkpoint.load(tmp_path / "earlier/step30_1").step == 30
 
 
 def test_another_run_is_never_overwritten_unasked(tmp_path):
@@ -80,8 +80,7 @@ def test_another_run_is_never_overwritten_unasked(tmp_path):
     assert "of neither nanoCFG nor nanoGPT" in refused(tmp_path)
 
 
-@pytest.mark.parametrize("count", ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"])
-def test_a_restart_resumes_in_spite_of_overwrite(count, tmp_path, monkeypatch):
+def test_a_restart_resumes_in_spite_of_overwrite(tmp_path, monkeypatch):
     def starts_afresh(*flags):
         before = len(list(tmp_path.glob("earlier/*")))
         fit(tmp_path, "--overwrite", *flags)
@@ -89,9 +88,9 @@ def test_a_restart_resumes_in_spite_of_overwrite(count, tmp_path, monkeypatch):
 
     fit(tmp_path)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setenv(count, "0")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "0")
     assert starts_afresh() and starts_afresh()
-    monkeypatch.setenv(count, "1")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert not starts_afresh()
     assert starts_afresh("--seed", 1)  # it was restarted before it had replaced the old run
     monkeypatch.setenv("SLURM_JOB_ID", "8")

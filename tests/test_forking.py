@@ -117,7 +117,7 @@ def test_a_new_attention_reaches_every_stage(tmp_path):
     forked(tmp_path, "A new kind of attention")
     code = f"""
 import attention, matplotlib.figure, patch, probe, robust, sample, train
-matplotlib.figure.Figure.savefig = lambda _, path: path.touch()  # most of the time
+matplotlib.figure.Figure.savefig = lambda _, path, **__: path.touch()  # most of the time
 train.main([*{helpers.TINY}, "--max_iters", "3", "--attention", "alibi"])
 probe.main("--num_samples 20 --fit_samples 30 --layers last --masks diagonal".split())
 for stage in (sample, attention, robust, patch):

@@ -48,7 +48,7 @@ MODELS["own"] = "--model examples/lstm.py:LSTM"
 @pytest.mark.parametrize(("name", "kind"), list(zip(MODELS, "cuda mps mps cuda mps cuda cuda".split(), strict=True)))
 def test_every_stage_on_a_pretend_device(kind, name, tmp_path, monkeypatch):
     (tmp_path / "g").write_text(SMALL)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())  # it has no tensors
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())  # it has no tensors
     words = [
         *helpers.TINY,
         *MODELS[name].split(),
@@ -248,7 +248,8 @@ def assert_resumes_as_if_unbroken(folder, *flags):
 @pytest.mark.slow
 def test_each_signal_saves_the_run(tmp_path):
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
-    for step, kind in ((2, signal.SIGINT), (5, signal.SIGTERM), (7, signal.SIGHUP), (8, signal.SIGQUIT)):
+    kinds = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+    for step, kind in zip((2, 5, 7, 8, 9, 11), kinds, strict=True):
         stop = pytest.raises(SystemExit, match=f"stopped and saved at step {step}: the same command resumes")
         with after_step(step, lambda _: signal.raise_signal(kind)), stop:  # noqa: B023
             fit(tmp_path / "run", *LONG)
@@ -308,11 +309,10 @@ def test_a_job_holds_its_folder_until_it_ends_and_then_resumes(event, saved, tmp
     assert [path.name for path in folder.glob("earlier/killed1/*/*")] == ["step6.pt"] * (event == "kill -9")
 
 
-def test_the_run_is_saved_before_an_evaluation_which_a_signal_cuts_short(tmp_path, monkeypatch):
+def test_a_signal_cuts_an_evaluation_short_and_the_run_is_saved(tmp_path, monkeypatch):
     saved = []
 
     def endless():
-        saved.append(checkpoint.load(tmp_path).step)
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(100)
         saved.append("the evaluation went on")
@@ -322,7 +322,11 @@ def test_the_run_is_saved_before_an_evaluation_which_a_signal_cuts_short(tmp_pat
         patched.setattr(judge, "evaluator", lambda *_: endless)
         with pytest.raises(SystemExit, match="stopped and saved at step 2"):
             fit(tmp_path, *flags)
-    assert saved == [2] and [entry["step"] for entry in fit(tmp_path, *flags).log] == [2, 4]
+    assert (
+        not saved
+        and checkpoint.load(tmp_path).step == 2
+        and [entry["step"] for entry in fit(tmp_path, *flags).log] == [2, 4]
+    )
 
 
 @pytest.mark.slow
@@ -405,6 +409,7 @@ def test_wandb_gets_the_log_and_a_resumed_run_keeps_its_record(tmp_path, offline
         found.append((record.run_id, rows))
     (first_id, before), (second_id, after) = found
     assert first_id == second_id and [row["_step"] for row in before + after] == [2, 4, 6]
+    assert before[0].keys() >= {"recent_loss", "learning_rate", "grad_norm", "tokens_per_second", "seconds_left"}
     assert all(row.items() >= entry.items() for row, entry in zip(before + after, run.log, strict=True))
     assert fit(tmp_path / "run", *flags, "--overwrite").wandb_id != first_id
 

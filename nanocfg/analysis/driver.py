@@ -23,7 +23,7 @@ class Settings:
     out_dir: str | None = None  # for the results; by default the run's folder
     figures: Literal["png", "pdf", "svg"] = "png"  # the format of the figures
     seed: int = 0  # for all that is drawn at random
-    device: str = "auto"  # cpu, cuda or mps
+    device: str = "auto"  # cpu, cuda or mps; auto takes cuda if it is there
     batch_mb: float | None = None  # memory for one batch; by default 200 on a CPU, and a quarter of a GPU's
     model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
 
@@ -73,7 +73,7 @@ class Stage:
         runs = self.open(s)
         places, top = _places([run.folder / self.subfolder for run in runs], s.out_dir)
         for folder in places:
-            self.require_room(s, folder)
+            folders.require_writable(folder)
 
         results = []
         for run, folder in zip(runs, places, strict=True):
@@ -101,11 +101,9 @@ class Stage:
             self.check(s, run)
         return runs
 
-    def require_room(self, s: Settings, folder: Path) -> None:
-        folders.require_room(folder, self.name, [f"{self.name}.{kind}" for kind in ("txt", "csv", "json", s.figures)])
-
     def _measured(self, s: Settings, run: checkpoint.Run) -> Result:
-        found = self.measure(s, run)
+        with devices.if_out_of_memory("lower --batch_mb, or take fewer strings or layers"):
+            found = self.measure(s, run)
         return found if isinstance(found, Result) else Result(found)
 
     def _follow(self, s: Settings, run: checkpoint.Run, result: Result) -> list[Table]:
@@ -131,19 +129,17 @@ class Stage:
     def report(
         self, s: Settings, result: Result, folder: Path, about: dict[str, Any], over_time: Sequence[Table] = ()
     ) -> None:
-        """Print the summary, and replace the stage's files."""
+        """Replace the stage's files, and then print the summary."""
         rows = [row for row in result.rows if row.who != "snapshot"]
         notes = "".join(note + "\n" for note in result.notes)
-        shown = self.summary(result) if self.summary else tables.text(self.headline(rows))
-        print(f"{result.title}\n{shown}{notes}", flush=True)
-
-        with folders.replacing(folder, self.name) as new:
+        contents = {"settings": asdict(s), "title": result.title, **about, **result.details}
+        with folders.results(
+            folder, self.name, tables.plain(contents | {"rows": list(map(_filled, result.rows))})
+        ) as new:
             path = new / self.name
             every = tables.text([*self.all_tables(rows), *over_time])
             path.with_suffix(".txt").write_text(f"{result.title}\n\n{every}\n{notes}", encoding="utf-8")
             tables.write_csv(path.with_suffix(".csv"), [about | _filled(row) for row in result.rows])
-            contents = {"settings": asdict(s), "title": result.title, **about, **result.details}
-            tables.write_json(path.with_suffix(".json"), contents | {"rows": list(map(_filled, result.rows))})
             for name, text in result.files.items():
                 (new / name).write_text(text, encoding="utf-8")
 
@@ -153,6 +149,9 @@ class Stage:
             else:
                 figures.points(page, self.headline(rows))
             figures.curves(page.also("_snapshots", "At 0 tokens: the untrained twin"), over_time)
+
+        shown = self.summary(result) if self.summary else tables.text(self.headline(rows))
+        console.show(f"{result.title}\n{shown}{notes}")
         console.say(f"every table is in {folder / self.name}.txt, .csv and .json; the figures are beside them")
 
     def _compare(self, s: Settings, runs: list[checkpoint.Run], results: list[Result], folder: Path) -> None:
@@ -169,7 +168,6 @@ class Stage:
         title = "\n".join(dict.fromkeys([title, *(result.caveat for result in results if result.caveat)]))
         if len(groups) < len(runs):
             title += f"\n{compare.SPREAD}"
-        print(f"{title}\n{tables.text(others)}")
 
         records = []
         for group in groups:
@@ -179,13 +177,14 @@ class Stage:
                 records += [which | _filled(row) | differing for row in results[k].rows]
 
         name = f"{self.name}_compare"
-        with folders.replacing(folder, name) as new:
+        with folders.results(folder, name, {"settings": tables.plain(asdict(s)), "title": title}) as new:
             (new / f"{name}.txt").write_text(f"{title}\n\n{tables.text(merged)}", encoding="utf-8")
             tables.write_csv(new / f"{self.name}_runs.csv", records)
             page = figures.Page(new / f"{name}.{s.figures}", title)
             compare.draw(page, groups, runs, others)
             for axis in dict.fromkeys(table.x for table in along):
                 figures.curves(page.also(f"_{axis}"), [table for table in along if table.x == axis])
+        console.show(f"{title}\n{tables.text(others)}")
         console.say(f"the comparison is in {folder / name}* and {self.name}_runs.csv")
 
 

@@ -28,7 +28,9 @@ _STYLE: Any = {
     "text.parse_math": False,  # text is drawn as typed, $ included
     "pdf.fonttype": 42,  # and stays text in a PDF
     "svg.fonttype": "none",  # and in an SVG
+    "svg.hashsalt": "nanocfg",  # the same figure is the same file
 }
+_UNDATED = {".pdf": {"CreationDate": None}, ".svg": {"Date": None}}  # likewise
 
 
 class Page(NamedTuple):
@@ -50,7 +52,7 @@ class Page(NamedTuple):
             figure = Figure(figsize=(width, size[1] * shape[0] + 0.2 * len(lines)), dpi=150, layout="constrained")
             figure.suptitle("\n".join(lines), fontsize=9)
             yield figure.subplots(*shape, squeeze=False, **options)
-            figure.savefig(self.path)
+            figure.savefig(self.path, metadata=_UNDATED.get(self.path.suffix))
 
     @contextlib.contextmanager
     def panels(self, n: int, size: tuple[float, float], columns: int = 3, **options: Any) -> Iterator[list[Any]]:

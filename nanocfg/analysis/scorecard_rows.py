@@ -2,27 +2,14 @@
 
 from typing import Any
 
-from nanocfg import ROOT, cfg
+from nanocfg import cfg, measures
 from nanocfg.analysis import extrapolation, tables
 from nanocfg.analysis.tables import Row, Table, pick
 
-VARIANTS = ("abs", "rel", "rot", "pos", "uni")
-PAPER = {  # Figure 3, for each variant: accuracy in % at cut 0 and temperature 1, and KL
-    "cfg3b": ((99.8, 99.8, 99.8, 99.9, 99.9), (0.00008, 0.00011, 0.00009, 0.00009, 0.00004)),
-    "cfg3i": ((99.5, 99.8, 99.4, 99.8, 99.6), (0.00025, 0.00014, 0.00029, 0.00015, 0.00021)),
-    "cfg3h": ((96.8, 99.7, 99.6, 99.0, 98.9), (0.00079, 0.00023, 0.00024, 0.00027, 0.00036)),
-    "cfg3g": ((64.1, 99.1, 98.6, 97.0, 96.7), (0.00452, 0.00034, 0.00047, 0.00058, 0.00070)),
-    "cfg3f": ((57.1, 98.8, 97.6, 93.9, 92.8), (0.00486, 0.00043, 0.00060, 0.00094, 0.00113)),
-}
-
 
 def paper_rows(g: cfg.Grammar, variant: str) -> list[Row]:
-    """Figure 3's cells, if it has this variant on this grammar."""
-    for name, (accuracies, kls) in PAPER.items():
-        if variant in VARIANTS and cfg.load(ROOT / "grammars" / f"{name}.cfg") == g:
-            k = VARIANTS.index(variant)
-            return [Row("accuracy", accuracies[k] / 100, who="paper", x=0), Row("kl", kls[k], who="paper")]
-    return []
+    found = measures.in_the_paper(g, variant)
+    return [Row("accuracy", found[0], who="paper", x=0), Row("kl", found[1], who="paper")] if found else []
 
 
 def rows_of(r: dict[str, Any]) -> list[Row]:

@@ -73,19 +73,17 @@ def save(path: Path, run: checkpoint.Run, layers: Sequence[int], test: judge.Exa
     if run.g.layered:
         found = exact.posteriors(run.g, test.strings, prefix=True)
         arrays["posteriors"] = np.concatenate([p.ancestor for p in found], dtype=np.float32)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with open(partial, "wb") as file:
-        np.savez(file, **arrays)
 
     rows = max(1, judge.pass_size(run.gpt, run.batch_mb, logits=False) // (lengths.max() + 2))
-    with zipfile.ZipFile(partial, "a") as archive, archive.open("hidden.npy", "w", force_zip64=True) as entry:
-        shape = (int(lengths.sum()), len(layers), run.gpt.state_shape[1])
-        np.lib.format.write_array_header_1_0(entry, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for first in range(0, len(lengths), rows):
-            hidden, _ = padded(run, test.strings[first : first + rows], layers)
-            by_string = hidden.permute(1, 2, 0, 3).cpu().numpy()  # (B, T, layers, C)
-            for x, n in zip(by_string, lengths[first:], strict=False):
-                entry.write(x[:n].astype("<f4").tobytes())
-    partial.replace(path)
+    with cfg.replacing_file(path) as new:
+        with open(new, "wb") as file:
+            np.savez(file, **arrays)
+        with zipfile.ZipFile(new, "a") as archive, archive.open("hidden.npy", "w", force_zip64=True) as entry:
+            shape = (int(lengths.sum()), len(layers), run.gpt.state_shape[1])
+            np.lib.format.write_array_header_1_0(entry, {"descr": "<f4", "fortran_order": False, "shape": shape})
+            for first in range(0, len(lengths), rows):
+                hidden, _ = padded(run, test.strings[first : first + rows], layers)
+                by_string = hidden.permute(1, 2, 0, 3).cpu().numpy()  # (B, T, layers, C)
+                for x, n in zip(by_string, lengths[first:], strict=False):
+                    entry.write(x[:n].astype("<f4").tobytes())
     console.say(f"wrote {path}")

@@ -7,7 +7,6 @@ import re
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,12 @@ _KL = ("KL, and just after a boundary", "nats a token")
 _SHARES = {"accuracy": "valid samples", "masked_accuracy": "masked tokens right"}
 
 
-def write(run: checkpoint.Run, figure_format: str) -> None:
-    """Both files are made anew from the checkpoint's log, so a killed run never repeats a line."""
+def write(run: checkpoint.Run, folder: Path, figure_format: str) -> None:
+    """Both files are made anew from the run's log, so a killed run never repeats a line."""
     lines = [json.dumps(entry) + "\n" for entry in run.log]
-    folders.write(folders.claim(run.folder, "train", "log.jsonl"), "".join(lines).encode())
-    if run.log and not run.sums:  # straight after an evaluation
-        draw(folders.claim(run.folder, "train", f"log.{figure_format}"), run)
+    folders.write_in_place(folder / "log.jsonl", "".join(lines).encode())
+    if run.log:
+        draw(folder / f"log.{figure_format}", run)
 
 
 def draw(path: Path, run: checkpoint.Run) -> None:
@@ -55,8 +54,10 @@ def _harmless() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def weights_and_biases(s: Any, run: checkpoint.Run) -> Iterator[Callable[[], None]]:
-    """Yields a function that sends the lines of the log which its record lacks. `s` is train.py's settings."""
+def weights_and_biases(
+    run: checkpoint.Run, project: str | None, name: str | None
+) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that sends the entries of the log which its record lacks, and any line of progress it is given."""
     wanted = os.environ.get("WANDB_RUN_ID") or run.wandb_id or uuid.uuid4().hex[:12]
     if wanted != run.wandb_id:
         run.wandb_id = wanted
@@ -65,20 +66,26 @@ def weights_and_biases(s: Any, run: checkpoint.Run) -> Iterator[Callable[[], Non
     with _harmless():
         import wandb
 
-        project = s.wandb_project or os.environ.get("WANDB_PROJECT") or "nanocfg"
-        name = s.wandb_run_name or os.environ.get("WANDB_NAME") or run.folder.name
-        record = wandb.init(project=project, name=name, id=wanted, config=asdict(s), dir=run.folder, resume="allow")
+        project = project or os.environ.get("WANDB_PROJECT") or "nanocfg"
+        name = name or os.environ.get("WANDB_NAME") or run.folder.name
+        record = wandb.init(project=project, name=name, id=wanted, config=run.settings, dir=run.folder, resume="allow")
 
-    def send() -> None:
+    def send(line: dict[str, Any]) -> None:
+        if not record:
+            return
         with _harmless():
-            for entry in run.log[run.wandb_sent :] if record else ():
+            for entry in run.log[run.wandb_sent :]:
+                if entry["step"] == line.get("step"):  # a step can be sent only once
+                    entry, line = line | entry, {}
                 record.log(entry, step=entry["step"], commit=True)
                 run.wandb_sent += 1
+            if line:
+                record.log(line, step=line["step"], commit=True)
 
     has_failed = True
     try:
         yield send
-        has_failed = run.step < s.max_iters
+        has_failed = run.step < run.settings["max_iters"]
     finally:
         if record:
             with _harmless():

@@ -2,45 +2,58 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import shutil
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+import torch.distributed.nn  # noqa: F401 (DDP would import it later, and its default arguments would then hold the group)
 
 from nanocfg import configurator, devices
 
 # --------------------------------------------------------------------------------------- processes
 
 
-@contextlib.contextmanager
-def joined(name: str) -> Iterator[torch.device]:
-    """Join torchrun's other processes, if there are any. Yields this one's device."""
-    device = devices.pick(name)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield device
-        return
+def launched() -> int:
+    """How many processes torchrun has started for this run. Several that anything else has started are refused."""
+    cure = "start them with torchrun, as docs/cluster.md does"
+    is_one_of_several = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or int(os.environ.get("SLURM_PROCID", 0))
+    if "WORLD_SIZE" not in os.environ and is_one_of_several:
+        unless = "If each is to train a run of its own, set WORLD_SIZE=1"
+        raise configurator.Mistake(f"srun has started several tasks, which would not train together: {cure}. {unless}")
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size > 1 and (unset := {"RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys()):
+        raise configurator.Mistake(f"WORLD_SIZE asks for {size} processes, but {min(unset)} is not set: {cure}")
+    return size
 
-    if device.type == "cuda":
-        device = devices.pick(f"cuda:{os.environ['LOCAL_RANK']}")
-        torch.cuda.set_device(device)
-    else:
-        device = torch.device("cpu")  # MPS cannot take part
-    importlib.import_module("torch.distributed.nn")  # DDP would, later, and its default arguments would hold the group
-    patience = timedelta(hours=1)  # the others wait while rank 0 evaluates
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
+
+def own_device(name: str) -> torch.device:
+    """This process's device. Of several, each takes the GPU of its local rank."""
+    device = devices.pick(name)
+    if launched() == 1:
+        return device
+    if device.type != "cuda":
+        return torch.device("cpu")  # MPS cannot take part
+    device = devices.pick(f"cuda:{os.environ['LOCAL_RANK']}")
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextlib.contextmanager
+def leaving_together(device: torch.device) -> Iterator[None]:
+    """Round all the work of a process group, if there is one. It ends the group however that work ends."""
+    if not dist.is_initialized():
+        yield
+        return
     try:
-        yield device
+        yield
         summed([0], device)  # nobody leaves before rank 0 has saved
     except BaseException as error:
         # Under NCCL even tearing down waits for the other ranks, and they are waiting for us in some other
@@ -62,16 +75,6 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def shared(gpt: torch.nn.Module, is_own: bool) -> Any:
-    """The model, such that a backward pass averages its gradients over the processes."""
-    if not dist.is_initialized():
-        return gpt
-    # Our GPT uses all its weights and never changes a buffer. We cannot know that of anyone else's model.
-    net = DistributedDataParallel(gpt, find_unused_parameters=is_own)
-    net.broadcast_buffers = is_own
-    return net
-
-
 def summed(values: Sequence[float], device: torch.device) -> list[float]:
     """Each value, added up over the processes."""
     if not dist.is_initialized():
@@ -87,7 +90,15 @@ def summed(values: Sequence[float], device: torch.device) -> list[float]:
 @contextlib.contextmanager
 def _on_signal(action: Callable[[int], None]) -> Iterator[None]:
     before = {}
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):  # those that torchrun passes on; Windows has two
+    names = [
+        "SIGINT",
+        "SIGTERM",
+        "SIGHUP",
+        "SIGQUIT",
+        "SIGUSR1",
+        "SIGUSR2",
+    ]  # Slurm and submitit warn with the last two
+    for name in names if threading.current_thread() is threading.main_thread() else ():  # no other thread gets any
         kind = getattr(signal, name, None)
         is_nohup = name == "SIGHUP" and kind and signal.getsignal(kind) == signal.SIG_IGN
         if kind and not is_nohup:
@@ -101,7 +112,7 @@ def _on_signal(action: Callable[[int], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C, SIGTERM or a closed terminal in a list, so that the step can end and the run be saved."""
+    """Note Ctrl-C, a scheduler's signal or a closed terminal in a list, so that the step can end and the run be saved."""
     received: list[int] = []
     with _on_signal(received.append):
         yield received
@@ -124,8 +135,8 @@ def until_signal(received: list[int]) -> Iterator[None]:
 
 
 def job_names() -> list[str]:
-    """What tells this job from others: the name that Slurm or torchrun gave it, and then each node's torchrun."""
-    name = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID")
+    """What tells this job from others: Slurm's id, and each node's torchrun. torchrun's own id is often shared."""
+    name = os.environ.get("SLURM_JOB_ID")
     log = os.environ.get("TORCHELASTIC_ERROR_FILE")  # in a folder that each torchrun names at random
     launchers = [log and f"torchrun {Path(log).parents[2].name}"] * count()
     if dist.is_initialized():
@@ -136,10 +147,8 @@ def job_names() -> list[str]:
 def is_restart(before: Sequence[str], now: Sequence[str]) -> bool:
     """Whether this is a job that has been started again, from its `job_names` then and now."""
     common = set(before) & set(now)
-    counts = [os.environ.get(name) for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")]
-    is_counted = any(count not in (None, "", "0") for count in counts)
-    has_grown = any(name.startswith("torchrun ") for name in common)  # a node that joins is not counted
-    return has_grown or (is_counted and bool(common or not before))
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT") not in (None, "", "0")
+    return any(is_requeued or name.startswith("torchrun ") for name in common)
 
 
 def _lock(descriptor: int) -> None:
@@ -156,7 +165,7 @@ def _lock(descriptor: int) -> None:
 @contextlib.contextmanager
 def sole_use(folder: Path) -> Iterator[None]:
     """Keep other runs out of the folder. The system lifts the lock when this process ends, however it ends."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK") != "0":  # rank 0 alone writes
+    if rank():  # rank 0 alone writes
         yield
         return
     is_new = not folder.exists()

@@ -1,37 +1,50 @@
-"""All that keeps a run safe while the loop of train.py takes its steps: signals, saving, explosions and progress.
+"""All that keeps a run safe while the loop of train.py takes its steps: signals, saving, and explosions.
 
-Rank 0 alone evaluates and writes. Here `s` is train.py's settings.
+Rank 0 alone evaluates and writes.
 """
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from nanocfg import cfg, checkpoint, configurator, console, data, folders
-from nanocfg.training import logbook, processes
+from nanocfg.training import logbook, processes, progress
+
+
+class Plan(NamedTuple):
+    """Each is the setting of that name in train.py."""
+
+    max_iters: int
+    eval_interval: int
+    log_interval: int
+    snapshot_interval: int
+    figures: str
+    data_workers: int
+    compile: bool
+    wandb_log: bool
+    wandb_project: str | None
+    wandb_run_name: str | None
 
 
 class Supervisor(ExitStack):
     """Entering it makes the folder ready. Leaving it saves a run that was stopped by a signal."""
 
-    def __init__(self, s: Any, run: checkpoint.Run, stream: data.Stream, optimizers: Sequence[Any]) -> None:
-        """`optimizers` are all that has a state to save beside the model. They get the checkpoint's."""
+    def __init__(self, plan: Plan, run: checkpoint.Run, stream: data.Stream, optimizers: Sequence[Any]) -> None:
+        """`optimizers` are all that has a state to save beside the model, AdamW first. They get the checkpoint's."""
         super().__init__()
-        self.s = s
+        self.plan = plan
         self.run = run
         self.stream = stream
         self.optimizers = optimizers
         self.leads = processes.rank() == 0
-        self.times: list[tuple[float, float]] = []  # for each step since this start: (waiting for data, in all)
-        self.send: Callable[[], None] = lambda: None
+        self.send: Callable[[dict[str, Any]], None] = lambda line: None  # to Weights & Biases
+        self.line: dict[str, Any] = {}  # of progress, while it waits for the evaluation of its step
         for optimizer, state in zip(optimizers, run.optimizer or [], strict=False):
             try:
                 if state:  # a scaler that was off has none
@@ -48,7 +61,7 @@ class Supervisor(ExitStack):
         self.saved_loss = self._fixed_loss()
 
     def __enter__(self) -> "Supervisor":
-        s, run = self.s, self.run
+        plan, run = self.plan, self.run
         self.signals = self.enter_context(processes.deferred_signals())
         try:
             if self.leads:
@@ -56,123 +69,103 @@ class Supervisor(ExitStack):
         except BaseException:
             self.close()
             raise
-        self.bar = self.enter_context(tqdm(total=s.max_iters, initial=run.step, disable=None if self.leads else True))
-        share = (processes.rank(), processes.count(), s.data_workers)
-        batches = self.stream.batches(run.step, *share, s.max_iters, stopped=lambda: bool(self.signals))
-        self.batches = self.enter_context(closing(batches))
+        self.progress = progress.Progress(run, self.stream.tokens, plan.max_iters, plan.log_interval, plan.compile)
+        self.callback(self.progress.bar.close)
+
+        # A lone process may give up waiting for data. One of several must take every step that the others take.
+        def gives_up() -> bool:
+            return bool(self.signals) and processes.count() == 1
+
+        share = (processes.rank(), processes.count(), plan.data_workers)
+        self.batches = self.enter_context(closing(self.stream.batches(run.step, *share, plan.max_iters, gives_up)))
         self.push(self._save_if_stopped)
         return self
 
     def _begin(self) -> None:
-        s, run = self.s, self.run
-        is_new = run.optimizer is None and not run.step
-        old = run.folder / "ckpt.pt"
-        if old.exists() and old.name not in folders.owned(run.folder, "train") and "format" in checkpoint.read(old):
-            folders.adopt(run.folder, "train", old.name)  # it was copied here, but it says itself that it is ours
-        names = ["ckpt.pt", "log.jsonl", f"log.{s.figures}"] + ["with_bags.cfg"] * bool(run.g.bags)
-        folders.require_room(run.folder, "train", names)
-
-        if is_new:
-            folders.retire(run.folder)
-        elif run.step < s.max_iters:
+        plan, run = self.plan, self.run
+        folders.require_writable(run.folder)
+        snapshots = checkpoint.snapshots_in(run.folder)
+        if run.is_new:
+            folders.retire(run.folder, list(snapshots.values()))
+        else:
             console.say(f"resuming at step {run.step}")
-        elif not run.sums:
-            console.say("this run is already finished: raise --max_iters to go on")
-        if s.wandb_log:
-            self.send = self.enter_context(logbook.weights_and_biases(s, run))
-            self.send()
-
-        # A run that was killed may have left snapshots of steps that are now to be taken again.
-        snapshots = [name for name in folders.owned(run.folder, "train") if name.startswith("snapshots/")]
-        if ahead := [name for name in snapshots if run.folder / name not in run.snapshots()]:
-            folders.set_aside(run.folder, ahead, folders.vacant(run.folder, "killed"))
+            # A run that was killed may have left snapshots of steps that are now to be taken again.
+            if ahead := [f"snapshots/{path.name}" for step, path in snapshots.items() if step > run.step]:
+                kept = cfg.set_aside(run.folder, ahead, "killed")
+                console.say(f"the snapshots of later steps are now in {kept}")
 
         planned = run.settings["max_iters"]
-        if s.max_iters > planned and run.step:
-            cause = f"max_iters rises from {planned} to {s.max_iters}, so rates that had fallen rise again"
+        if plan.max_iters > planned and run.step:
+            cause = f"max_iters rises from {planned} to {plan.max_iters}, so rates that had fallen rise again"
             console.say(f"{cause}. The run so far is kept as {self._keep_copy()}")
             run.extended.append((run.step, planned))
-        run.settings["max_iters"] = s.max_iters
-        if is_new or run.optimizer is not None:  # a published model stays as it is
-            self._save()
-        if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
-            folders.write(folders.claim(run.folder, "train", "with_bags.cfg"), cfg.to_text(run.g).encode())
+        run.settings["max_iters"] = plan.max_iters
+        if plan.wandb_log:
+            self.send = self.enter_context(logbook.weights_and_biases(run, plan.wandb_project, plan.wandb_run_name))
+            self.send({})
+
+        # From now on the log is replaced in place. First keep any that is not the checkpoint's, such as an edited one.
+        with cfg.replacing(run.folder, "log") as new:
+            logbook.write(run, new, plan.figures)
+            if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
+                (new / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
+        self._save()
 
     # ------------------------------------------------------------------------------------ one step
 
+    def all_go_on(self) -> bool:
+        """False once any process has had a signal. They tell each other only after a look, to save waiting."""
+        if self.progress.unread and processes.count() > 1:
+            return True
+        return processes.summed([len(self.signals)], self.run.gpt.device) == [0]
+
     def next_batch(self) -> data.Batch | None:
-        """This process's share of the next batch, or None if any process has had a signal."""
-        self.began = time.perf_counter()
+        """This process's share of the next batch, or None if a signal has ended the wait for it."""
+        self.progress.begin_step()
+        began = time.perf_counter()
         batch = next(self.batches, None)
-        self.waited = time.perf_counter() - self.began
-        (signals,) = processes.summed([len(self.signals)], self.run.gpt.device)
-        return None if signals else batch
+        self.progress.waited += time.perf_counter() - began
+        return batch
 
-    def pieces(self, batch: data.Batch, net: Any) -> Iterator[data.Batch]:
-        """The batch on the device, a piece at a time. The processes exchange gradients only during the last."""
-        s, run = self.s, self.run
-        if s.dropout or run.is_own:  # so that a resumed run drops the same units
-            torch.manual_seed(int(cfg.random_stream(s.seed, f"dropout {processes.rank()}", run.step).integers(1 << 62)))
-        parts = s.gradient_accumulation_steps
-        for k in range(parts):
-            piece = batch.share(k, parts, run.gpt.device)
-            if s.compile and not s.packed:  # lengths vary: compile once for all, and not for the first alone
-                torch._dynamo.maybe_mark_dynamic(piece.x, 1)
-            with net.no_sync() if k < parts - 1 and processes.count() > 1 else nullcontext():
-                yield piece
-
-    def end_step(self, batch: data.Batch, losses: dict[str, Any]) -> None:
-        """Count the step, and add its summed losses to the log's. One that is not finite stops the run."""
-        run = self.run
-        sums = processes.summed([batch.targets, *(x.item() for x in losses.values())], run.gpt.device)
-        for name, total in zip(["targets", *losses], sums, strict=True):
-            if not math.isfinite(total):
-                raise configurator.Mistake(f"{name} is {total}; the last checkpoint is kept: lower the learning rate")
-            run.sums[name] = run.sums.get(name, 0) + total
-        self.times.append((self.waited, time.perf_counter() - self.began))
-        run.step += 1
-        run.seconds += self.times[-1][1]
-        self.bar.update()
-        if self.leads and len(self.times) in (3, 100, 1000, 10_000):
-            self._advise()
-
-    def _time_left(self) -> timedelta:
-        """At the pace of this machine, and not that of any earlier one. The first step is warm-up."""
-        recent = [seconds for _, seconds in self.times[1:][-1000:] or self.times] or [self.run.seconds / self.run.step]
-        return timedelta(seconds=round(sum(recent) / len(recent) * (self.s.max_iters - self.run.step)))
-
-    def _advise(self) -> None:
-        waited, seconds = map(sum, zip(*self.times[1:], strict=True))
-        hours = self._time_left() / timedelta(hours=1)
-        if len(self.times) == 3 and self.run.gpt.device.type == "cpu" and hours > 12:
-            console.say(f"note: this run will take {hours:,.0f} hours on a CPU. config/cfg3f_cpu.py suits one")
-        if len(self.times) > 3 and waited > max(1, 0.15 * seconds):
-            advice = "raise --data_workers if cores are free"
-            console.say(f"note: {waited / seconds:.0%} of the time goes on waiting for data: {advice}")
+    def end_step(self, batch: data.Batch, losses: dict[str, torch.Tensor], norm: torch.Tensor) -> None:
+        """Count the step. Every few steps, the processes add up their summed losses for the log."""
+        plan, counted = self.plan, self.progress
+        counted.end_step(batch.targets, losses)
+        has_news = counted.line_is_due or self._is_at(plan.eval_interval) or self._is_at(plan.snapshot_interval)
+        if has_news or len(counted.unread) >= counted.stride:
+            counted.look()
+        if self.leads and counted.line_is_due:
+            self.line = counted.line(self.optimizers[0].param_groups[0]["lr"], norm.item())
+            if not self._is_at(plan.eval_interval):
+                self.send(self.line)
 
     # ------------------------------------------------------------------------ evaluating and saving
 
+    def _is_at(self, interval: int) -> bool:
+        return bool(interval) and (self.run.step % interval == 0 or self.run.step == self.plan.max_iters)
+
     def is_due(self, interval: int) -> bool:
-        """Whether steps have been taken up to a multiple of the interval, or to the end."""
-        run = self.run
-        return self.leads and bool(interval and run.sums) and (run.step % interval == 0 or run.step == self.s.max_iters)
+        """For rank 0: whether steps have been taken up to a multiple of the interval, or to the end."""
+        return self.leads and bool(self.run.sums) and self._is_at(interval)
 
     def save_snapshot(self) -> None:
-        path = folders.claim(self.run.folder, "train", f"snapshots/step{self.run.step}.pt")
-        checkpoint.save(replace(self.run, optimizer=None), path)
+        with cfg.replacing(self.run.folder / "snapshots", "snapshot") as new:
+            checkpoint.save(replace(self.run, optimizer=None), new / f"step{self.run.step}.pt")
 
     def log_and_save(self, scores: Callable[[], dict[str, Any]]) -> None:
-        """Add a line to the log. A signal drops the evaluation, which the next start makes up for."""
-        s, run = self.s, self.run
-        if s.eval_samples:  # a job that is told to stop has only seconds left, so save first too
-            self._save()
+        """Add a line to the log. A signal or an error drops the evaluation, which the next start makes up for."""
+        run = self.run
         if self.signals:
             return
-        checkpoint.require_finite(run)
+        self._refuse_explosion()
         found = None
-        with processes.until_signal(self.signals):
-            run.gpt.eval()
-            found = {key: float(x) for key, x in scores().items()}
+        try:
+            with processes.until_signal(self.signals):
+                run.gpt.eval()
+                found = {key: float(x) for key, x in scores().items()}
+        except Exception:
+            self._save()
+            raise
         run.gpt.train()
         if found is None:
             return
@@ -181,24 +174,27 @@ class Supervisor(ExitStack):
         run.log.append({"step": run.step, "tokens": tokens, "seconds": round(run.seconds, 2)} | found)
         run.sums = {}
         shown = [f"{key} {x:.4g}" for key, x in found.items() if not logbook.LEVEL_KL.fullmatch(key)]
-        console.say(f"step {run.step}/{s.max_iters}, {self._time_left()} left: {', '.join(shown)}")
-        self.send()
+        console.say(f"{self.progress.position()}: {', '.join(shown)}")
+        self.send(self.line if self.line.get("step") == run.step else {})
+        logbook.write(run, run.folder, self.plan.figures)  # first: a run whose checkpoint is finished writes no more
         self._save()
 
     def _save_if_stopped(self, error: Any, *_: Any) -> None:
-        if not error and self.leads and self.run.sums:
+        if error:
+            return
+        self.progress.look()
+        if self.leads and self.run.sums:
+            self._refuse_explosion()
             self._save()
 
     def _save(self) -> None:
-        run = self.run
-        if run.step > self.saved_step:
-            self._refuse_explosion()
         states = [optimizer.state_dict() for optimizer in self.optimizers]
-        checkpoint.save(replace(run, optimizer=states), folders.claim(run.folder, "train", "ckpt.pt"))
-        logbook.write(run, self.s.figures)
+        checkpoint.save(replace(self.run, optimizer=states), self.run.folder / "ckpt.pt")
 
     def _refuse_explosion(self) -> None:
-        """Weights that have exploded must not replace good ones."""
+        """Before a save: weights that have exploded must not replace good ones."""
+        if self.run.step == self.saved_step:
+            return
         step, loss = self.run.step, self._fixed_loss()
         rise = f"the loss went from {self.saved_loss:.3g} at step {self.saved_step} to {loss:.3g} at step {step}"
         guessing = math.log(self.run.vocabulary.size)
@@ -222,10 +218,6 @@ class Supervisor(ExitStack):
 
     def _keep_copy(self) -> Path:
         """Copy the checkpoint on disk to earlier/."""
-        folder = self.run.folder
-        kept = folder / f"earlier/step{self.saved_step}/ckpt.pt"
-        if kept.exists():
-            kept = folders.vacant(folder, f"step{self.saved_step}_") / "ckpt.pt"
-        folders.claim(folder, "train", kept.relative_to(folder).as_posix())
-        folders.write(kept, (folder / "ckpt.pt").read_bytes())
+        kept = cfg.vacant(self.run.folder, f"step{self.saved_step}_") / "ckpt.pt"
+        folders.write_in_place(kept, (self.run.folder / "ckpt.pt").read_bytes())
         return kept
