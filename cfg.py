@@ -48,7 +48,7 @@ from itertools import islice, pairwise, repeat
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 import numpy as np
 
@@ -108,10 +108,6 @@ class GrammarError(ValueError):
 
 class ChartTooLarge(GrammarError):
     pass
-
-
-class ChartIsFull(Exception):
-    """So many spans have items that exact.Dense would be faster."""
 
 
 # ---------------------------------------------------------------------------------------- grammars
@@ -765,28 +761,38 @@ class Binarised:
 
 
 class Waiting:
-    """The prefixes that wait for a nonterminal, and the nonterminals found so far. It takes each width in turn."""
+    """For a grammar without levels: the prefixes that wait for a nonterminal, and the nonterminals found so far.
+
+    `inside` is the table [width, start, nonterminal], flattened. A prefix over i ... k that waits for B makes an item of
+    width w together with inside[w - (k - i), k, B]:
+
+        i           k             i + w
+        |--prefix---|------B------|
+
+    That cell moves by one row for each width. So each prefix keeps the `cell` for w = 0, and all move by one addition.
+    """
 
     def __init__(self, nodes: Binarised, room: Array, best: bool) -> None:
         self.nodes = nodes
         self.room = room  # (positions,) the tokens left in each one's string
         self.best = best
-        self.filed = 0  # the widths taken so far
         self.kinds = len(nodes.g.nonterminals)
-        self.inside = np.full((room.max() + 1) * len(room) * self.kinds, -np.inf)  # [width, start, nonterminal], flat
-        # For each prefix: where in `inside` to look, but for the width; the start and node that it would make;
-        # the tokens left in its string; and its value.
+        self.row = len(room) * self.kinds  # the cells of one width
+        self.inside = np.full((room.max() + 1) * self.row, -np.inf)
+
+        # For each prefix: its cell, the start and node that it would make, the tokens left in its string, and its value.
         self.cell, self.target, self.reach = np.zeros((3, 0), np.int64)
         self.logp: Array = np.zeros(0)
 
-    def file(self, done: Items, items: Items) -> None:
-        width = self.filed = self.filed + 1
-        nodes = self.nodes
-        positions = len(self.room)
-        self.inside[(width * positions + done.start) * self.kinds + done.node] = done.logp
+    def file(self, items: Items, width: int) -> None:
+        """Take in all the items of one width."""
+        nodes, g = self.nodes, self.nodes.g
+        done = items.take(np.flatnonzero((items.node >= g.root) & (items.node < len(g.symbols))))
+        self.inside[width * self.row + done.start * self.kinds + done.node - g.root] = done.logp
+
         owner, node, logp = nodes.waits.follow(items.node, items.logp)
         start = items.start.take(owner)
-        cell = (start + width - width * positions) * self.kinds + nodes.right[node] - nodes.g.root
+        cell = -width * self.row + (start + width) * self.kinds + nodes.right[node] - g.root
         self.cell = np.append(self.cell, cell)
         self.target = np.append(self.target, start * nodes.size + node)
         self.reach = np.append(self.reach, self.room.take(start))
@@ -794,27 +800,15 @@ class Waiting:
 
     def joined(self, width: int) -> Items:
         """The items of this width that end in a nonterminal."""
-        if width % 4 == 0:  # those whose string has run out only find empty cells
+        if width % 4 == 0:  # now and then, drop those whose string has run out: they only find empty cells
             alive = np.flatnonzero(self.reach >= width)
             self.cell, self.target = self.cell.take(alive), self.target.take(alive)
             self.reach, self.logp = self.reach.take(alive), self.logp.take(alive)
-        logp = self.logp + self.inside.take(self.cell + width * len(self.room) * self.kinds)
+        logp = self.logp + self.inside.take(self.cell + width * self.row)
         hit = np.flatnonzero(logp > -np.inf)
         keys, logp = merge(self.target.take(hit), logp.take(hit), self.best)
         start, node = np.divmod(keys, self.nodes.size)
         return Items(start, start + width, node, logp)
-
-
-def _exact() -> Any:
-    """exact.py, which fills a chart faster where nearly every span has items. A lone copy of this file does without."""
-    try:
-        if TYPE_CHECKING or not __package__:
-            import exact
-        else:
-            from . import exact
-    except ImportError:
-        return None
-    return exact
 
 
 class Chart:
@@ -822,6 +816,7 @@ class Chart:
 
     Mode `sum` adds up derivations and `best` keeps the likeliest. In `edits` any terminal may stand for
     any token at a cost of 1, and values are minus the least cost; items that cost over `budget` are dropped.
+    With `gives_up` it is left unfilled, and `is_full`, if so many spans have items that `Dense` would be faster.
     """
 
     def __init__(
@@ -845,9 +840,10 @@ class Chart:
         self.width_bits = int(self.lengths.max()).bit_length()
         self.entries = 0
 
-        # With `gives_up`, one step may join as many pairs as take a quarter of the time of exact.Dense.
+        # With `gives_up`, one step may join as many pairs as take a quarter of the time of `Dense`, as measured.
         n = self.lengths + 1.0
         self.patience = self.nodes.size * (n**3 / 30_000 + n**2 / 200 + 200).sum() if gives_up else math.inf
+        self.is_full = False
 
         if mode == "edits":
             self.reserve(len(self.tokens) * g.root)
@@ -892,8 +888,6 @@ class Chart:
         """Each item joined to each of the `symbols` that start where it ends; `count` tallies their starts."""
         row = self.nodes.row.take(items.node)
         many = count.take(items.end) * (row > 0)
-        if self.g.layered and many.sum() > self.patience:
-            raise ChartIsFull
         first = (count.cumsum() - count).take(items.end)
         column = self.nodes.column.take(symbols.node)
         cuts = np.arange(1 << 20, many.sum(), 1 << 20)  # a million pairs at a time
@@ -922,6 +916,9 @@ class Chart:
             count = np.bincount(symbols.start, minlength=len(self.tokens))
             layer = [symbols]
             for _ in range(self.g.arity[self.g.level[self.g.lhs] == level - 1].max() - 1):
+                if self.patience < count.take(layer[-1].end) @ (self.nodes.row.take(layer[-1].node) > 0):
+                    self.is_full = True
+                    return [[]]
                 layer.append(self.extend(layer[-1], symbols, count))
             layers.append(layer)
             symbols = self.lifted(concat(layer))
@@ -933,22 +930,14 @@ class Chart:
         positions = len(self.tokens)
         self.reserve(longest * positions * len(self.g.nonterminals) // 4)  # a cell takes a quarter of an item's bytes
         waiting = Waiting(self.nodes, self.last[self.string] - np.arange(positions), self.best)
+        count = np.bincount(leaves.start, minlength=positions)
         found = [self.lifted(leaves)]
-        if exact := _exact():
-            exact.widen_if_full(self, found, leaves, waiting)
-        self.widen(found, leaves, waiting, longest)
-        return found
-
-    def widen(self, found: list[Items], leaves: Items, waiting: Any, until: int) -> None:
-        """Add the items of each further width to `found`. An item ends in a nonterminal or in a token."""
-        count = np.bincount(leaves.start, minlength=len(self.tokens))
-        for width in range(len(found) + 1, until + 1):
-            for items in found[waiting.filed :]:
-                done = items.take(np.flatnonzero((items.node >= self.g.root) & (items.node < len(self.g.symbols))))
-                waiting.file(done._replace(node=done.node - self.g.root), items)
+        for width in range(2, longest + 1):  # an item ends in a nonterminal or in a token
+            waiting.file(found[-1], width - 1)
             prefixes = concat([waiting.joined(width), self.extend(found[-1], leaves, count)])
             self.reserve(len(found[-1].node))
             found.append(self._with_nonterminals(prefixes, width))
+        return found
 
     def _with_nonterminals(self, prefixes: Items, width: int) -> Items:
         """`lifted` for distinct prefixes of one width, less the whole rules that nothing will read again."""
@@ -957,18 +946,86 @@ class Chart:
         size = len(self.g.symbols)
         owner, node, logp = self.nodes.completes.follow(prefixes.node, prefixes.logp)
         cells = prefixes.start.take(owner) * size + node
+        distinct, total = merge(cells, logp, self.best)
+        start, node = np.divmod(distinct, size)
+
         is_kept = (self.nodes.row > 0).take(prefixes.node)  # it can go on
-        if self.best:  # lift the best rules themselves, since ties between trees turn on how the sum is rounded
-            top = np.full(len(self.tokens) * size, -np.inf)
-            np.maximum.at(top, cells, logp)
-            winners = owner[logp > top.take(cells) - 1e-9]
-            is_kept[winners] = False  # `lifted` gives them back
-            complete = prefixes.take(winners)
-        else:
-            cells, logp = merge(cells, logp)
-            start, node = np.divmod(cells, size)
-            complete = Items(start, start + width, node, logp)
-        return concat([prefixes.take(np.flatnonzero(is_kept)), self.lifted(complete)])
+        if self.best:  # or it is a symbol's best rule, which the tree is read from
+            is_kept[owner[logp == total.take(distinct.searchsorted(cells))]] = True
+        return concat([prefixes.take(np.flatnonzero(is_kept)), self.lifted(Items(start, start + width, node, total))])
+
+
+# In a deep, ambiguous grammar nearly every span has items, and matrices beat lists. They hold plain probabilities,
+# scaled by their width. Where one could underflow, the lists take over again.
+
+
+def _filled(x: Array) -> slice:
+    """The columns from the first that is not all 0 to the last."""
+    filled: Any = x.any(0)
+    return slice(filled.argmax(), len(filled) - filled[::-1].argmax())
+
+
+def product(x: Array, y: Array) -> Array:
+    """x @ y, unless a term could leave the range of a float. Both are triangles or bands, so go by strips of rows."""
+    for z in (x, y):
+        if z.max() > 1e150 or np.count_nonzero(z > 0) > np.count_nonzero(z > 1e-150):
+            raise FloatingPointError
+    found = np.zeros(x.shape)
+    for first in range(0, len(x), 64):
+        i = slice(first, first + 64)
+        k = _filled(x[i])
+        j = _filled(y[k])
+        found[i, j] = x[i, k] @ y[k, j]
+    return found
+
+
+def _best_product(x: Array, y: Array) -> Array:
+    """The same for logarithms, with the best split in place of the sum."""
+    best = np.full_like(x, -np.inf)
+    for k in range(1, len(x) - 1):
+        np.maximum(best[:k, k:], x[:k, k, None] + y[k, k:], out=best[:k, k:])
+    return best
+
+
+class Dense(Chart):
+    """One string of a layered grammar. `inside[node][i, j]` is a matrix, so a rule is a product of matrices."""
+
+    def by_level(self, leaves: Items) -> list[list[Items]]:
+        g, nodes, n = self.g, self.nodes, len(self.tokens)
+        self.reserve(nodes.size * n * n // 3)
+        nats = math.log(2) * g.entropy / g.mean_length
+        rate = self.rate = min(nats, math.log(len(g.tokens)))  # about what a token costs
+        symbols = np.full((len(g.symbols), n, n), -np.inf if self.best else 0.0)
+        symbols[leaves.node, leaves.start, leaves.end] = leaves.logp if self.best else np.exp(leaves.logp + rate)
+        inside = self.inside = dict(enumerate(symbols))
+
+        # Go through the rules from the lowest level up.
+        join = _best_product if self.best else product
+        for a, path, p in zip(g.lhs[::-1], nodes.prefixes[::-1], g.prob[::-1], strict=True):
+            for node in path[2:]:
+                if node not in inside:
+                    inside[node] = join(inside[nodes.left[node]], inside[nodes.right[node]])
+            if self.best:
+                np.maximum(inside[a], inside[path[-1]] + np.log(p), out=inside[a])
+            else:
+                inside[a] += p * inside[path[-1]]
+
+        # `best_trees` reads every item. Of the sums, only the root's are needed as items.
+        if self.best:
+            spans = {node: np.nonzero(x > -np.inf) for node, x in inside.items()}
+            return [[Items(i, j, np.full(len(i), node), inside[node][i, j]) for node, (i, j) in spans.items()]]
+        (end,) = np.nonzero(inside[g.root][0])
+        return [[Items(0 * end, end, np.full(len(end), g.root), np.log(inside[g.root][0, end]) - rate * end)]]
+
+
+def read_full(g: Grammar, string: Array | str, read: Callable[[Chart], Any], mode: Mode) -> Any:
+    """What `read` makes of the chart of one string, which is known to be full."""
+    try:
+        with np.errstate(under="raise", over="raise"):
+            (result,) = read(Dense(g, [string], mode))
+    except (FloatingPointError, ChartTooLarge):
+        (result,) = read(Chart(g, [string], mode))
+    return result
 
 
 def over_charts(
@@ -978,16 +1035,14 @@ def over_charts(
 
     def work(batch: list[int]) -> list[Any]:
         try:
-            return list(read(Chart(g, [strings[k] for k in batch], mode, budget, bool(exact) and mode != "edits")))
-        except ChartIsFull:
-            return [exact.read_full(g, strings[k], read, mode) for k in batch]
+            chart = Chart(g, [strings[k] for k in batch], mode, budget, gives_up=mode != "edits")
+            return [read_full(g, strings[k], read, mode) for k in batch] if chart.is_full else list(read(chart))
         except ChartTooLarge:
             if len(batch) == 1:
                 raise
         return work(batch[: len(batch) // 2]) + work(batch[len(batch) // 2 :])
 
     keep_heap()
-    exact = _exact()
     strings = encoded(g, strings)
     order = sorted(range(len(strings)), key=lambda k: -len(strings[k]))  # the longest first: a refusal comes at once
     batches: list[list[int]] = []

@@ -6,7 +6,6 @@ python exact.py edits --grammar cfg3f --input strings.txt
 python exact.py masked --grammar cfg3f --input strings.txt     where some tokens are <mask>
 """
 
-import contextlib
 import json
 import math
 import os
@@ -119,9 +118,9 @@ def sweep(chart: cfg.Chart) -> Array:
 
 def ahead_of(chart: cfg.Chart) -> list[Array]:
     """`ahead` for the symbols from 1 on, in parts that stand side by side. The first holds the terminals."""
-    if isinstance(chart, Dense):
+    if isinstance(chart, cfg.Dense):
         with np.errstate(divide="ignore"):
-            return [(np.log(chart.ahead(1)[1:, 0]) - chart.rate * np.arange(len(chart.tokens))).T]
+            return [(np.log(dense_ahead(chart, 1)[1:, 0]) - chart.rate * np.arange(len(chart.tokens))).T]
     if not chart.g.layered:
         return [sweep(chart)[:, 1:]]
     *above, terminals = descend(chart)
@@ -430,8 +429,8 @@ def posteriors(g: cfg.Grammar, strings: cfg.Strings, prefix: bool = False) -> li
         raise cfg.GrammarError(f"{g.name}: posteriors are by level, and the grammar is not layered")
 
     def read(chart: cfg.Chart) -> list[Posterior]:
-        if isinstance(chart, Dense):
-            return [chart.given_prefix() if prefix else chart.given_string()]
+        if isinstance(chart, cfg.Dense):
+            return [dense_given_prefix(chart) if prefix else dense_given_string(chart)]
         ancestor, boundary = given_prefix(chart) if prefix else given_string(chart)
         return [Posterior(ancestor[a:b], boundary[a:b]) for a, b in zip(chart.first, chart.last, strict=True)]
 
@@ -499,249 +498,52 @@ def substitutions(g: cfg.Grammar, strings: cfg.Strings) -> Array:
 
 
 # ------------------------------------------------------------------------------------- full charts
-# In a deep, ambiguous grammar or a treebank's, nearly every span has items, and tables beat cfg.py's lists.
-# They hold plain probabilities, scaled by their width. Where one could underflow, the lists take over again.
+# The same three passes over a cfg.Dense, whose matrices hold scaled probabilities.
 
 
-def _filled(x: Array) -> slice:
-    """The columns from the first that is not all 0 to the last."""
-    filled: Any = x.any(0)
-    return slice(filled.argmax(), len(filled) - filled[::-1].argmax())
+def dense_ahead(chart: cfg.Dense, shares: int) -> Array:
+    """`ahead` as scaled probabilities, (symbols, shares, positions), with 1 share or one for each symbol.
 
-
-def _product(x: Array, y: Array) -> Array:
-    """x @ y, unless a term could leave the range of a float. Both are triangles or bands, so go by strips of rows."""
-    for z in (x, y):
-        if z.max() > 1e150 or np.count_nonzero(z > 0) > np.count_nonzero(z > 1e-150):
-            raise FloatingPointError
-    found = np.zeros(x.shape)
-    for first in range(0, len(x), 64):
-        i = slice(first, first + 64)
-        k = _filled(x[i])
-        j = _filled(y[k])
-        found[i, j] = x[i, k] @ y[k, j]
-    return found
-
-
-def _best_product(x: Array, y: Array) -> Array:
-    """The same for logarithms, with the best split in place of the sum."""
-    best = np.full_like(x, -np.inf)
-    for k in range(1, len(x) - 1):
-        np.maximum(best[:k, k:], x[:k, k, None] + y[k, k:], out=best[:k, k:])
-    return best
-
-
-class Dense(cfg.Chart):
-    """One string of a layered grammar. `inside[node][i, j]` is a matrix, so a rule is a product of matrices."""
-
-    def by_level(self, leaves: cfg.Items) -> list[list[cfg.Items]]:
-        g, nodes, n = self.g, self.nodes, len(self.tokens)
-        self.reserve(nodes.size * n * n // 3)
-        nats = math.log(2) * g.entropy / g.mean_length
-        rate = self.rate = min(nats, math.log(len(g.tokens)))  # about what a token costs
-        symbols = np.full((len(g.symbols), n, n), -np.inf if self.best else 0.0)
-        symbols[leaves.node, leaves.start, leaves.end] = leaves.logp if self.best else np.exp(leaves.logp + rate)
-        inside = self.inside = dict(enumerate(symbols))
-
-        # Go through the rules from the lowest level up.
-        product = _best_product if self.best else _product
-        for a, path, p in zip(g.lhs[::-1], nodes.prefixes[::-1], g.prob[::-1], strict=True):
-            for node in path[2:]:
-                if node not in inside:
-                    inside[node] = product(inside[nodes.left[node]], inside[nodes.right[node]])
-            if self.best:
-                np.maximum(inside[a], inside[path[-1]] + np.log(p), out=inside[a])
-            else:
-                inside[a] += p * inside[path[-1]]
-
-        # `best_trees` reads every item. Of the sums, only the root's are needed as items.
-        if self.best:
-            spans = {node: np.nonzero(x > -np.inf) for node, x in inside.items()}
-            return [[cfg.Items(i, j, np.full(len(i), node), inside[node][i, j]) for node, (i, j) in spans.items()]]
-        (end,) = np.nonzero(inside[g.root][0])
-        return [[cfg.Items(0 * end, end, np.full(len(end), g.root), np.log(inside[g.root][0, end]) - rate * end)]]
-
-    def ahead(self, shares: int) -> Array:
-        """`ahead` as scaled probabilities, (symbols, shares, positions), with 1 share or one for each symbol.
-
-        Share 0 is the whole, and share a is the part that lies under an a.
-        """
-        g = self.g
-        ahead = np.zeros((len(g.symbols), shares, len(self.tokens)))
-        ahead[g.root, 0, 0] = 1
-        for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
-            ahead[a, a : a + 1] = ahead[a, 0]  # with 1 share, that slice is empty
-            expected = p * ahead[a]
-            for b in rhs[:-1]:
-                ahead[b] += expected
-                expected = _product(expected, self.inside[b])
-            ahead[rhs[-1]] += expected
-        return ahead
-
-    def given_prefix(self) -> Posterior:
-        symbols = range(len(self.g.symbols))
-        ahead = self.ahead(len(symbols))
-        boundary = np.array([_product(ahead[a, :1], self.inside[a])[0, 1:] for a in symbols])  # (symbols, tokens)
-        ancestor = np.sum([ahead[t, :, :-1] * self.inside[t].diagonal(1) for t in range(self.g.root)], 0)
-        ancestor[: self.g.root] = boundary[: self.g.root]  # a terminal ends where it is
-        total = np.where(boundary.any(0), ancestor[self.g.root], 1)
-        return Posterior((ancestor / total).T, (boundary / total).T)
-
-    def given_string(self) -> Posterior:
-        g, inside = self.g, self.inside
-        outside = np.zeros((len(g.symbols), *inside[0].shape))  # over the string's probability
-        outside[g.root, 0, -1] = 1 / (inside[g.root][0, -1] or math.inf)
-        for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
-            for k, b in enumerate(rhs):  # take the siblings away from both sides
-                part = p * outside[a]
-                for c in rhs[:k]:
-                    part = _product(inside[c].T, part)
-                for c in rhs[:k:-1]:
-                    part = _product(part, inside[c].T)
-                outside[b] += part * (inside[b] > 0)
-        mass = outside * [inside[a] for a in range(len(outside))]  # (symbols, start, end)
-        opens, closes = mass.sum(2).T, mass.sum(1).T
-        return Posterior((opens - closes).cumsum(0)[:-1].clip(0, 1), closes[1:])
-
-
-def read_full(g: cfg.Grammar, string: Array, read: Callable[[cfg.Chart], Any], mode: cfg.Mode) -> Any:
-    try:
-        with np.errstate(under="raise", over="raise"):
-            (result,) = read(Dense(g, [string], mode))
-    except (FloatingPointError, cfg.ChartTooLarge):
-        (result,) = read(cfg.Chart(g, [string], mode))
-    return result
-
-
-_TRIAL = 12  # the widths that show whether a chart is full
-
-
-class _Table:
-    """For a grammar without levels: `cfg.Waiting` as a table, in which a sum over splits is the dot product of two rows.
-
-    A join is a start and a node that a prefix there may make with a nonterminal.
-    Sums are of plain probabilities over exp(rate * width). `_scaled` refuses any whose products could underflow.
+    Share 0 is the whole, and share a is the part that lies under an a.
     """
-
-    def __init__(self, chart: cfg.Chart, room: Array, rate: float) -> None:
-        self.nodes = nodes = chart.nodes
-        self.room = room
-        self.best = chart.best
-        self.rate = rate
-        self.filed = 0
-        self.zero = -np.inf if self.best else 0.0
-        self.longest = int(room.max())
-        self.kinds = len(chart.g.nonterminals)
-        self.left = np.full((1, self.longest + 1), self.zero)  # [row, the prefix's width]
-        self.right = np.full((len(room), self.kinds, self.longest + 1), self.zero)  # [end, kind, longest - its width]
-        self.first_join = np.full((len(room), nodes.size), -1, np.int32)  # by a prefix's start and node
-        self.row, self.start, self.node = np.zeros((3, 0), np.int64)  # (joins,)
-
-        # A prefix that ends in a rare token would leave its row nearly empty. It has row 0, and goes in a list.
-        last = np.where(nodes.right > 0, nodes.right, np.arange(nodes.size))
-        is_rare = np.bincount(chart.tokens, minlength=nodes.size).take(last) < len(room) / 5
-        self.has_row = ~is_rare | (last >= chart.g.root) | bool(chart.g.bags)
-        self.inside = np.full((self.longest + 1, len(room), self.kinds), self.zero)  # `right` by [width, start, kind]
-        self.cell, self.join = np.zeros((2, 0), np.int64)
-        self.value: Array = np.zeros(0)
-
-    def _scaled(self, logp: Array, width: int) -> Array:
-        if self.best:
-            return logp
-        if np.abs(logp - self.rate * width).max(initial=0) > 330:
-            raise FloatingPointError
-        return np.exp(logp - self.rate * width)
-
-    def _add_joins(self, start: Array, node: Array) -> None:
-        """Few prefixes can begin at any one position, so rows and joins are handed out as they turn up."""
-        count = self.nodes.waits.count.take(node)
-        self.first_join[start, node] = len(self.start) + count.cumsum() - count
-        has_row = self.has_row.take(node)
-        row = has_row * (len(self.left) - 1 + has_row.cumsum())
-        self.left.resize((len(self.left) + has_row.sum(), self.longest + 1), refcheck=False)  # nothing has a view of it
-        self.left[row] = self.zero
-        owner, made, _ = self.nodes.waits.follow(node, np.zeros(len(node)))
-        self.row = np.append(self.row, row.take(owner))
-        self.start = np.append(self.start, start.take(owner))
-        self.node = np.append(self.node, made)
-
-    def file(self, done: cfg.Items, items: cfg.Items) -> None:
-        width = self.filed = self.filed + 1
-        value = self._scaled(done.logp, width)
-        self.right[done.end, done.node, self.longest - width] = self.inside[width, done.start, done.node] = value
-
-        start, end, node, logp = items.take(np.flatnonzero(self.nodes.waits.count.take(items.node) > 0))
-        value = self._scaled(logp, width)
-        place = start * self.nodes.size + node
-        fresh = np.flatnonzero(self.first_join.take(place) < 0)
-        self._add_joins(start.take(fresh), node.take(fresh))
-        first = self.first_join.take(place)
-        row = self.row.take(first)
-        self.left[row, width] = value
-
-        listed = np.flatnonzero(row == 0)
-        owner, join = cfg.ranges(first.take(listed), self.nodes.waits.count.take(node.take(listed)))
-        kind = self.nodes.right.take(self.node.take(join)) - self.nodes.g.root
-        self.cell = np.append(self.cell, (end.take(listed[owner]) - width * len(self.room)) * self.kinds + kind)
-        self.join = np.append(self.join, join)
-        self.value = np.append(self.value, value.take(listed[owner]))
-
-    def _from_list(self, width: int, alive: Array) -> Array:
-        """The value of each join, as far as the list gives it."""
-        if width % 8 == 0:
-            keep = np.flatnonzero(alive.take(self.join))
-            self.cell, self.join, self.value = self.cell.take(keep), self.join.take(keep), self.value.take(keep)
-        right = self.inside.take(self.cell + width * self.inside[0].size)
-        values = np.full(len(alive), self.zero)
-        if self.best:
-            np.maximum.at(values, self.join, self.value + right)
-        else:
-            np.add.at(values, self.join, self.value * right)
-        return values
-
-    def joined(self, width: int) -> cfg.Items:
-        alive = self.room.take(self.start) >= width
-        values = self._from_list(width, alive)
-
-        joins = np.flatnonzero(alive & (self.row > 0))
-        rows = self.row.take(joins)
-        kind = self.nodes.right.take(self.node.take(joins)) - self.nodes.g.root
-        needs = (self.start.take(joins) + width) * self.kinds + kind
-        lefts = self.left[:, 1:width]
-        rights = self.right.reshape(-1, self.longest + 1)[:, self.longest - width + 1 : self.longest]
-        step = 1 + 40_000 // width  # as many rows as the processor's cache holds
-        for first in range(0, len(joins), step):
-            part = slice(first, first + step)
-            left, right = lefts[rows[part]], rights[needs[part]]  # each (step, splits)
-            if self.best:
-                left += right
-                values[joins[part]] = left[np.arange(len(left)), left.argmax(1)]  # numpy's max is slower
-            else:
-                values[joins[part]] = np.vecdot(left, right)
-
-        found = np.flatnonzero(values > self.zero)
-        start = self.start.take(found)
-        logp = values.take(found) if self.best else np.log(values.take(found)) + self.rate * width
-        return cfg.Items(start, start + width, self.node.take(found), logp)
+    g = chart.g
+    ahead = np.zeros((len(g.symbols), shares, len(chart.tokens)))
+    ahead[g.root, 0, 0] = 1
+    for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
+        ahead[a, a : a + 1] = ahead[a, 0]  # with 1 share, that slice is empty
+        expected = p * ahead[a]
+        for b in rhs[:-1]:
+            ahead[b] += expected
+            expected = cfg.product(expected, chart.inside[b])
+        ahead[rhs[-1]] += expected
+    return ahead
 
 
-def widen_if_full(chart: cfg.Chart, found: list[cfg.Items], leaves: cfg.Items, waiting: cfg.Waiting) -> None:
-    """Take `Chart.by_width` as far as a table pays and is safe. The list does whatever is left."""
-    longest = int(chart.lengths.max())
-    if longest <= 2 * _TRIAL:
-        return
-    chart.widen(found, leaves, waiting, _TRIAL)
+def dense_given_prefix(chart: cfg.Dense) -> Posterior:
+    symbols = range(len(chart.g.symbols))
+    ahead = dense_ahead(chart, len(symbols))
+    boundary = np.array([cfg.product(ahead[a, :1], chart.inside[a])[0, 1:] for a in symbols])  # (symbols, tokens)
+    ancestor = np.sum([ahead[t, :, :-1] * chart.inside[t].diagonal(1) for t in range(chart.g.root)], 0)
+    ancestor[: chart.g.root] = boundary[: chart.g.root]  # a terminal ends where it is
+    total = np.where(boundary.any(0), ancestor[chart.g.root], 1)
+    return Posterior((ancestor / total).T, (boundary / total).T)
 
-    # The table must fit, and its rows must be a quarter full.
-    rows = len(np.unique(waiting.target))
-    fits = max(4 * rows * longest, len(chart.tokens) * chart.nodes.size) < cfg.MAX_CHART
-    is_full = len(waiting.target) > rows * _TRIAL / 4
-    half = _TRIAL // 2
-    shorter, longer = found[half - 1].logp, found[_TRIAL - 1].logp
-    if fits and is_full and len(shorter) and len(longer):
-        rate = (np.median(longer) - np.median(shorter)) / half  # what one more token costs
-        with contextlib.suppress(FloatingPointError):
-            chart.widen(found, leaves, _Table(chart, waiting.room, rate), longest)
+
+def dense_given_string(chart: cfg.Dense) -> Posterior:
+    g, inside = chart.g, chart.inside
+    outside = np.zeros((len(g.symbols), *inside[0].shape))  # over the string's probability
+    outside[g.root, 0, -1] = 1 / (inside[g.root][0, -1] or math.inf)
+    for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
+        for k, b in enumerate(rhs):  # take the siblings away from both sides
+            part = p * outside[a]
+            for c in rhs[:k]:
+                part = cfg.product(inside[c].T, part)
+            for c in rhs[:k:-1]:
+                part = cfg.product(part, inside[c].T)
+            outside[b] += part * (inside[b] > 0)
+    mass = outside * [inside[a] for a in range(len(outside))]  # (symbols, start, end)
+    opens, closes = mass.sum(2).T, mass.sum(1).T
+    return Posterior((opens - closes).cumsum(0)[:-1].clip(0, 1), closes[1:])
 
 
 # ------------------------------------------------------------------------------------ command line

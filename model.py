@@ -443,6 +443,10 @@ class LanguageModel(nn.Module):
         """How many hidden states a token has, the embedding included, and their width."""
         return self.config.n_layer + 1, self.config.n_embd
 
+    def cache_bytes(self, tokens: int) -> int:
+        """About how much one row takes in a cache of this many tokens: each layer's keys and values."""
+        return 8 * self.config.n_layer * self.config.n_embd * min(self.config.block_size, tokens)
+
     def context_start(self, position: int) -> int:
         """Where the context of a position begins. Each time that it is full, its oldest quarter is dropped."""
         size = self.config.block_size

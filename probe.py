@@ -8,37 +8,42 @@
 
 At level l, token i has an ancestor s_l(i), and is a boundary, b_l(i) = 1, if it is the last token under it.
 Together these give every subtree, and so all that a parser has to find (equation 4.1). E_k is the state at token k.
-The probe is equation 4.2, which is linear in the states, since its weights w depend on position alone:
+The probe is equation 4.2, which is linear in the states, since its weights w depend on position alone.
 
-    G_i = sum over heads r and positions k of w[r, i, k] f_r(E_k)
-
-Finding 1 (Figure 4): with all k, G reads the ancestors at every position.
+Finding 1 (Figure 4): with all k, the probe reads the ancestors at every position.
 Finding 2 (Figure 5): at a boundary, k = i (diagonal) or i - 1 ... i + 1 (tridiagonal) is enough.
+
+There are two ways to fit it. The paper trains all of it by AdamW. By default we fix w, and solve for the rest.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from nanocfg import beliefs, cfg, checkpoint, configurator, console, exact, judge, measures
-from nanocfg.analysis import adamw_probe, driver, figures, solved_probe, states, tables
+from nanocfg import beliefs, cfg, checkpoint, configurator, console, data, devices, exact, judge, measures, readout
+from nanocfg.analysis import driver, figures, states, tables
+from nanocfg.analysis.states import States
 from nanocfg.analysis.tables import Row, Table, distinct, pick
-from nanocfg.conditional import StringSet
 
 Array = np.ndarray
 Mask = Literal["full", "tridiagonal", "diagonal"]
+REACH = {"diagonal": 0, "tridiagonal": 1, "full": math.inf}  # how far k may lie from i, under each mask
 
 
 @dataclass(frozen=True)
 class Settings(driver.Settings):
     # What to probe
-    layers: tuple[str, ...] = ("best", "last")  # best, last, all, or numbers: 0 is the embeddings
+    layers: tuple[str, ...] = ()  # best, last, all, or numbers: 0 is the embeddings; by default best and last
     masks: tuple[Mask, ...] = ("full", "tridiagonal", "diagonal")  # any of these three; snapshots take the first
     target: str = "tree"  # the true ancestors and boundaries; or belief or ending, which are regressed
     num_samples: int = 1000  # test strings, which no probe is fitted on
@@ -74,6 +79,303 @@ class Settings(driver.Settings):
             raise configurator.Mistake("--fit_samples is a setting of --solver lbfgs: adamw always draws fresh strings")
 
 
+# ------------------------------------------------------------------------------------ the questions
+
+Draw = Callable[[int, str, int], judge.Examples]  # from (how many, what for, an index): fresh strings to fit on
+
+
+class Guess(NamedTuple):
+    """What the probes of one layer and mask make of one test string. The answers are each (levels, tokens)."""
+
+    layer: int
+    mask: str
+    string: int  # its number
+    ancestor: Array  # s, at every token
+    boundary: Array  # b
+    at_boundary: Array  # s, on being told that b = 1
+
+
+def classes(g: cfg.Grammar) -> list[Array]:
+    """The symbols that an ancestor can be, for each level 2 ... L - 1. The root and the terminals need no probe."""
+    inner = np.arange(g.root, len(g.symbols))
+    return [inner[g.level[inner] == level] if g.layered else inner for level in range(2, g.levels)]
+
+
+def first_symbols(g: cfg.Grammar) -> Array:
+    """(levels, 1): the symbol that is each level's class 0."""
+    return np.array([level[:1] for level in classes(g)])
+
+
+def answers(g: cfg.Grammar, labels: cfg.Labels) -> tuple[Array, Array]:
+    """s, as a class within its level, and b. Each is (levels, tokens)."""
+    return labels.symbols[1:-1] - first_symbols(g), labels.boundaries[1:-1]
+
+
+# ------------------------------------------------------------------- equation 4.2, as the paper fits it
+
+
+class Probe(nn.Module):
+    """G_i = sum over heads r and positions k of w[r, i, k] f_r(E_k)        (equation 4.2)
+
+    Each f_r is linear, and w[r, i, k] = exp <P[r, i], P[r, k]> / the sum of the same over k'.
+    Both k and k' lie in the string, and within `reach` of i.
+    """
+
+    def __init__(self, width: int, outputs: int, positions: int, heads: int, size: int, reach: float) -> None:
+        super().__init__()
+        self.reach = reach
+        self.heads = 1 if reach == 0 else heads  # with w = 1 the heads add up to one linear function
+        self.f = nn.Linear(width, self.heads * outputs)
+        nn.init.zeros_(self.f.weight)
+        nn.init.zeros_(self.f.bias)
+
+        # Random waves make <P_i, P_k> a bell of height 6 around i, from narrow in the first head to wide in the last.
+        # Independent normal entries would give <P_i, P_i> = size, and a softmax too sharp to learn.
+        widest = 4 if reach == 1 else max(2, positions)
+        spread = torch.logspace(0, math.log2(widest), self.heads, base=2)[:, None, None]
+        angle = torch.arange(positions)[:, None] * torch.randn(self.heads, 1, size) / spread
+        phase = 2 * math.pi * torch.rand(self.heads, 1, size)
+        self.P = nn.Parameter((angle + phase).cos() * math.sqrt(12 / size))  # (heads, positions, d')
+
+    def forward(self, E: Tensor, lengths: Tensor) -> Tensor:
+        """G (B, T, outputs) from hidden states E (B, T, width), of which each row's first `lengths` are real."""
+        if self.reach == 0:
+            return self.f(E)
+        places = torch.arange(E.size(1), device=E.device)
+        real = (places < lengths[:, None]).to(E.dtype)  # (B, T)
+        f = self.f(E).unflatten(2, (self.heads, -1)) * real[..., None, None]  # (B, k, heads, outputs)
+
+        # The numerators of w are the same for all strings. Taking <P_i, P_i> off each exponent keeps them in range.
+        P = self.P[:, places.clamp(max=self.P.size(1) - 1)]  # (heads, T, d')
+        exponents = P @ P.mT - P.square().sum(-1, keepdim=True)  # (heads, i, k)
+        numerators = exponents.clamp(-60, 60).exp() * ((places[:, None] - places).abs() <= self.reach)
+
+        # The denominators depend on the string's length. Padding gets a 1, so as not to divide by 0.
+        denominators = torch.einsum("rik,bk->bir", numerators, real) + (1 - real)[..., None]
+        by_head = torch.einsum("rik,bkro->biro", numerators, f) / denominators[..., None]
+        return by_head.sum(2)
+
+
+class Probes(nn.Module):
+    """For one layer and mask: the paper's G for ancestors, its G' for boundaries, and a G that is fitted at boundaries."""
+
+    def __init__(self, sizes: list[int], G: Probe, G_prime: Probe, G_at_boundaries: Probe) -> None:
+        super().__init__()
+        self.sizes = sizes  # each level's number of classes
+        self.G, self.G_prime, self.G_at_boundaries = G, G_prime, G_at_boundaries
+
+    def forward(self, E: Tensor, lengths: Tensor, s: Tensor, b: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The summed loss against the true s and b, and the three answers of a Guess. All are (B, T, levels)."""
+        is_real = s != data.IGNORE
+        losses, ancestor = self._classify(self.G(E, lengths), s)
+        odds = self.G_prime(E, lengths)
+        logistic_loss = F.binary_cross_entropy_with_logits(odds, b.float(), is_real.float(), reduction="sum")
+        end_losses, at_boundary = self._classify(self.G_at_boundaries(E, lengths), torch.where(b, s, data.IGNORE))
+        rarity = lengths.sum() / b.sum((0, 1)).clamp(min=1)  # so that every level's boundaries weigh the same
+        return logistic_loss + losses.sum() + end_losses @ rarity, [ancestor, odds > 0, at_boundary]
+
+    def _classify(self, logits: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+        """From logits (B, T, all levels' classes): each level's summed cross-entropy, and the likeliest classes."""
+        by_level = logits.mT.contiguous().split(self.sizes, 1)
+        pairs = zip(by_level, s.unbind(-1), strict=True)
+        losses = [F.cross_entropy(x, y, ignore_index=data.IGNORE, reduction="sum") for x, y in pairs]
+        return torch.stack(losses), torch.stack([x.max(1).indices for x in by_level], -1)
+
+
+def labelled_batches(
+    g: cfg.Grammar,
+    hidden: States,
+    examples: judge.Examples,
+    layers: Sequence[int],
+    white: dict[int, tuple[Tensor, Tensor]],
+) -> Iterator[tuple[list[int], dict[int, Tensor], Tensor, Tensor, Tensor]]:
+    """(which strings, each layer's states, and the other three arguments of Probes). `white` has any whiteners."""
+    for batch, stacked in hidden(examples.strings, layers):
+        if not stacked.size(2):
+            continue
+        E = dict(zip(layers, stacked, strict=True))
+        for layer, (mean, matrix) in white.items():
+            E[layer] = (E[layer] - mean) @ matrix
+        true = [answers(g, examples.labels[k]) for k in batch]
+        s = pad_sequence([torch.tensor(x.T) for x, _ in true], True, data.IGNORE).to(stacked.device)
+        b = pad_sequence([torch.tensor(x.T) for _, x in true], True).to(stacked.device)
+        yield batch, E, (s[..., 0] != data.IGNORE).sum(1), s, b
+
+
+def learned_guesses(
+    s: Settings, g: cfg.Grammar, hidden: States, layers: Sequence[int], draw: Draw, test: judge.Examples
+) -> Iterator[Guess]:
+    """Train probes for each layer and mask by AdamW, on fresh strings at every step. One pass of the model serves all."""
+    like = states.example(hidden)
+    white = {}
+    if s.whiten:
+        strings = draw(math.ceil(max(4000, 10 * len(like)) / g.mean_length), "whiten", 0).strings
+        white = {layer: readout.whitener(x) for layer, x in states.end_to_end(hidden, strings, layers).items()}
+
+    torch.manual_seed(s.seed)
+    heads = s.heads or (16 if len(like) >= 512 else 8)
+    shape = (judge.length_limit(g), heads, s.position_size or 4 * heads)  # positions, H and d'
+    keys = list(product(layers, s.masks))
+    sizes = [len(level) for level in classes(g)]
+    outputs = (sum(sizes), len(sizes), sum(sizes))
+    kinds = [[Probe(len(like), n, *shape, REACH[mask]) for _, mask in keys] for n in outputs]
+    probes = nn.ModuleList(Probes(sizes, *three) for three in zip(*kinds, strict=True)).to(like.device)
+
+    def train_on(examples: judge.Examples) -> Array:
+        """Add to the gradients. Returns the ancestors that each probe has right, averaged over the levels."""
+        hits = np.zeros(len(keys))
+        for _, E, lengths, true_s, true_b in labelled_batches(g, hidden, examples, layers, white):
+            for k, (layer, _) in enumerate(keys):  # one at a time, so that memory stays bounded
+                loss, (ancestor, _, _) = probes[k](E[layer], lengths, true_s, true_b)
+                (loss / (len(examples.strings) * g.mean_length)).backward()
+                hits[k] += float((ancestor == true_s).sum() / len(sizes))
+        return hits
+
+    size = s.batch_size or (max(4, round(1300 / g.mean_length)) if like.is_cpu else 60)
+    with devices.tf32(like.is_cuda and not s.whiten):  # whitening would magnify its rounding
+        descend(s, probes, size, draw, train_on)
+
+    probes.requires_grad_(False)
+    for batch, E, *truth in labelled_batches(g, hidden, test, layers, white):
+        for (layer, mask), one in zip(keys, probes, strict=True):
+            found = [x.cpu().numpy() for x in one(E[layer], *truth)[1]]
+            for row, k in enumerate(batch):
+                ancestor, boundary, at_boundary = (x[row, : len(test.strings[k])].T for x in found)
+                yield Guess(layer, mask, k, ancestor + first_symbols(g), boundary, at_boundary + first_symbols(g))
+
+
+def descend(
+    s: Settings, probes: nn.ModuleList, size: int, draw: Draw, train_on: Callable[[judge.Examples], Array]
+) -> None:
+    """The steps of AdamW. Every batch is fresh, so accuracy on it is already held out, and tells when to stop."""
+    optimizer = torch.optim.AdamW(probes.parameters(), betas=(0.9, 0.98), weight_decay=s.weight_decay, fused=True)
+    period = 100 * math.ceil(math.sqrt(max(1, 24 / size)))  # fewer strings a step need more steps for a steady mean
+    end = s.max_iters
+    has_settled = False
+    hits, before = np.zeros((2, len(probes)))
+    tokens = 0
+    for step in console.progress(range(s.max_iters), "probes"):
+        if step == end:
+            break
+        examples = draw(size, "probe", step)
+        hits += train_on(examples)
+        tokens += sum(map(len, examples.strings))
+        optimizer.param_groups[0]["lr"] = s.learning_rate * min(1, 3 * (end - step) / end)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        # Once no probe gains any more, go on for half as long again while the rate falls.
+        if (step + 1) % period == 0:
+            accuracy = hits / max(1, tokens)
+            if s.settle and not has_settled and (accuracy - before).max() < 0.002:
+                end = min(end, (step + 1) * 3 // 2)
+                has_settled = True
+            before = accuracy
+            hits = np.zeros_like(hits)
+            tokens = 0
+    if s.settle and not has_settled:
+        console.say(f"note: the probes had not settled after {end} steps: raise --max_iters")
+
+
+# ------------------------------------------------------------------ equation 4.2, with w fixed (ours)
+# Let each head's w be uniform over one window. G is then a softmax regression on the mean states of those windows,
+# which is convex, and readout.py finds its optimum. So a low score cannot be put down to the optimizer.
+
+
+def fixed_windows(masks: Sequence[str], length: float) -> dict[str, list[readout.Window]]:
+    """The heads of each mask, up to the widest of `masks`. The window (a, b) is the positions i + a ... i + b - 1.
+
+    Each list begins with the one before. Looking ahead takes more heads, since a causal state holds the past.
+    """
+    diagonal = [(0, 1)]
+    tridiagonal = [*diagonal, (-1, 0), (1, 2)]
+    ahead = readout.widening(2, 2, length)  # (2, 4), (4, 8), ... to the end of a string of about this length
+    behind = readout.widening(-1, 4, length)  # (-4, -1), (-16, -4), ... to its start
+    windows = {"diagonal": diagonal, "tridiagonal": tridiagonal, "full": [*tridiagonal, *ahead, *behind]}
+    return {mask: windows[mask] for mask in windows if REACH[mask] <= max(map(REACH.__getitem__, masks))}
+
+
+def token_budget(g: cfg.Grammar, width: int) -> int:
+    """About how many tokens a fit is given: 32 for each feature of the full probe, if they fit in 4 GB."""
+    features = width * len(fixed_windows(["full"], g.mean_length)["full"])
+    return min(max(20_000, 32 * features), 1_000_000_000 // features)
+
+
+def chance_at_boundaries(b: Array, budget: int) -> Array:
+    """For a fit at one level's boundaries: each token's chance to be in it."""
+    return b * min(1, budget / 4 / max(1, b.sum()))
+
+
+def chance_everywhere(b: Array, budget: int) -> Array:
+    """The same for the fit at all positions. High boundaries are rare, so they get more than their share."""
+    chance = np.full(b.shape[1], budget / b.shape[1])
+    for ends in b:
+        chance[ends] = np.maximum(chance[ends], budget / 10 / ends.sum())
+    return chance.clip(max=1)
+
+
+def solve(
+    g: cfg.Grammar, pool: states.Pool, labels: cfg.Labels, counts: list[int], budget: int
+) -> list[readout.Linear]:
+    """For each count of features, one regression that gives the three answers of a Guess at every level."""
+    s, b = answers(g, labels)
+    sizes = [len(level) for level in classes(g)]
+    at_boundaries = []
+    for row, size in enumerate(sizes):
+        cases = pool.split(s[[row]], chance_at_boundaries(b[row], budget))
+        at_boundaries.append(readout.solve_nested(*cases, [size], counts))
+
+    cases = pool.split(np.concatenate([s, b]), chance_everywhere(b, budget))
+    del pool.means  # the largest fit comes last, when the states can be freed
+    everywhere = readout.solve_nested(*cases, sizes + [2] * len(sizes), counts)
+    return [readout.joined(parts) for parts in zip(everywhere, *at_boundaries, strict=True)]
+
+
+def solved_guesses(
+    s: Settings,
+    g: cfg.Grammar,
+    hidden: States,
+    layers: Sequence[int],
+    fit: judge.Examples,
+    test: Sequence[Array],
+    budget: int = 0,
+) -> Iterator[Guess]:
+    """Solve the probes of each layer and mask on `fit`. A `budget` of tokens below the usual one is weaker, and sooner."""
+    width = len(states.example(hidden))
+    by_mask = fixed_windows(s.masks, g.mean_length)
+    *_, windows = by_mask.values()
+    counts = [width * len(heads) for heads in by_mask.values()]
+    fitting = states.layer_by_layer(hidden, fit.strings, layers)
+    solved = []
+    for _ in console.progress(layers, "solving"):
+        pool = states.Pool(next(fitting), fit.strings, windows, s.seed)
+        linears = solve(g, pool, cfg.Labels.joined(fit.labels), counts, budget or token_budget(g, width))
+        solved.append((pool.mean, pool.matrix, dict(zip(by_mask, linears, strict=True))))
+
+    # The test strings are read as they come, so that their number costs no memory.
+    first = first_symbols(g)
+    for k, by_layer in states.each(hidden, test, layers):
+        for layer, E, (mean, matrix, linear) in zip(layers, by_layer, solved, strict=True):
+            features = readout.features_of((E - mean) @ matrix, windows)
+            for mask in s.masks:
+                ancestor, boundary, at_boundary = np.split(linear[mask].predict(features).cpu().numpy(), 3)
+                yield Guess(layer, mask, k, ancestor + first, boundary > 0, at_boundary + first)
+
+
+def best_layer(g: cfg.Grammar, hidden: States, layers: Sequence[int], fit: judge.Examples, seed: int) -> int:
+    """The layer whose diagonal probe errs least at boundaries, on the part of `fit` that is kept back."""
+    s, b = answers(g, cfg.Labels.joined(fit.labels))
+    errors = dict.fromkeys(layers, 0.0)
+    for layer, E in zip(layers, states.layer_by_layer(hidden, fit.strings, layers), strict=True):
+        pool = states.Pool(E, fit.strings, [(0, 1)], seed)
+        budget = min(token_budget(g, E.size(1)), 100 * E.size(1))
+        for row, level in enumerate(classes(g)):
+            linear = readout.solve(*pool.split(s[[row]], chance_at_boundaries(b[row], budget)), [len(level)])
+            ((wrong, _),) = linear.faults(pool.sampled(s[[row]], b[row] * pool.checks))
+            errors[layer] += wrong
+    return min(reversed(layers), key=errors.__getitem__)  # a tie goes to the later layer
+
+
 # -------------------------------------------------------------------------------------- the scores
 
 MEASURES = {
@@ -87,11 +389,8 @@ MEASURES = {
 
 
 def tally(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Array) -> Array:
-    """One string's hits and chances, (2, measures, levels), from guesses that are each (levels, tokens).
-
-    `ancestor` guesses s everywhere, and `boundary` guesses b. `at_boundary` guesses s on being told that b = 1.
-    """
-    s = labels.symbols[1:-1]  # the root and the terminals need no probe
+    """One string's hits and chances, (2, measures, levels), from the three answers of a Guess."""
+    s = labels.symbols[1:-1]
     b = labels.boundaries[1:-1]
     everywhere = np.ones_like(b)
     pairs = [  # in the order of MEASURES
@@ -103,6 +402,14 @@ def tally(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Arr
         ((ancestor == s) & b, b),
     ]
     return np.array(pairs).sum(-1).swapaxes(0, 1)
+
+
+def scored(guesses: Iterable[Guess], test: judge.Examples, who: str) -> list[Row]:
+    """The rows of each layer and mask."""
+    tallies = defaultdict(list)
+    for layer, mask, k, *three in guesses:
+        tallies[layer, mask].append(tally(test.labels[k], *three))
+    return [row for (layer, mask), found in tallies.items() for row in scores(found, who=who, case=mask, layer=layer)]
 
 
 def scores(tallies: Sequence[Array], **fields: object) -> list[Row]:
@@ -120,9 +427,9 @@ def scores(tallies: Sequence[Array], **fields: object) -> list[Row]:
 # and in between is the untrained twin: a probe can read much of the tree from the tokens, with no learning at all.
 
 
-def majority(g: cfg.Grammar, test: judge.Examples, without: StringSet | None, seed: int) -> list[Row]:
+def majority(test: judge.Examples, draw: Draw) -> list[Row]:
     """The scores of always giving each level's commonest answer."""
-    seen = cfg.Labels.joined(judge.draw(g, 500, cfg.random_stream(seed, "majority"), without).labels)
+    seen = cfg.Labels.joined(draw(500, "majority", 0).labels)
     s, b = seen.symbols[1:-1], seen.boundaries[1:-1]  # each (levels, tokens)
     ancestor = np.array([[np.bincount(row, minlength=1).argmax()] for row in s])
     boundary = b.mean(1, keepdims=True) > 0.5
@@ -133,10 +440,10 @@ def majority(g: cfg.Grammar, test: judge.Examples, without: StringSet | None, se
 
 def best_guesses(g: cfg.Grammar, p: exact.Posterior) -> tuple[Array, Array, Array]:
     """The three guesses of `tally`, by the exact posterior."""
-    classes = states.classes(g)
-    ancestor = np.array([level[p.ancestor[:, level].argmax(1)] for level in classes])
-    boundary = np.array([p.boundary[:, level].sum(1) > 0.5 for level in classes])
-    at_boundary = np.array([level[p.boundary[:, level].argmax(1)] for level in classes])
+    levels = classes(g)
+    ancestor = np.array([level[p.ancestor[:, level].argmax(1)] for level in levels])
+    boundary = np.array([p.boundary[:, level].sum(1) > 0.5 for level in levels])
+    at_boundary = np.array([level[p.boundary[:, level].argmax(1)] for level in levels])
     return ancestor, boundary, at_boundary
 
 
@@ -167,7 +474,7 @@ def shortfalls(rows: list[Row]) -> list[str]:
         alike[f"{row.who}, layer {row.layer}, {row.measure} at NT{row.level}"].append(row)
     notes = []
     for name, by_mask in alike.items():
-        for narrow, wide in combinations(sorted(by_mask, key=lambda row: solved_probe.MASKS.index(row.case)), 2):
+        for narrow, wide in combinations(sorted(by_mask, key=lambda row: REACH[str(row.case)]), 2):
             gap = narrow.value - wide.value
             if gap > max(2 * math.hypot(narrow.error, wide.error), 0.001):
                 notes.append(f"The probe has not converged: {name}: {wide.case} is {100 * gap:.1f} below {narrow.case}")
@@ -188,57 +495,63 @@ def named_layers(names: Sequence[str], run: checkpoint.Run) -> tuple[list[int], 
     return sorted({layer for word in words for layer in choices[word]}), "best" in words
 
 
-def chosen_layers(s: Settings, run: checkpoint.Run, without: StringSet | None) -> tuple[list[int], int | None]:
+def test_and_draw(
+    run: checkpoint.Run, n: int, seed: int, more: Sequence[Array] = ()
+) -> tuple[judge.Examples, Draw, str]:
+    """Test strings; a way to draw others, which never gives those or `more`; and a caveat if the language has too few."""
+    test = judge.test_strings(run, n, cfg.random_stream(seed, "test"))
+    without = judge.kept_from_fit(run.g, [*test.strings, *more])
+
+    def draw(count: int, purpose: str, index: int) -> judge.Examples:
+        return judge.draw(run.g, count, cfg.random_stream(seed, purpose, index), without)
+
+    caveat = "Not held out: the language is so small that the probes were fitted on test strings too"
+    return test, draw, "" if without else caveat
+
+
+def chosen_layers(s: Settings, run: checkpoint.Run, draw: Draw) -> tuple[list[int], int | None]:
     """The layers to probe, and which is the best if that is asked for. The paper reads the last."""
-    layers, with_best = named_layers(s.layers, run)
+    layers, with_best = named_layers(s.layers or ("best", "last"), run)
     if not with_best or (layers and run.is_snapshot):
         return layers, None
-
-    # The best is the one whose diagonal probe errs least at boundaries. No test string has a say in that.
-    fit = judge.draw(run.g, min(400, s.fit_samples or 400), cfg.random_stream(s.seed, "best layer"), without)
-    errors = solved_probe.errors_by_layer(run, fit, s.seed)
-    best = min(reversed(range(len(errors))), key=errors.__getitem__)  # a tie goes to the later layer
+    fit = draw(min(400, s.fit_samples or 400), "best layer", 0)
+    best = best_layer(run.g, states.of_run(run), range(run.gpt.state_shape[0]), fit, s.seed)
     return sorted({*layers, best}), best
 
 
-def fit_samples(s: Settings, run: checkpoint.Run) -> int:
-    return s.fit_samples or (6000 if run.gpt.state_shape[1] >= 512 else 2000)
+def fit_samples(s: Settings, width: int) -> int:
+    return s.fit_samples or (6000 if width >= 512 else 2000)
 
 
 def probed(
-    s: Settings, run: checkpoint.Run, layers: list[int], test: judge.Examples, without: StringSet | None, who: str
+    s: Settings, g: cfg.Grammar, hidden: States, layers: Sequence[int], test: judge.Examples, draw: Draw, who: str
 ) -> list[Row]:
     """Fit a probe for each layer and mask on fresh strings, and score it on the test strings."""
-    if s.solver == "lbfgs":
-        fit = judge.draw(run.g, fit_samples(s, run), cfg.random_stream(s.seed, "probe"), without)
-        guesses = solved_probe.guesses(run, fit, layers, s.masks, test.strings, s.seed)
-    else:
-        guesses = adamw_probe.guesses(s, run, layers, s.masks, test, without)
-    tallies = defaultdict(list)
-    for layer, mask, k, guess in guesses:
-        tallies[layer, mask].append(tally(test.labels[k], *guess))
-    return [row for (layer, mask), found in tallies.items() for row in scores(found, who=who, case=mask, layer=layer)]
+    if s.solver == "adamw":
+        return scored(learned_guesses(s, g, hidden, layers, draw, test), test, who)
+    fit = draw(fit_samples(s, len(states.example(hidden))), "probe", 0)
+    return scored(solved_guesses(s, g, hidden, layers, fit, test.strings), test, who)
 
 
 def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     g = run.g
-    test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
-    without = judge.kept_from_fit(g, test.strings)
-    layers, best = chosen_layers(s, run, without)
+    test, draw, caveat = test_and_draw(run, s.num_samples, s.seed)
+    layers, best = chosen_layers(s, run, draw)
     if run.is_snapshot:  # one of many, so one layer and one mask
-        return driver.Result(probed(replace(s, masks=s.masks[:1]), run, layers[-1:], test, without, "model"))
+        return driver.Result(
+            probed(replace(s, masks=s.masks[:1]), g, states.of_run(run), layers[-1:], test, draw, "model")
+        )
     if s.save:  # the best layer is our choice, so it is saved only if it is asked for
-        states.save(Path(s.save), run, layers[-1:] if s.layers is Settings.layers else layers, test)
+        states.save(Path(s.save), run, layers if s.layers else layers[-1:], test)
 
     # The model and its untrained twin get the same probes, on the same strings.
     rows = []
     for who, subject in run.with_twin().items():
-        rows += probed(s, subject, layers, test, without, who)
-    rows += margins(rows) + majority(g, test, without, s.seed)
+        rows += probed(s, g, states.of_run(subject), layers, test, draw, who)
+    rows += margins(rows) + majority(test, draw)
     if g.layered:
         rows += ceiling(g, test, prefix=False) + ceiling(g, test, prefix=True)
-    result = driver.Result(rows, {"best_layer": best}, notes=shortfalls(rows))
-    result.caveat = "" if without else judge.FITTED_ON_TEST
+    result = driver.Result(rows, {"best_layer": best}, notes=shortfalls(rows), caveat=caveat)
 
     # An encoder has no sample.py to say how well it has learned.
     if not run.gpt.config.causal and (scorer := judge.masked_scorer(run, min(200, s.num_samples), s.seed)):
@@ -250,22 +563,31 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
 def measure_beliefs(s: Settings, run: checkpoint.Run) -> driver.Result:
     """Not in the paper: see beliefs.py. A regression is cheap, so by default it takes every layer."""
-    test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
-    without = judge.kept_from_fit(run.g, test.strings)
-    layers = list(range(run.gpt.state_shape[0])) if s.layers is Settings.layers else chosen_layers(s, run, without)[0]
+    test, draw, caveat = test_and_draw(run, s.num_samples, s.seed)
+    layers, _ = chosen_layers(replace(s, layers=s.layers or ("all",)), run, draw)
     if s.save and not run.is_snapshot:
         states.save(Path(s.save), run, layers, test)
     enough = max(500, math.ceil(200 * run.gpt.state_shape[1] / run.g.mean_length))  # 200 tokens for each weight
-    fit = judge.draw(run.g, s.fit_samples or enough, cfg.random_stream(s.seed, "probe"), without)
-    result = beliefs.measure(run, beliefs.TARGETS[s.target], layers, fit.strings, test.strings)
-    result.caveat = "" if without else judge.FITTED_ON_TEST
-    return result
+    fit = draw(s.fit_samples or enough, "probe", 0)
+    return replace(beliefs.measure(run, beliefs.TARGETS[s.target], layers, fit.strings, test.strings), caveat=caveat)
+
+
+def memory(s: Settings, run: checkpoint.Run, layers: int) -> float:
+    """About how many bytes the solved probe holds at the peak: two models, the states, and one batch or regression."""
+    g, width = run.g, run.gpt.state_shape[1]
+    models = 2 * sum(p.nbytes for p in run.gpt.parameters())
+    tokens = fit_samples(s, width) * g.mean_length
+    held = max(4 * tokens * width, min(4 * tokens * width * layers, states.KEPT))
+    features = width * max(map(len, fixed_windows(s.masks, g.mean_length).values()))
+    cases = min(tokens, 1.35 * token_budget(g, width))  # rare boundaries and the checks come on top of the budget
+    batch = judge.at_once(1, run.gpt.device, run.batch_mb)
+    return models + held + max(batch, 4 * cases * features + 8 * features**2)
 
 
 def check(s: Settings, run: checkpoint.Run) -> None:
     judge.require_levels(run.g)
     judge.check_layer_0(run)
-    layers, with_best = named_layers(s.layers, run)
+    layers, with_best = named_layers(s.layers or ("best", "last"), run)
     if s.target != "tree" and not run.g.layered:
         raise configurator.Mistake(f"beliefs are by level, and {run.g.name} has no levels")
     if run.g.layered:
@@ -273,7 +595,7 @@ def check(s: Settings, run: checkpoint.Run) -> None:
     if s.solver == "adamw":
         console.say("note: AdamW can stop far short of what a linear probe reads: check a low figure with the defaults")
     elif s.target == "tree":
-        size = solved_probe.memory(run, fit_samples(s, run), len(layers) + with_best, s.masks)
+        size = memory(s, run, len(layers) + with_best)
         console.say(f"probing {run.folder} needs about {size / 1e9:.1f} GB of tensors")
 
 

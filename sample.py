@@ -7,7 +7,8 @@
     python sample.py --ckpt out/demo --grammar other.cfg      out of distribution; or --input strings.txt
     python sample.py --grammar cfg3f --input strings.txt      any other model's samples
 
-The three measures are those of Figure 3. With p* the grammar's next-token probabilities and p the model's:
+The three measures are those of Figure 3, and stand at the top of nanocfg/measures.py, since training logs them too.
+With p* the grammar's next-token probabilities and p the model's:
 
     accuracy   the share of true prefixes of c tokens whose completion is in the language; c is the cut
     entropy    the mean over the model's own samples of -sum over i of log2 p(x_i | the tokens before it)
@@ -16,9 +17,10 @@ The three measures are those of Figure 3. With p* the grammar's next-token proba
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,106 +75,102 @@ class Settings(driver.Settings):
                 raise configurator.Mistake(f"--{key} needs a --ckpt: every line of --input is scored as it is")
 
 
-# --------------------------------------------------------------------------------- the measurement
+# ---------------------------------------------------------------------------------------- Figure 3
 
 
-def measure(s: Settings, trained: checkpoint.Run, lines: Sequence[str] = ()) -> driver.Result:
-    """Score a run. Any `lines` are those of --input, and stand in for the grammar's strings."""
-    run = extrapolation.as_judged(s, trained)
-    g = run.g
-    card = measures.Scorecard(g, s.seed, s.edits)
-    result = driver.Result([], title=title(s, trained, run))
-    given = given_strings.to_test_on(s, trained, run, lines, result) if s.input else []
+def completer(s: Settings, run: checkpoint.Run, purpose: str = "sample") -> Callable[[Sequence[Array]], judge.Samples]:
+    """The paper's F: it finishes each prefix by multinomial sampling, with no beam search."""
+    limit = s.max_length or judge.length_limit(run.g)
+    return partial(judge.complete, run, limit=limit, temperature=s.temperature, rng=cfg.random_stream(s.seed, purpose))
+
+
+def chunks(s: Settings, run: checkpoint.Run, given: Sequence[Array]) -> Iterator[tuple[Sequence[Array], Any, int]]:
+    """A chunk at a time: true strings, their labels, and how many samples to draw. Any `given` strings are the true ones."""
     total = s.num_samples or len(given) or (200 if run.is_snapshot else 2000)
-    cuts = [] if run.is_snapshot else sorted(set(s.cuts or [judge.default_cut(g)]) - {0})
-    limit = s.max_length or judge.length_limit(g)
-    rng = cfg.random_stream(s.seed, "sample")
-    complete = partial(judge.complete, run, limit=limit, temperature=s.temperature, rng=rng)
-
-    samples: list[Array] = []
-    ended: list[bool] = []
-    faults: dict[int, dict[str, Any]] = {}  # by the sample's number
-    strays: Counter[int] = Counter()
-    past_known: list[bool] = []
-    size = judge.strings_at_once(g)  # not from batch_mb, which must not change the strings
+    size = judge.strings_at_once(run.g)  # not from batch_mb, which must not change the strings
     for done in console.progress(range(0, max(total, len(given)), size), "strings"):
         count = max(0, min(size, total - done))
-        strings, labels = given[done : done + size], None
-        if not given:
-            strings, labels = judge.test_strings(run, count, cfg.random_stream(s.seed, "test", done))
+        if given:
+            yield given[done : done + size], None, count
+        else:
+            yield *judge.test_strings(run, count, cfg.random_stream(s.seed, "test", done)), count
 
-        # KL, from the model's rows on true strings.
-        logp = judge.log_rows(run, strings)
-        card.add_checked_rows(strings, logp, labels)
-        if not done:
-            result.extras["examples"] = list(zip(strings[:50], logp, strict=False))
 
-        # Accuracy, from its completions of their prefixes.
+def measure(s: Settings, run: checkpoint.Run, given: Sequence[Array] = ()) -> driver.Result:
+    g = run.g
+    complete = completer(s, run)
+    cuts = [] if run.is_snapshot else sorted(set(s.cuts or [judge.default_cut(g)]) - {0})
+    card = measures.Scorecard(g, s.seed, s.edits)
+    drawn = []
+    for strings, labels, count in chunks(s, run, given):
+        # KL: the model's rows against the grammar's, along true strings.
+        card.add_kl(strings, measures.kl(exact.next_rows(g, strings), judge.log_rows(run, strings)), labels)
+
+        # Accuracy: its completions of their first tokens.
         for cut in cuts:
-            card.add_verdicts(cut, complete([string[:cut] for string in strings]).correct(g))
-        if g != trained.g:
-            past_known += complete(extrapolation.past_the_known(trained.g, g, strings)).correct(g).tolist()
+            completions = complete([string[:cut] for string in strings])
+            card.add_accuracy(cut, measures.accuracy(g, completions.strings, completions.ended))
 
-        # Accuracy at cut 0, entropy and diversity, from its own strings.
+        # Accuracy at cut 0, and entropy: its own strings.
         own = complete([np.zeros(0, np.int64)] * count)
-        for fault in card.add_samples(own.strings, own.ended, own.bits) if count else ():
-            faults[done + fault.pop("index")] = fault
-        samples += own.strings
-        ended += own.ended.tolist()
-        strays.update(own.strays)
+        judged = measures.accuracy(g, own.strings, own.ended)
+        card.add_accuracy(0, judged)
+        card.add_entropy(measures.entropy(own.logp))
 
-    r = card.results()
+        # The birthday test, the marginals p(a, i), and where each invalid sample went wrong.
+        drawn.append((own, card.describe(own.strings, own.ended, judged)))
+
     if run.is_snapshot:
+        r = card.results()
         kept = ("accuracy", "accuracy_interval", "kl", "kl_error", "kl_by_level")
         return driver.Result(scorecard_rows.rows_of(r), {key: r[key] for key in kept})
-    errors = [{"sample": k + 1, **fault, "string": g.decode(samples[k])} for k, fault in faults.items()]
-    conclude(result, g, r, [json.dumps(error, ensure_ascii=False) for error in errors])
-    shown = enumerate(samples[: s.show])
-    result.extras["shown"] = [("invalid " if k in faults else "valid   ") + g.decode(x) for k, x in shown]
-    if strays:
-        ((token, times),) = strays.most_common(1)
-        name = f"id {token}" + ", BOS" * (token == run.vocabulary.bos)
-        result.notes.append(f"{strays.total()} samples drew a token outside the grammar: most often {name} ({times})")
-
-    # What to hold those scores against.
-    if past_known:
-        result.rows.append(Row("accuracy_past_known", **measures.share(sum(past_known), len(past_known))))
-    if s.temperature == 1 and not (s.grammar or s.input):  # the paper tests on what it trains on
-        result.rows += scorecard_rows.paper_rows(g, run.variant)
-    logged = [entry for entry in run.log if "kl" in entry and "tokens" in entry]
-    result.rows += [Row("training_kl", x["kl"], step=x["step"], tokens=x["tokens"]) for x in logged]
-    extrapolation.measure(s, run, [x for x, has_ended in zip(samples, ended, strict=True) if has_ended], result)
+    result = with_samples(card, drawn, s.show, run.vocabulary.bos)
+    add_context(s, run, given, [x for own, _ in drawn for x in compress(own.strings, own.ended)], result)
     return result
 
 
-def conclude(result: driver.Result, g: cfg.Grammar, r: dict[str, Any], errors: list[str]) -> None:
-    """Add a scorecard's results, and a line of JSON for each invalid sample."""
-    result.rows += driver.Result(scorecard_rows.rows_of(r)).rows
-    result.details |= r
-    result.extras["g"] = g
-    result.files["sample_errors.jsonl"] = "".join(line + "\n" for line in errors)
-    if errors:
-        result.notes.append("invalid samples: " + ", ".join(f"{n} {cause}" for cause, n in r["error_causes"].items()))
-    if r["edits"]:
-        result.notes.append("substitutions (samples): " + ", ".join(f"{cost} ({n})" for cost, n in r["edits"].items()))
+def with_samples(
+    card: measures.Scorecard, drawn: list[tuple[judge.Samples, list[Any]]], show: int, bos: int
+) -> driver.Result:
+    """The scores, with the first few samples and a line for each invalid one. `drawn` has each chunk's, and their faults."""
+    samples: list[Array] = []
+    faults: dict[int, Any] = {}  # by the sample's number
+    for own, found in drawn:
+        faults |= {len(samples) + fault.pop("index"): fault for fault in found}
+        samples += own.strings
+    errors = [{"sample": k + 1, **fault, "string": card.g.decode(samples[k])} for k, fault in faults.items()]
+    result = scorecard_rows.result_of(card, [json.dumps(error, ensure_ascii=False) for error in errors])
+    verdicts = ["invalid " if k in faults else "valid   " for k in range(show)]
+    result.extras["shown"] = [verdict + card.g.decode(x) for verdict, x in zip(verdicts, samples, strict=False)]
+
+    if strays := Counter(token for own, _ in drawn for token in own.strays):
+        ((token, times),) = strays.most_common(1)
+        name = f"id {token}, BOS" if token == bos else f"id {token}"
+        result.notes.append(f"{strays.total()} samples drew a token outside the grammar: most often {name} ({times})")
+    return result
 
 
-def title(s: Settings, trained: checkpoint.Run, judged: checkpoint.Run) -> str:
-    words = [driver.title_of(judged)]
-    if judged.g != trained.g:
-        words[0] = words[0].replace(" on ", f", trained on {trained.g.name}, judged by ", 1)
-    if s.temperature != 1:
-        words.append(f"temperature {s.temperature:g}")
-    return ", ".join(words)
+def add_context(
+    s: Settings, run: checkpoint.Run, given: Sequence[Array], samples: list[Array], result: driver.Result
+) -> None:
+    """What to hold the scores against: the paper, the run's own log, and whatever its training data left out."""
+    result.title = driver.title_of(run) + (f", temperature {s.temperature:g}" if s.temperature != 1 else "")
+    some = given[:50] or judge.test_strings(run, 50, cfg.random_stream(s.seed, "example")).strings
+    result.extras["examples"] = list(zip(some, judge.log_rows(run, some), strict=True))
+    if s.temperature == 1 and not (s.grammar or s.input):  # the paper tests on what it trains on
+        result.rows += scorecard_rows.paper_rows(run.g, run.variant)
+    logged = [entry for entry in run.log if "kl" in entry and "tokens" in entry]
+    result.rows += [Row("training_kl", x["kl"], step=x["step"], tokens=x["tokens"]) for x in logged]
+
+    extrapolation.add_novelty(result, run, samples, s.seed)
+    for kind, sizes in (("length", s.lengths), ("depth", s.depths)):
+        extrapolation.add_sizes(result, run, kind, sizes, min(200, s.num_samples or 200), s.temperature, s.seed)
 
 
-def check(s: Settings, run: checkpoint.Run, lines: Sequence[str] = ()) -> None:
-    run = extrapolation.as_judged(s, run)
-    extrapolation.require_sizes(s, run)
+def check(s: Settings, run: checkpoint.Run) -> None:
+    extrapolation.require_sizes(run, s.lengths, s.depths)
     charts = 12 if run.g.layered else 6  # a sample takes six; with levels, the two best parses count fourfold
     cfg.warn_if_slow(run.g, charts * (s.num_samples or 2000), "lower --num_samples")
-    if s.input and not any(cfg.valid(run.g, [string])[0] for _, _, string in given_strings.read(s, run.g, lines)):
-        raise configurator.Mistake(f"none of the strings is valid under {run.g.name}, so they have no KL")
 
 
 # ---------------------------------------------------------------------------------- what is shown
@@ -198,19 +196,61 @@ def draw(page: figures.Page, result: driver.Result) -> None:
 
 STAGE = driver.Stage("sample", measure, scorecard_rows.all_tables, scorecard_rows.headline, summary, draw, check)
 
+# --------------------------------------------------- other grammars, given strings and other contexts
+
+
+def as_judged(s: Settings, run: checkpoint.Run) -> checkpoint.Run:
+    """The run with the context and the grammar that the settings ask for."""
+    if s.block_size:
+        run = extrapolation.with_context(run, s.block_size)
+    if s.grammar:
+        run = extrapolation.on_grammar(run, cfg.load(s.grammar, s.mean_length, s.notation))
+    return run
+
+
+def check_elsewhere(lines: Sequence[str], s: Settings, trained: checkpoint.Run) -> None:
+    run = as_judged(s, trained)
+    check(s, run)
+    given = given_strings.read(run.g, s.input, s.blank_lines, lines) if s.input else []
+    if given and not any(cfg.valid(run.g, [string])[0] for _, _, string in given):
+        raise configurator.Mistake(f"none of the strings is valid under {run.g.name}, so they have no KL")
+
+
+def measure_elsewhere(lines: Sequence[str], s: Settings, trained: checkpoint.Run) -> driver.Result:
+    """`measure` under --grammar, --block_size or --input, whose `lines` these are."""
+    run = as_judged(s, trained)
+    g = run.g
+    if s.input:
+        given, by_line = given_strings.to_test_on(given_strings.read(g, s.input, s.blank_lines, lines), trained, run)
+        result = measure(s, run, given)
+        result.absorb(by_line)
+    else:
+        given = []
+        result = measure(s, run)
+    if g == trained.g:
+        return result
+
+    # At a fixed cut, the model can mostly finish a string without the rules that it never saw.
+    result.title = result.title.replace(" on ", f", trained on {trained.g.name}, judged by ", 1)
+    complete = completer(s, run, "past the known")
+    valid = []
+    for strings, _, _ in chunks(s, run, given):
+        valid += complete(extrapolation.past_the_known(trained.g, g, strings)).correct(g).tolist()
+    if valid:
+        result.rows.append(Row("accuracy_past_known", **measures.share(sum(valid), len(valid))))
+    return result
+
+
 # ------------------------------------------------------------------------------------ the commands
 
 
 def complete_prompt(s: Settings, run: checkpoint.Run) -> None:
-    run = extrapolation.as_judged(s, run)
     g = run.g
     prefix = judge.typed_string(g, s.prompt or "")
     possible = len(exact.next_rows(g, [prefix])[0])
     if possible <= len(prefix):
         console.say(f"note: no valid string begins with the prompt's first {possible} tokens")
-    limit = s.max_length or judge.length_limit(g)
-    rng = cfg.random_stream(s.seed, "sample")
-    samples = judge.complete(run, [prefix] * (s.num_samples or 10), limit, s.temperature, rng)
+    samples = completer(s, run)([prefix] * (s.num_samples or 10))
     print("\n".join(map(g.decode, samples.strings)))
     console.say(f"{samples.correct(g).sum()} of {len(samples.strings)} completions are valid")
 
@@ -220,9 +260,11 @@ def judge_file(s: Settings, path: str, g: cfg.Grammar) -> None:
     folder = Path(s.out_dir or f"out/{_stem(path)}_scores")
     folders.require_writable(folder)
     card = measures.Scorecard(g, s.seed, s.edits)
-    errors, examples = given_strings.score_file(s, card)
-    result = driver.Result([], extras={"examples": examples}, title=f"{path} against {g.name}")
-    conclude(result, g, card.results(), errors)
+    given = given_strings.read(g, path, s.blank_lines)
+    errors, examples = given_strings.score_file(card, given, path, s.probs, s.whose)
+    result = scorecard_rows.result_of(card, errors)
+    result.title = f"{path} against {g.name}"
+    result.extras["examples"] = examples
     STAGE.report(s, result, folder, {"run": path, "grammar": g.name})
 
 
@@ -238,14 +280,14 @@ def sample(s: Settings) -> None:
     if s.prompt is not None:
         for run in STAGE.open(s):
             run.gpt.to(devices.pick(s.device))
-            complete_prompt(s, run)
-        return
-
-    # Results on other strings, or with another context, get a folder of their own.
-    names = [_stem(path) for path in (s.grammar, s.input) if path] + [f"block{s.block_size}"] * bool(s.block_size)
-    subfolder = "on_" + "_".join(names) if names else ""
-    lines = list(cfg.read_lines(s.input)) if s.input else []  # once, since it may be standard input
-    replace(STAGE, measure=partial(measure, lines=lines), check=partial(check, lines=lines), subfolder=subfolder).run(s)
+            complete_prompt(s, as_judged(s, run))
+    elif s.grammar or s.input or s.block_size:  # such results get a folder of their own
+        names = [_stem(path) for path in (s.grammar, s.input) if path] + [f"block{s.block_size}"] * bool(s.block_size)
+        lines = list(cfg.read_lines(s.input)) if s.input else []  # once, since it may be standard input
+        measuring, checking = partial(measure_elsewhere, lines), partial(check_elsewhere, lines)
+        replace(STAGE, measure=measuring, check=checking, subfolder="on_" + "_".join(names)).run(s)
+    else:
+        STAGE.run(s)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

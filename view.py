@@ -10,7 +10,6 @@ It writes view.html, which opens from disk, and the same string as figures for a
 import base64
 import json
 import zlib
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +19,8 @@ import numpy as np
 import torch
 
 from nanocfg import attention, cfg, checkpoint, configurator, exact, judge, measures, model, probe
-from nanocfg.analysis import driver, figures, one_string, solved_probe, tables
+from nanocfg.analysis import driver, figures, one_string, states, tables
 from nanocfg.analysis.tables import Row, Table, pick
-from nanocfg.conditional import StringSet
 
 Array = np.ndarray
 MAX_WEIGHTS = 20_000_000  # of attention on a page. Each takes 4/3 of a byte at most
@@ -73,20 +71,17 @@ def exact_side(g: cfg.Grammar, string: Array, possible: int) -> dict[str, Any]:
 
 
 def probe_side(
-    s: Settings, run: checkpoint.Run, string: Array, test: judge.Examples, without: StringSet | None
+    s: Settings, run: checkpoint.Run, string: Array, test: judge.Examples, draw: probe.Draw
 ) -> tuple[list[Row], Any]:
     """The probe's accuracy on the test strings, and for each layer the ancestors that it reads in ours."""
     layers, _ = probe.named_layers(s.layers, run)
-    fit = judge.draw(run.g, s.fit_samples, cfg.random_stream(s.seed, "probe"), without)
-    tallies = defaultdict(list)
-    read = {}
+    fit = draw(s.fit_samples, "probe", 0)
+    asked = probe.Settings(masks=(s.mask,), seed=s.seed)
     strings = [*test.strings, string]
-    for layer, _, k, guess in solved_probe.guesses(run, fit, layers, [s.mask], strings, s.seed, 30 * s.fit_samples):
-        if k < len(test.strings):
-            tallies[layer].append(probe.tally(test.labels[k], *guess))
-        else:
-            read[layer] = guess[0]
-    rows = [row for layer in layers for row in pick(probe.scores(tallies[layer], layer=layer), measure="ancestor")]
+    guesses = list(probe.solved_guesses(asked, run.g, states.of_run(run), layers, fit, strings, 30 * s.fit_samples))
+    read = {guess.layer: guess.ancestor for guess in guesses if guess.string == len(test.strings)}
+    rows = probe.scored([guess for guess in guesses if guess.string < len(test.strings)], test, "model")
+    rows = [row._replace(case=None) for row in pick(rows, measure="ancestor")]
     accuracy = {layer: [row.value for row in pick(rows, layer=layer)] for layer in layers}
     return rows, [{"layer": layer, "read": read[layer], "accuracy": accuracy[layer]} for layer in layers]
 
@@ -127,13 +122,11 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
     # A model fills the panels that it can.
     if g.levels > 2 and len(string):
-        test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
+        test, draw, caveat = probe.test_and_draw(run, s.num_samples, s.seed, [string])
         if not run.is_own or hasattr(run.gpt.net, "states"):
-            without = judge.kept_from_fit(g, [*test.strings, string])
-            rows, page["probes"] = probe_side(s, run, string, test, without)
-            if not without:
-                result.caveat = judge.FITTED_ON_TEST
-                page["title"] += f". {result.caveat}"
+            rows, page["probes"] = probe_side(s, run, string, test, draw)
+            result.caveat = caveat
+            page["title"] += f". {caveat}" if caveat else ""
             result.rows += rows
         if not run.is_own:
             in_block = string[: run.gpt.config.block_size - 1]

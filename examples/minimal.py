@@ -101,12 +101,33 @@ def train(g: cfg.Grammar, gpt: model.GPT, rng: np.random.Generator) -> None:
 # ------------------------------------------------------------------- 3. has it learned the grammar?
 
 
+def probability(g: cfg.Grammar, string: np.ndarray) -> float:
+    """The inside algorithm: the sum over all of a string's trees. cfg.log2p does the same, for many strings at once.
+
+    inside[a][i, j] is the probability that the symbol a yields exactly the tokens from i up to j. A rule a -> b c
+    does so if b yields them from i up to some k, and c from k up to j. That sum over k is a product of matrices.
+    """
+    n = len(string)
+    inside = {}
+    for token, number in g.ids.items():  # in g.rules, a terminal has a quote in front
+        inside["'" + token] = np.diag(string == number, 1).astype(float)  # 1 from i to i + 1, if token i is that one
+
+    for a in reversed(g.nonterminals):  # from the lowest level up
+        inside[a] = np.zeros((n + 1, n + 1))
+        for rhs, p in g.rules[a].items():
+            so_far = np.eye(n + 1)  # no symbols yield no tokens
+            for b in rhs:
+                so_far = so_far @ inside[b]
+            inside[a] += p * so_far
+    return inside[g.start][0, n]
+
+
 def accuracy(g: cfg.Grammar, gpt: model.GPT) -> float:
     """The share of the model's samples that the grammar can derive. One wrong token spoils a whole string."""
     bos = len(g.columns)
     rows, _ = gpt.generate([[bos]] * NUM_SAMPLES, gpt.config.block_size, stop=[EOS, bos])
     ended = [np.array(row[1:-1], int) for row in rows if row[-1] == EOS]  # the others are wrong already
-    return cfg.valid(g, ended).sum() / NUM_SAMPLES  # a parse by dynamic programming
+    return sum(probability(g, string) > 0 for string in ended) / NUM_SAMPLES
 
 
 # ------------------------------------------------------------- 4. is the tree in its hidden states?

@@ -102,3 +102,14 @@ def if_out_of_memory(cure: str) -> Iterator[None]:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or is_said:
             raise configurator.Mistake(f"out of memory: {cure}") from error
         raise
+
+
+@contextlib.contextmanager
+def tf32(is_wanted: bool) -> Iterator[None]:
+    """Inside, a GPU may multiply float32 matrices in TF32, which is faster and has three digits."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if is_wanted else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,4 +1,4 @@
-"""Section 3's basic measures: draw from a model, read its next-token rows, and hold both against the grammar."""
+"""Drawing test strings, and running a model on them: its samples, its next-token rows, and its scores as it trains."""
 
 import math
 import warnings
@@ -14,7 +14,6 @@ from nanocfg import cfg, checkpoint, conditional, configurator, console, data, e
 from nanocfg.conditional import StringSet
 
 Array = np.ndarray
-FITTED_ON_TEST = "Not held out: the language is so small that the probes were fitted on test strings too"
 
 
 def default_cut(g: cfg.Grammar) -> int:
@@ -160,25 +159,21 @@ def log_rows(run: checkpoint.Run, strings: Sequence[Array]) -> list[Array]:
 class Samples(NamedTuple):
     strings: list[Array]  # prefix and completion, without the token that ended it
     ended: Array  # (samples,) by EOS, and not by a special token or the length limit
-    bits: Array  # (samples,) minus the log2 probability with which the model drew the completion
+    logp: Array  # (samples,) the natural log of the probability with which the model drew the completion
     strays: Sequence[int] = ()  # the model's ids, outside the grammar, that ended some of them
 
     def correct(self, g: cfg.Grammar) -> Array:
-        good = self.ended.copy()
-        good[self.ended] = cfg.valid(g, [s for s, ended in zip(self.strings, self.ended, strict=True) if ended])
-        return good
+        return measures.accuracy(g, self.strings, self.ended).valid
 
 
 def complete(
     run: checkpoint.Run, prefixes: Sequence[Array], limit: int, temperature: float, rng: np.random.Generator
 ) -> Samples:
     """Let the model finish each prefix, with up to `limit` tokens in all."""
-    c = run.gpt.config
     v = run.vocabulary
     generator = torch.Generator(run.gpt.device).manual_seed(int(rng.integers(1 << 62)))
     stop = np.flatnonzero(v.to_grammar == 0).tolist()  # EOS, and all that is no token of the grammar
-    cache = 8 * c.n_layer * c.n_embd * min(c.block_size, limit + 2)  # bytes of keys and values for one row
-    size = at_once(cache + 16 * v.size, run.gpt.device, run.batch_mb)
+    size = at_once(run.gpt.cache_bytes(limit + 2) + 16 * v.size, run.gpt.device, run.batch_mb)
 
     prompts = [[v.bos, *v.to_model[prefix].tolist()] for prefix in cfg.encoded(run.g, prefixes)]
     rows, logp = run.gpt.generate(prompts, limit + 2, stop, temperature, generator, size)
@@ -186,7 +181,7 @@ def complete(
     strings = [v.to_grammar[row[1:]] for row in rows]
     ended = np.array([len(row) > 1 and row[-1] == v.ids[0] for row in rows], bool)
     strays = [row[-1] for row in rows if len(row) > 1 and not v.to_grammar[row[-1]] and row[-1] != v.ids[0]]
-    return Samples([string[string > 0] for string in strings], ended, -np.array(logp) / math.log(2), strays)
+    return Samples([string[string > 0] for string in strings], ended, np.array(logp), strays)
 
 
 @torch.no_grad()
@@ -271,11 +266,6 @@ def masked_scorer(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[s
     return score
 
 
-def nats(string: Array, logp: Array) -> float:
-    """Minus the log probability of a string and its end, under these rows."""
-    return -logp[np.arange(len(logp)), np.append(string, 0)].sum()
-
-
 def _accuracy(run: checkpoint.Run, n: int, limit: int, seed: int) -> float:
     """The share of n samples that are valid."""
     samples = complete(run, [np.zeros(0, np.int64)] * n, limit, 1.0, cfg.random_stream(seed, "evaluate", 1))
@@ -299,7 +289,7 @@ def _held_out_evaluator(
     known = {"floor": floor, "grammar_loss": float(-logp.sum() / targets)}
 
     def score() -> dict[str, float]:
-        loss = sum(map(nats, strings, log_rows(run, strings))) / targets
+        loss = -sum(map(measures.log_probability, strings, log_rows(run, strings))) / targets
         return {"loss": float(loss), **known, "accuracy": _accuracy(run, n, limit, seed)}
 
     return score
@@ -327,14 +317,16 @@ def evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, 
         return exact.next_rows(g, strings[first : first + size])
 
     def score() -> dict[str, float]:
-        kl, entropy = [], []  # for each string, at each position
+        by_string, by_position, entropy = [], [], []
         for first in range(0, len(strings), size):
-            for true, logp in zip(true_rows(first), log_rows(run, strings[first : first + size]), strict=True):
-                kl.append(exact.divergence(true, logp))
-                entropy.append(-exact.divergence(true, np.zeros(1)))
+            true = true_rows(first)
+            kl = measures.kl(true, log_rows(run, strings[first : first + size]))
+            by_string += kl.by_string.tolist()
+            by_position += kl.by_position
+            entropy += [-exact.divergence(rows, np.zeros(1)) for rows in true]  # the grammar's own loss
         floor = np.concatenate(entropy).mean()
-        everywhere = np.concatenate(kl)
-        scores = {"loss": floor + everywhere.mean(), "floor": floor, "kl": np.mean([row.mean() for row in kl])}
+        everywhere = np.concatenate(by_position)
+        scores = {"loss": floor + everywhere.mean(), "floor": floor, "kl": np.mean(by_string)}
         scores["accuracy"] = _accuracy(run, n, limit, seed)
         for level in np.unique(passed[passed > 0]):
             scores[f"kl_{level}"] = everywhere[passed == level].mean()

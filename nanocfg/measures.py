@@ -1,4 +1,4 @@
-"""Section 3's report on a model, ours or anyone's, summed a chunk of strings at a time. It needs no torch.
+"""Section 3's three measures, and a report on any model that sums them a chunk of strings at a time. It needs no torch.
 
 card = measures.Scorecard(g)
 card.add_samples(strings)                  # what the model generated
@@ -10,13 +10,53 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import compress, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nanocfg import ROOT, cfg, exact
 
 Array = np.ndarray
+
+# ------------------------------------------------------------------------------ the three measures
+# Each gives a number for each string. The paper's figure is their mean.
+
+
+class Accuracy(NamedTuple):
+    valid: Array  # (samples,)
+    log2p: Array  # (samples,) under the grammar, which the same parse gives; -inf for the others
+
+
+class KL(NamedTuple):
+    by_string: Array  # (strings,) nats a token
+    by_position: list[Array]  # each (length + 1,)
+
+
+def accuracy(g: cfg.Grammar, samples: Sequence[Array], ended: Array) -> Accuracy:
+    """Whether each sample, with any prefix that it was given, is in the language. One that never `ended` is not."""
+    log2p = np.full(len(samples), -np.inf)
+    log2p[ended] = cfg.log2p(g, list(compress(samples, ended)))
+    return Accuracy(log2p > -np.inf, log2p)
+
+
+def entropy(logp: Array) -> Array:
+    """-sum over i of log2 p(x_i | the tokens before it), from the model's natural-log probability of each own sample."""
+    return -logp / math.log(2)
+
+
+def kl(true: Sequence[Array], logp: Sequence[Array]) -> KL:
+    """The mean over a true string's positions, its end included, of sum over t of p*(t) log(p*(t) / p(t)).
+
+    `true` has the grammar's rows p* along each string, and `logp` the logarithms of the model's rows p.
+    """
+    by_position = [exact.divergence(p_star, log_p) for p_star, log_p in zip(true, logp, strict=True)]
+    return KL(np.array([x.mean() for x in by_position]), by_position)
+
+
+def log_probability(string: Array, logp: Array) -> float:
+    """Of a string and its end, under these rows. It is NaN if the string has a symbol that the grammar lacks."""
+    return logp[np.arange(len(logp)), np.append(string, 0)].sum() if string.all() else math.nan
+
 
 VARIANTS = ("abs", "rel", "rot", "pos", "uni")
 PAPER = {  # Figure 3, for each variant: accuracy in % at cut 0 and temperature 1, and KL
@@ -265,9 +305,7 @@ class Scorecard:
         self.by_position = np.zeros((2, 0))  # sums and counts of KL
         self.by_level: list[Array] = []  # the same, for each string
 
-    def add_verdicts(self, cut: int, correct: Array) -> None:
-        self.hits[cut][0] += int(correct.sum())
-        self.hits[cut][1] += len(correct)
+    # Someone else's samples and rows, which are checked and then measured.
 
     def add_samples(self, strings: cfg.Strings, ended: Any = None, bits: Any = None) -> list[dict[str, Any]]:
         """Strings generated from no prefix, without BOS and EOS. Returns the invalid ones' faults.
@@ -282,19 +320,51 @@ class Scorecard:
         if len(strings) >= cfg.FEW and not all(string.all() for string in strings):
             require_bare_samples(self.g, list(compress(given, ended)), "add_samples")
 
-        log2p = cfg.log2p(self.g, strings)
-        correct = ended & np.isfinite(log2p)
-        self.add_verdicts(0, correct)
-
-        # As many true strings go through the same parser, to compare with.
-        true = cfg.sample(self.g, len(strings), self.rng, self.g.max_length)
-        self._survey("model", strings, [strings[k] for k in np.flatnonzero(correct).tolist()])
-        self._survey("truth", true, true)
+        judged = accuracy(self.g, strings, ended)
+        self.add_accuracy(0, judged)
         if bits is not None:
-            self.values["model bits"] += cfg.as_array(bits).tolist()
-        self.values["grammar bits"] += (-log2p[correct]).tolist()
+            self.add_entropy(cfg.as_array(bits))
+        return self.describe(strings, ended, judged)
+
+    def add_rows(
+        self, strings: cfg.Strings, logp: Sequence[Any], labels: Sequence[cfg.Labels | None] | None = None
+    ) -> None:
+        """The model's natural-log rows, (length + 1, columns), on true strings. The labels default to the best parse's."""
+        strings = cfg.encoded(self.g, strings)
+        logp = checked_rows(self.g, strings, logp, "add_rows")
+        true = exact.next_rows(self.g, strings)
+        if not all(len(rows) > len(string) and rows[-1, 0] for string, rows in zip(strings, true, strict=True)):
+            raise cfg.GrammarError("add_rows: KL is taken on whole strings of the grammar, without BOS and EOS")
+        self.add_kl(strings, kl(true, logp), labels)
+
+    # The results of the three measures.
+
+    def add_accuracy(self, cut: int, judged: Accuracy) -> None:
+        self.hits[cut][0] += int(judged.valid.sum())
+        self.hits[cut][1] += len(judged.valid)
+
+    def add_entropy(self, bits: Array) -> None:
+        self.values["model bits"] += bits.tolist()
+
+    def add_kl(self, strings: Sequence[Array], found: KL, labels: Sequence[Any] | None = None) -> None:
+        self.values["kl"] += found.by_string.tolist()
+        if len(self.tested) < 2:
+            self.tested |= {string.tobytes() for string in strings}
+        levels = max(2, self.g.levels)
+        trees: Sequence[Any] = labels or exact.parse_labels(self.g, strings)
+        for nats, tree in zip(found.by_position, trees, strict=True):
+            self.by_position = added(self.by_position, np.stack([nats, np.ones(len(nats))]))
+            level = passed(tree)
+            self.by_level.append(np.stack([np.bincount(level, nats, levels), np.bincount(level, None, levels)]))
+
+    def describe(self, samples: Sequence[Array], ended: Array, judged: Accuracy) -> list[dict[str, Any]]:
+        """Note the lengths and the trees of samples from no prefix. Returns where each invalid one went wrong."""
+        true = cfg.sample(self.g, len(samples), self.rng, self.g.max_length)  # as many, through the same parser
+        self._survey("model", samples, list(compress(samples, judged.valid)))
+        self._survey("truth", true, true)
+        self.values["grammar bits"] += (-judged.log2p[judged.valid]).tolist()
         self.values["truth bits"] += (-cfg.log2p(self.g, true)).tolist()
-        return self._diagnose(strings, ended, np.flatnonzero(~correct).tolist())
+        return self._diagnose(samples, ended, np.flatnonzero(~judged.valid).tolist())
 
     def _survey(self, side: str, strings: Sequence[Array], valid: Sequence[Array]) -> None:
         self.values[f"{side} length"] += map(len, strings)
@@ -315,29 +385,6 @@ class Scorecard:
                 self.values["edits"].append(cost)
         return errors
 
-    def add_rows(
-        self, strings: cfg.Strings, logp: Sequence[Any], labels: Sequence[cfg.Labels | None] | None = None
-    ) -> None:
-        """The model's natural-log rows, (length + 1, columns), on true strings. The labels default to the best parse's."""
-        strings = cfg.encoded(self.g, strings)
-        self.add_checked_rows(strings, checked_rows(self.g, strings, logp, "add_rows"), labels)
-
-    def add_checked_rows(
-        self, strings: Sequence[Array], logp: Sequence[Array], labels: Sequence[cfg.Labels | None] | None = None
-    ) -> None:
-        labels = labels or exact.parse_labels(self.g, strings)
-        levels = max(2, self.g.levels)
-        if len(self.tested) < 2:
-            self.tested |= {string.tobytes() for string in strings}
-        for true, rows, tree in zip(exact.next_rows(self.g, strings), logp, labels, strict=True):
-            if tree is None or true.shape != rows.shape or not true[-1, 0]:
-                raise cfg.GrammarError("add_rows: KL is taken on whole strings of the grammar, without BOS and EOS")
-            kl = exact.divergence(true, rows)
-            self.values["kl"].append(kl.mean())
-            self.by_position = added(self.by_position, np.stack([kl, np.ones(len(kl))]))
-            level = passed(tree)
-            self.by_level.append(np.stack([np.bincount(level, kl, levels), np.bincount(level, None, levels)]))
-
     def _estimate(self, key: str) -> dict[str, float]:
         mean, error = mean_error(self.values[key])
         return {"mean": mean, "error": error}
@@ -357,7 +404,7 @@ class Scorecard:
 
     def results(self) -> dict[str, Any]:
         cuts = {cut: (good, n) for cut, (good, n) in sorted(self.hits.items()) if n}
-        kl, kl_error = mean_error(self.values["kl"])
+        mean_kl, kl_error = mean_error(self.values["kl"])
         if len(self.tested) < 2:  # one string, however often it is taken, shows no spread
             kl_error = math.nan
         edits = sorted(Counter(self.values["edits"]).items())
@@ -366,7 +413,7 @@ class Scorecard:
             "samples": self.hits[0][1],
             "accuracy": {cut: good / n for cut, (good, n) in cuts.items()},
             "accuracy_interval": {cut: interval(good, n) for cut, (good, n) in cuts.items()},
-            "kl": kl,
+            "kl": mean_kl,
             "kl_error": kl_error,
             "kl_strings": len(self.values["kl"]),
             "kl_by_position": self.by_position[0] / self.by_position[1],

@@ -1,62 +1,23 @@
-"""The multi-head linear probe of equation 4.2, in two forms. The file needs torch alone.
+"""Linear probes that are solved, and not trained: softmax regressions on the means of states over fixed windows.
 
-    G_i = sum over heads r and positions k of w[r, i, k] f_r(E_k)
-
-Each f_r is linear, and the weights w depend on position alone. `Probe` learns them, as the paper does.
-`Windows` fixes them, which leaves a softmax regression: that is convex, and `solve` finds its optimum.
-To probe states of your own, call `fit`, at the end of the file.
+That is equation 4.2 with its weights over positions fixed. It is convex, and `solve` finds its optimum.
+To probe states of your own, call `fit`, at the end of the file. The file needs torch alone.
 """
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-REACH = {"full": None, "tridiagonal": 1, "diagonal": 0}
-
-
-class Probe(nn.Module):
-    """G_i = sum over heads r and positions k of w[r, i, k] f_r(E_k), where w[r, i] = softmax over k of <P[r, i], P[r, k]>.
-
-    The softmax runs over the k that lie in the string and within the mask's reach of i.
-    """
-
-    def __init__(self, width: int, outputs: int, positions: int, heads: int, size: int, mask: str = "full") -> None:
-        super().__init__()
-        self.reach = REACH[mask]
-        self.heads = 1 if self.reach == 0 else heads  # with w = 1 the heads add up to one linear function
-        self.f = nn.Linear(width, self.heads * outputs)
-        nn.init.zeros_(self.f.weight)
-        nn.init.zeros_(self.f.bias)
-        # Random waves make <P_i, P_k> a bell of height 6 around i, from narrow in the first head to wide in the last.
-        # Independent normal entries would give <P_i, P_i> = size, and a softmax too sharp to learn.
-        spread = torch.logspace(0, math.log2(4 if self.reach else max(2, positions)), self.heads, base=2)
-        angle = torch.arange(positions)[:, None] * torch.randn(self.heads, 1, size) / spread[:, None, None]
-        self.P = nn.Parameter((angle + 2 * math.pi * torch.rand(self.heads, 1, size)).cos() * math.sqrt(12 / size))
-
-    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
-        """(B, T, outputs) from hidden states (B, T, width), of which each row's first `lengths` are real."""
-        B, T, _ = states.shape
-        if self.reach == 0:
-            return self.f(states)
-        places = torch.arange(T, device=states.device)
-        real = (places < lengths[:, None]).T[None, :, :, None].to(states.dtype)  # (1, T, B, 1)
-        values = self.f(states).view(B, T, self.heads, -1).permute(2, 1, 0, 3)  # (heads, T, B, outputs)
-        values = (F.pad(values, (0, 1), value=1) * real).flatten(2)  # the extra 1 sums up to the softmax's denominator
-        P = self.P[:, places.clamp(max=self.P.size(1) - 1)]  # (heads, T, size)
-        own = P.square().sum(-1, keepdim=True)  # taking this off every logit keeps each real denominator at 1 or more
-        if self.reach is None:
-            total = (P @ P.mT - own).clamp(-60, 60).exp() @ values
-        else:
-            pair = (P[:, 1:] * P[:, :-1]).sum(-1, keepdim=True)  # (heads, T - 1, 1)
-            before, after = ((pair - own[:, part]).clamp(-60, 60).exp() for part in (slice(1, None), slice(-1)))
-            total = values + F.pad(before * values[:, :-1], (0, 0, 1, 0)) + F.pad(after * values[:, 1:], (0, 0, 0, 1))
-        sums, weight = total.view(self.heads, T, B, -1).split([self.f.out_features // self.heads, 1], -1)
-        return (sums * (real / (weight + 1 - real))).sum(0).transpose(0, 1)
+Window = tuple[int, int]  # (a, b) stands for the positions i + a ... i + b - 1
+_FAR = 1 << 30  # to the string's end
+_PENALTIES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)  # on the variance of the logits, tried in this order
+_ITERATIONS = 20  # of L-BFGS at each penalty; each goes on from the last
+FLOOR = 1e-9  # whitening lifts directions down to this share of the mean variance; float32's own noise is 1e-14
+CHECKED = 0.15  # the share of the fitting strings that only choose the penalty
 
 
 def whitener(states: Tensor, floor: float = 1e-3) -> tuple[Tensor, Tensor]:
@@ -71,32 +32,15 @@ def whitener(states: Tensor, floor: float = 1e-3) -> tuple[Tensor, Tensor]:
     return x.mean(0).to(states), matrix.to(states)
 
 
-# ----------------------------------------------------------------------------------- fixed weights
+def widening(edge: int, growth: int, length: float) -> list[Window]:
+    """Windows that each end `growth` times as far out as they begin, from `edge` to the end of a string of about this length.
 
-_FAR = 1 << 30  # to the string's end
-_PENALTIES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)  # on the variance of the logits, tried in this order
-_ITERATIONS = 20  # of L-BFGS at each penalty; each goes on from the last
-FLOOR = 1e-9  # whitening lifts directions down to this share of the mean variance; float32's own noise is 1e-14
-CHECKED = 0.15  # the share of the fitting strings that only choose the penalty
-_BLOCK = 1024  # cases that are worked on at a time
-
-
-def spans(mask: str, length: float) -> list[tuple[int, int]]:
-    """Each head's window (a, b), which is the positions i + a ... i + b - 1, for strings of about this length.
-
-    A wider mask's list begins with the narrower's. Looking ahead takes more heads: a causal state holds the past.
+    With a negative edge they look back.
     """
-    if mask == "diagonal":
-        return [(0, 1)]
-    windows = [(0, 1), (-1, 0), (1, 2)]
-    if mask == "tridiagonal":
-        return windows
-    for growth, sign, edge in ((2, 1, 2), (4, -1, 1)):
-        while edge < _FAR:
-            outer = edge * growth if edge * growth < length / 2 else _FAR
-            windows.append((edge, outer) if sign > 0 else (-outer, -edge))
-            edge = outer
-    return windows
+    if abs(edge) * growth >= length / 2:
+        return [(edge, _FAR) if edge > 0 else (-_FAR, edge)]
+    outer = edge * growth
+    return [(min(edge, outer), max(edge, outer)), *widening(outer, growth, length)]
 
 
 class Windows:
@@ -113,7 +57,7 @@ class Windows:
         self.first = (ends - lengths).repeat_interleave(lengths)  # (tokens,) where each token's string begins
         self.end = ends.repeat_interleave(lengths)  # and where it ends
 
-    def at(self, positions: Tensor, windows: Sequence[tuple[int, int]]) -> Tensor:
+    def at(self, positions: Tensor, windows: Sequence[Window]) -> Tensor:
         """(positions, windows * width). A window that lies outside the string gives the string's nearest state."""
         i = positions[:, None]
         first, end = self.first[i], self.end[i]
@@ -129,7 +73,7 @@ class Windows:
         return means.view(len(positions), len(windows) * self.sums.size(1))
 
 
-def features_of(states: Tensor, windows: Sequence[tuple[int, int]]) -> Tensor:
+def features_of(states: Tensor, windows: Sequence[Window]) -> Tensor:
     """(tokens, windows * width), for every token of one string."""
     length = torch.tensor([len(states)], device=states.device)
     return Windows(states, length).at(torch.arange(len(states), device=states.device), windows)
@@ -158,14 +102,15 @@ class Linear(NamedTuple):
         """(questions, cases)."""
         return torch.stack([part.max(0).indices for part in self.logits(x).split(list(self.sizes))])
 
+    def losses(self, cases: Cases) -> Tensor:
+        """Each question's mean cross-entropy."""
+        parts = zip(self.logits(cases.x).split(list(self.sizes)), cases.y, strict=True)
+        return torch.cat([-logits.log_softmax(0).gather(0, y[None]) @ cases.weight for logits, y in parts])
+
     def faults(self, cases: Cases) -> list[tuple[float, float]]:
         """For each question, the share of wrong answers and then the cross-entropy."""
-        found = []
-        for logits, y in zip(self.logits(cases.x).split(list(self.sizes)), cases.y, strict=True):
-            wrong = (logits.max(0).indices != y).float() @ cases.weight
-            loss = -logits.log_softmax(0).gather(0, y[None]) @ cases.weight
-            found.append((wrong.item(), loss.item()))
-        return found
+        wrong = (self.predict(cases.x) != cases.y).float() @ cases.weight
+        return list(zip(wrong.tolist(), self.losses(cases).tolist(), strict=True))
 
 
 def joined(parts: Sequence[Linear]) -> Linear:
@@ -174,49 +119,12 @@ def joined(parts: Sequence[Linear]) -> Linear:
     return Linear(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]), sizes)
 
 
-def _loss_and_gradient(found: Linear, cases: Cases) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean cross-entropy, summed over questions, with its gradients by the weight and by the bias.
-
-    Most of a fit's time goes here, so it is written out, and a CPU takes both products while a block is in its cache.
-    """
-    # Pad every question to the same number of classes, with classes that can never win.
-    sizes = torch.tensor(found.sizes, device=cases.x.device)
-    real = torch.arange(max(found.sizes), device=sizes.device) < sizes[:, None]  # (questions, classes)
-    weight = cases.x.new_zeros(*real.shape, cases.x.size(1))
-    weight[real] = found.weight
-    bias = cases.x.new_full((*real.shape, 1), -math.inf)
-    bias[real] = found.bias
-
-    # A softmax sees only differences, so each question's first class needs no product.
-    others = real.flatten().nonzero()[:, 0]
-    others = others[others % real.size(1) > 0]
-    relative = (weight - weight[:, :1]).flatten(0, 1)[others]  # (other classes, features)
-
-    loss = cases.x.new_zeros(())
-    by_relative = torch.zeros_like(relative)
-    by_bias = torch.zeros_like(bias)
-    size = _BLOCK if cases.x.is_cpu else len(cases.x)
-    for x, y, share in zip(cases.x.split(size), cases.y[:, None].split(size, 2), cases.weight.split(size), strict=True):
-        logits = bias.repeat(1, 1, len(x))  # (questions, classes, cases)
-        logits.flatten(0, 1).index_add_(0, others, relative @ x.T)
-        logp = logits.log_softmax(1)
-        loss -= (logp.gather(1, y) @ share).sum()
-        excess = logp.exp().scatter_add_(1, y, x.new_full(y.shape, -1)) * share  # the probability, less 1 if right
-        by_relative.addmm_(excess.flatten(0, 1).index_select(0, others), x)
-        by_bias += excess.sum(2, keepdim=True)
-
-    by_weight = torch.zeros_like(weight)
-    by_weight.flatten(0, 1)[others] = by_relative
-    by_weight[:, 0] = -by_weight.sum(1)
-    return loss, by_weight[real], by_bias[real]
-
-
 def _covariance_root(x: Tensor, mean: Tensor) -> Tensor:
     """The lower triangular root of the covariance of x (cases, features), after a little is added to its diagonal."""
     features = x.size(1)
     some = x[:: max(1, len(x) // max(10_000, 8 * features))]
     covariance = x.new_zeros(features, features)
-    for block in some.split(_BLOCK):
+    for block in some.split(1024):
         centred = block - mean
         covariance.addmm_(centred.T, centred, alpha=1 / len(some))
     variances = covariance.diagonal()
@@ -248,18 +156,17 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
     # Search in coordinates where the features have unit covariance. L-BFGS then needs few steps.
     mean = fit.x.mean(0)
     root = _covariance_root(fit.x, mean)  # (features, features)
-    change = fit.x.new_zeros(classes, features)
-    shift = fit.x.new_zeros(classes, 1)
+    change = fit.x.new_zeros(classes, features).requires_grad_()
+    shift = fit.x.new_zeros(classes, 1).requires_grad_()
 
     def moved() -> Linear:
         weight = torch.linalg.solve_triangular(root, change, upper=False, left=False)  # change @ inverse of root
         return Linear(start.weight + weight, start.bias + shift - weight @ mean[:, None], sizes)
 
     def objective() -> Tensor:
-        loss, by_weight, shift.grad = _loss_and_gradient(moved(), fit)
-        by_change = torch.linalg.solve_triangular(root.T, by_weight - shift.grad * mean, upper=True, left=False)
-        change.grad = by_change.contiguous() + 2 * penalty * change
-        return loss + penalty * change.square().sum()
+        loss = moved().losses(fit).sum() + penalty * change.square().sum()
+        change.grad, shift.grad = (x.contiguous() for x in torch.autograd.grad(loss, (change, shift)))
+        return loss.detach()
 
     # Relax the penalty step by step, and keep each question's best.
     rows = torch.arange(classes, device=mean.device).split(list(sizes))
@@ -278,16 +185,13 @@ def solve(fit: Cases, check: Cases, sizes: Sequence[int], narrower: Linear | Non
     return best
 
 
-def solve_nested(fit: Cases, check: Cases, sizes: Sequence[int], mask: str, width: int) -> dict[str, Linear]:
-    """The regression of this mask and of each narrower one. Each starts from the one before."""
-    found = {}
-    narrower = None
-    for name, features in (("diagonal", width), ("tridiagonal", 3 * width), ("full", fit.x.size(1))):
-        fit_part = fit._replace(x=fit.x[:, :features].contiguous())
-        check_part = check._replace(x=check.x[:, :features].contiguous())
-        found[name] = narrower = solve(fit_part, check_part, sizes, narrower)
-        if name == mask:
-            break
+def solve_nested(fit: Cases, check: Cases, sizes: Sequence[int], counts: Sequence[int]) -> list[Linear]:
+    """A regression on the first features, for each of these rising counts of them. Each starts from the one before."""
+    found: list[Linear] = []
+    for count in counts:
+        fit_part = fit._replace(x=fit.x[:, :count].contiguous())
+        check_part = check._replace(x=check.x[:, :count].contiguous())
+        found.append(solve(fit_part, check_part, sizes, found[-1] if found else None))
     return found
 
 
@@ -301,7 +205,7 @@ class Fitted(NamedTuple):
     directions: Tensor  # (classes, windows, width) in the states' own coordinates; window 0 is the token itself
     bias: Tensor  # (classes,)
     mean: Tensor  # (width,)
-    windows: list[tuple[int, int]]  # see `spans`
+    windows: list[Window]
     accuracy: float  # on the held-out strings
     majority: float  # the accuracy there of always giving the label that is commonest in the others
 
@@ -337,8 +241,9 @@ def fit(states: Any, labels: Any, mask: str = "diagonal", held_out: float = 0.2,
     A string's states are (tokens, width), and its labels (tokens,) whole numbers. A negative label is left out.
     A share `held_out` of the different strings, drawn by `seed`, gives the accuracy and has no part in the fit.
     """
-    if mask not in REACH or not 0 < held_out < 1:
-        raise ValueError(f"mask must be one of {', '.join(REACH)}, and held_out between 0 and 1")
+    masks = ["diagonal", "tridiagonal", "full"]
+    if mask not in masks or not 0 < held_out < 1:
+        raise ValueError(f"mask must be one of {', '.join(masks)}, and held_out between 0 and 1")
     xs = [torch.as_tensor(x) for x in states]
     ys = [torch.as_tensor(y) for y in labels]
     if not xs or [x.shape[:-1] for x in xs] != [y.shape for y in ys] or xs[0].dim() != 2:
@@ -371,14 +276,17 @@ def fit(states: Any, labels: Any, mask: str = "diagonal", held_out: float = 0.2,
     # Solve on whitened states.
     mean, matrix = whitener(x[place >= held_out], FLOOR)
     whitened = Windows((x - mean) @ matrix, lengths, overwrite=True)
-    windows = spans(mask, len(x) / len(xs))
+    length = len(x) / len(xs)
+    windows = [(0, 1), (-1, 0), (1, 2), *widening(2, 2, length), *widening(-1, 4, length)]  # as in probe.py
+    nested = [1, 3, len(windows)][: masks.index(mask) + 1]  # how many of them this mask has, and each narrower one
+    windows = windows[: nested[-1]]
 
     def cases(chosen: Tensor) -> Cases:
         positions = chosen.nonzero()[:, 0]
         weight = x.new_full(positions.shape, 1 / len(positions))
         return Cases(whitened.at(positions, windows), torch.searchsorted(classes, y[positions])[None], weight)
 
-    linear = solve_nested(cases(fits), cases(checks), [len(classes)], mask, x.size(1))[mask]
+    linear = solve_nested(cases(fits), cases(checks), [len(classes)], [n * x.size(1) for n in nested])[-1]
     directions = linear.weight.view(len(classes), len(windows), -1) @ matrix.T
     test = cases(tests)
     accuracy = (linear.predict(test.x) == test.y).float().mean().item()

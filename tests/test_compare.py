@@ -40,7 +40,7 @@ def test_a_number_that_comes_with_the_variant_is_no_sweep():
 
 def test_curves_and_tables_hold_the_mean_and_spread_of_seeds(folders, tmp_path, monkeypatch, capsys):
     drawn = {}
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path: drawn.update({path.name: figure}))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, **_: drawn.update({path.name: figure}))
     sample.main(["--ckpt", *map(str, folders), "--num_samples", "5", "--out_dir", str(tmp_path)])
     kl = [json.loads(path.read_text())["kl"] for path in sorted(tmp_path.glob("*/sample.json"))]
     (ax,) = (ax for ax in drawn["sample_compare.png"].axes if ax.get_title() == "KL")

@@ -15,7 +15,7 @@ import patch
 import probe
 import robust
 import sample
-from nanocfg import checkpoint, data, judge
+from nanocfg import checkpoint, data, judge, measures
 from nanocfg.analysis import tables
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -103,8 +103,8 @@ def test_a_group_of_one_under_nccl(tmp_path):
 def test_generation_has_the_cpus_probabilities(variant):
     cpu, cuda = (checkpoint.load(helpers.ROOT / f"pretrained/plain_{variant}", device) for device in ("cpu", "cuda"))
     samples = judge.complete(cuda, [np.zeros(0, np.int64)] * 8, 432, 1.0, np.random.default_rng(0))
-    nats = list(map(judge.nats, samples.strings, judge.log_rows(cpu, samples.strings)))
-    assert samples.bits * np.log(2) == pytest.approx(nats, abs=2e-3)
+    logp = list(map(measures.log_probability, samples.strings, judge.log_rows(cpu, samples.strings)))
+    assert samples.logp == pytest.approx(logp, abs=2e-3)
     assert samples.correct(cpu.g).sum() >= 7 or variant == "abs"
 
 

@@ -200,33 +200,15 @@ FULL = {
 
 
 @pytest.mark.parametrize("name", FULL)
-@pytest.mark.parametrize("mode", ["sum", "best", "edits"])
-def test_dense_tables_give_the_sparse_chart(name, mode, monkeypatch):
+def test_the_best_tree_of_a_full_chart_has_the_best_value(name):
     g = cfg.parse(FULL[name])
-    strings = [g.encode(text) for text in ("a " * 60 + "b " * 14 + "a " * 9, "a b a " * 9, "a", "a a c " * 7 + "a")]
-    filed = []
-    file = exact._Table.file
-    monkeypatch.setattr(exact._Table, "file", lambda table, *items: file(table, *items) or filed.append(table.filed))
-    dense = cfg.Chart(g, strings, mode)
-    assert (len(filed) == len(strings[0]) - 1) == (name != "underflows" or mode != "sum") and filed
+    strings = [g.encode(text) for text in ("a " * 30 + "b " * 14 + "a " * 9, "a b a " * 9, "a")]
 
-    monkeypatch.setattr(exact, "widen_if_full", lambda *_: None)
-    sparse = cfg.Chart(g, strings, mode)
-    ours, theirs = (chart.merged(cfg.concat(chart.layers[0])) for chart in (dense, sparse))
-    for column in range(3):
-        np.testing.assert_array_equal(ours[column], theirs[column])
-    np.testing.assert_allclose(ours.logp, theirs.logp, rtol=0, atol=1e-10 if mode == "sum" else 0)
+    def logp(tree):
+        rhs = tuple(child[0] if isinstance(child, list) else "'" + child for child in tree[1:])
+        return math.log(g.rules[tree[0]][rhs]) + sum(logp(child) for child in tree[1:] if isinstance(child, list))
 
-
-@pytest.mark.parametrize("name", ["plain", "rare tokens"])
-def test_best_values_are_rounded_as_if_every_prefix_were_lifted(name, monkeypatch):
-    """Otherwise ties between trees would go another way."""
-    g = cfg.parse(FULL[name])
-    strings = cfg.sample(cfg.parse("S -> T T T T\nT -> U U U U\nU -> 'a' | 'a' 'b' | 'b' 'b' 'a'"), 5)
-    trees = exact.parse(g, strings)
-    values = cfg.Chart(g, strings, "best").whole
-    monkeypatch.setattr(cfg.Chart, "_with_nonterminals", lambda chart, prefixes, _: chart.lifted(prefixes))
-    assert exact.parse(g, strings) == trees and cfg.Chart(g, strings, "best").whole.tolist() == values.tolist()
+    assert list(map(logp, exact.parse(g, strings))) == pytest.approx(cfg.Chart(g, strings, "best").logp)
 
 
 DEEP = cfg.Grammar(families.layered([1] + [4] * 6, (2, 3), (1, 2, 2, 3), True, False, 0))
@@ -247,20 +229,20 @@ def test_matrices_give_what_the_sparse_chart_gives(g):
         return read(cfg.Chart(g, [string], mode))[0]
 
     for call in CALLS:
-        dense = with_every_chart(partial(exact.read_full, g), call)
+        dense = with_every_chart(partial(cfg.read_full, g), call)
         for ours, theirs in zip(dense, with_every_chart(sparse, call), strict=True):
             np.testing.assert_allclose(np.array(ours, float), np.array(theirs, float), rtol=1e-9, atol=1e-12)
-    assert with_every_chart(partial(exact.read_full, g), exact.parse) == with_every_chart(sparse, exact.parse)
+    assert with_every_chart(partial(cfg.read_full, g), exact.parse) == with_every_chart(sparse, exact.parse)
     if g is RARE:  # too small for a float, so the sparse chart has taken over
-        assert -1700 < with_every_chart(partial(exact.read_full, g), cfg.log2p)[0] < -1590
+        assert -1700 < with_every_chart(partial(cfg.read_full, g), cfg.log2p)[0] < -1590
     else:
-        assert exact.Dense(g, strings[:1]).logp == pytest.approx(cfg.Chart(g, strings[:1]).logp, rel=1e-12)
+        assert cfg.Dense(g, strings[:1]).logp == pytest.approx(cfg.Chart(g, strings[:1]).logp, rel=1e-12)
 
 
 def test_only_a_full_chart_goes_to_the_matrices(monkeypatch):
     like_cfg0 = cfg.Grammar(families.layered([1] + [4] * 11, (2, 3), (1, 2), True, False, 0))
-    read_full = mock.Mock(wraps=exact.read_full)
-    monkeypatch.setattr(exact, "read_full", read_full)
+    read_full = mock.Mock(wraps=cfg.read_full)
+    monkeypatch.setattr(cfg, "read_full", read_full)
     for g, count in ((cfg.load("cfg3f"), 0), (cfg.load("cfg3e1"), 0), (like_cfg0, 2)):
         assert cfg.valid(g, cfg.sample(g, 2, 0)).all() and read_full.call_count == count
 

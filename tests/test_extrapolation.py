@@ -18,7 +18,7 @@ import patch
 import probe
 import robust
 import sample
-from nanocfg import checkpoint, conditional, data, judge
+from nanocfg import checkpoint, conditional, data, judge, measures
 from nanocfg.analysis import extrapolation
 
 pytestmark = pytest.mark.usefixtures("no_pixels")
@@ -79,7 +79,7 @@ def test_another_grammar_given_strings_and_a_longer_context(trained, tmp_path):
     (tmp_path / "other.cfg").write_text("S -> c b")
     r = scored(tmp_path, "--grammar", tmp_path / "other.cfg", "--num_samples", 5, within="on_other")
     string = run.g.encode("c b")
-    assert r["kl"] == pytest.approx(judge.nats(string, judge.log_rows(run, [string])[0]) / 3, rel=1e-5)
+    assert r["kl"] == pytest.approx(-measures.log_probability(string, judge.log_rows(run, [string])[0]) / 3, rel=1e-5)
     assert "does not know" in helpers.refusal(sample.main, "--ckpt", tmp_path, "--grammar", "demo")
 
     (tmp_path / "x.txt").write_text(run.g.decode(cfg.sample(run.g, 1)[0]) + "\n\na a a\nz")

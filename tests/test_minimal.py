@@ -32,6 +32,14 @@ def run(tmp_path_factory):
     return checkpoint.load(folder)
 
 
+def test_the_inside_algorithm_is_that_of_cfg():
+    for g in (cfg.parse(minimal.GRAMMAR), cfg.load("cfg3f_mini")):  # the second is ambiguous
+        strings = cfg.sample(g, 10)
+        strings += [strings[0][:-1], strings[1][::-1], strings[2][:0]]
+        ours = [minimal.probability(g, string) for string in strings]
+        assert ours == pytest.approx(2 ** cfg.log2p(g, strings), rel=1e-9, abs=0) and min(ours[:10]) > 0
+
+
 def test_accuracy_is_that_of_sample(run):
     sample.main(["--ckpt", str(run.folder), "--num_samples", "1000"])
     theirs = json.loads((run.folder / "sample.json").read_text("utf-8"))["accuracy"]["0"]

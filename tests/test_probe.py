@@ -15,7 +15,7 @@ import robust
 import sample
 import train
 from nanocfg import checkpoint, judge
-from nanocfg.analysis import solved_probe, states, tables
+from nanocfg.analysis import states, tables
 
 QUICK = "--num_samples 40 --fit_samples 60 --masks diagonal"
 
@@ -23,6 +23,10 @@ QUICK = "--num_samples 40 --fit_samples 60 --masks diagonal"
 def stage(ckpt, folder, *flags):
     probe.main(["--ckpt", str(ckpt), "--out_dir", str(folder), *" ".join(flags).split()])
     return tables.read_rows(folder / "probe.json")
+
+
+def drawing(g):
+    return lambda n, purpose, index: judge.draw(g, n, cfg.random_stream(0, purpose, index))
 
 
 def test_tally():
@@ -46,7 +50,7 @@ def test_the_baselines_of_a_known_grammar():
     g = cfg.parse("S -> A [3] | B [1]\nA -> x a\nB -> x b")
     test = judge.draw(g, 200, np.random.default_rng(0))
     share = np.mean([x[1] == g.ids["a"] for x in test.strings])
-    rows = probe.majority(g, test, 0) + probe.ceiling(g, test, prefix=True) + probe.ceiling(g, test, prefix=False)
+    rows = probe.majority(test, drawing(g)) + probe.ceiling(g, test, prefix=True) + probe.ceiling(g, test, prefix=False)
     found = [row.value for row in tables.pick(rows, measure="ancestor")]
     assert found == pytest.approx([share, (1 + share) / 2, 1])
 
@@ -109,7 +113,7 @@ def test_the_learned_probe_reads_what_the_solved_one_does(trained):
             solver="adamw", masks=("diagonal",), max_iters=300, batch_size=16, learning_rate=0.03, whiten=True
         ),
     )
-    solved, learned = (probe.probed(s, run, [2], test, "model") for s in settings)
+    solved, learned = (probe.probed(s, run.g, states.of_run(run), [2], test, drawing(run.g), "model") for s in settings)
     for key in ("ancestor", "ancestor_at_boundary", "boundary"):
         assert helpers.values(learned, "level", measure=key) == pytest.approx(
             helpers.values(solved, "level", measure=key), abs=0.03
@@ -120,7 +124,15 @@ def test_the_learned_probe_reads_what_the_solved_one_does(trained):
 def test_one_layers_states_are_freed_before_the_next_pass(trained, monkeypatch):
     run = checkpoint.load(trained)
     test = judge.draw(run.g, 20, np.random.default_rng(0))
-    arguments = probe.Settings(fit_samples=60, masks=("diagonal",)), run, [1, 2], test, "model"
+    arguments = (
+        probe.Settings(fit_samples=60, masks=("diagonal",)),
+        run.g,
+        states.of_run(run),
+        [1, 2],
+        test,
+        drawing(run.g),
+        "model",
+    )
     together = probe.probed(*arguments)
     held, unpadded = [], states.end_to_end
 
@@ -140,9 +152,7 @@ def test_the_papers_size_needs_under_12_gb():
         gpt = model.GPT(model.GPTConfig(block_size=512, n_layer=12, n_head=12, n_embd=768))
     run = helpers.run_of(cfg.load("cfg3f"), gpt)
     run.batch_mb = 4000  # the default on a card of 16 GB
-    assert solved_probe.memory(run, probe.fit_samples(probe.Settings(), run), 2, ["full"]) / 1e9 == pytest.approx(
-        11.3, abs=0.3
-    )
+    assert probe.memory(probe.Settings(), run, 2) / 1e9 == pytest.approx(11.3, abs=0.3)
 
 
 @pytest.mark.slow
@@ -252,12 +262,12 @@ def probed(signal, monkeypatch, tmp_path, *flags):
         for string in strings:
             rng = np.random.default_rng(zlib.crc32(string.tobytes()))
             x = rng.normal(size=(len(string), width))
-            if run.step:  # the untrained twin has the noise alone
+            if run.step and len(string) > 1:  # the untrained twin has the noise alone
                 x[:, 0] = signal(trees[string.tobytes()], rng)
             rows.append(x @ basis)
         return torch.tensor(np.array([rows] * len(layers)), dtype=torch.float32), None
 
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     monkeypatch.setattr(judge, "draw", noting)
     monkeypatch.setattr(states, "padded", planted)
     run = helpers.run_of(HIDDEN, helpers.random_gpt("rot", n_layer=1, n_embd=width, n_head=2))
@@ -326,4 +336,4 @@ def test_the_best_layer_is_the_one_that_holds_the_labels(trained):
         return torch.stack([x[k] if layer == 1 else torch.randn_like(x[k]) for k, layer in enumerate(layers)])
 
     run.gpt.hidden = noisy_but_for_layer_1
-    assert probe.chosen_layers(probe.Settings(), run) == ([1, 2], 1)
+    assert probe.chosen_layers(probe.Settings(), run, drawing(run.g)) == ([1, 2], 1)

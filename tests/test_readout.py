@@ -6,14 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import probe
 from nanocfg import readout
 
-masks = pytest.mark.parametrize("mask", readout.REACH)
+masks = pytest.mark.parametrize("mask", probe.REACH)
 
 
 def random_probe(mask):
     torch.manual_seed(0)
-    p = readout.Probe(6, 3, 12, 4, 8, mask)
+    p = probe.Probe(6, 3, 12, 4, 8, probe.REACH[mask])
     for weight in p.parameters():
         torch.nn.init.normal_(weight, std=0.4)
     return p, torch.randn(2, 12, 6), torch.tensor([12, 7])
@@ -24,7 +25,7 @@ def test_equation_4_2(mask):
     p, x, lengths = random_probe(mask)
     for row, found, n in zip(x, p(x, lengths), lengths, strict=True):
         for i in range(n):
-            ks = [k for k in range(n) if p.reach is None or abs(i - k) <= p.reach]
+            ks = [k for k in range(n) if abs(i - k) <= p.reach]
             heads = [
                 (p.P[r, ks] @ p.P[r, i]).softmax(0) @ p.f(row[ks]).view(len(ks), p.heads, 3)[:, r]
                 for r in range(p.heads)
@@ -58,7 +59,7 @@ def test_linear_masked_and_blind_to_padding(mask):
 )
 def test_planted_and_shuffled_labels(mask, offset, found):
     torch.manual_seed(0)
-    p = readout.Probe(4, 4, 12, 8, 32, mask)
+    p = probe.Probe(4, 4, 12, 8, 32, probe.REACH[mask])
     optimizer = torch.optim.Adam(p.parameters(), 0.02)
     for n in [32] * 400 + [500]:
         tokens = torch.randint(4, (n, 12))
@@ -77,7 +78,7 @@ def test_windows_are_means_within_each_string():
     torch.manual_seed(0)
     lengths = [9, 0, 1, 20]
     x = torch.randn(30, 3)
-    spans = readout.spans("full", 20)
+    spans = probe.fixed_windows(["full"], 20)["full"]
     expected = []
     for string in x.split(lengths):
         for i in range(len(string)):
@@ -89,17 +90,10 @@ def test_windows_are_means_within_each_string():
     torch.testing.assert_close(found, torch.cat(expected).view(30, -1))
 
 
-def test_the_written_gradient_is_autograds():
-    torch.manual_seed(0)
-    sizes = [3, 1, 2, 5]
-    y = torch.stack([torch.randint(size, (2500,)) for size in sizes])
-    cases = readout.Cases(torch.randn(2500, 7), y, torch.rand(2500).softmax(0))
-    linear = readout.Linear(torch.randn(11, 7, requires_grad=True), torch.randn(11, 1, requires_grad=True), sizes)
-    parts = zip(linear.logits(cases.x).split(sizes), y, strict=True)
-    loss = sum(F.cross_entropy(logits.T, right, reduction="none") @ cases.weight for logits, right in parts)
-    expected = (loss, *torch.autograd.grad(loss, linear[:2]))
-    with torch.no_grad():
-        torch.testing.assert_close(readout._loss_and_gradient(linear, cases), expected)
+def test_fit_has_the_windows_of_the_stage():
+    states, labels, _ = planted(noise=1)
+    for mask, windows in probe.fixed_windows(["full"], np.mean(list(map(len, states[:20])))).items():
+        assert readout.fit(states[:20], labels[:20], mask).windows == windows
 
 
 # ---------------------------------------------------------------------------------- anyone's states

@@ -11,7 +11,7 @@ import cfg
 import exact
 import model
 import robust
-from nanocfg import checkpoint, data, judge
+from nanocfg import checkpoint, data, judge, measures
 from nanocfg.analysis import ideal
 from nanocfg.grammar import families
 
@@ -109,7 +109,9 @@ def test_ideal_samples_are_drawn_with_their_true_probability():
     run = checkpoint.Run(g, data.Vocabulary.compact(g), ideal.Predictor(source), {}, 0, [])
     samples = judge.complete(run, [np.zeros(0, int)] * 30, judge.length_limit(g), 1.0, np.random.default_rng(0))
     assert samples.ended.all() and len(set(map(len, samples.strings))) > 3  # so rows were dropped on the way
-    assert samples.bits == pytest.approx([-np.log2(joint_rows(source, x)[-1, 0]) for x in samples.strings], abs=1e-4)
+    assert measures.entropy(samples.logp) == pytest.approx(
+        [-np.log2(joint_rows(source, x)[-1, 0]) for x in samples.strings], abs=1e-4
+    )
 
 
 def test_ideal_scores_against_a_calculation_by_hand():

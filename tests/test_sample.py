@@ -11,7 +11,7 @@ import torch
 import cfg
 import exact
 import sample
-from nanocfg import checkpoint, data, judge
+from nanocfg import checkpoint, data, judge, measures
 
 G = cfg.load("demo")
 
@@ -127,7 +127,9 @@ def test_prompts_and_the_bits_of_samples(trained, capsys):
 
     run = checkpoint.load(trained)
     samples = judge.complete(run, [np.zeros(0, int)] * 5, 40, 1.0, np.random.default_rng(0))
-    for string, bits, rows in zip(samples.strings, samples.bits, judge.log_rows(run, samples.strings), strict=True):
+    for string, bits, rows in zip(
+        samples.strings, measures.entropy(samples.logp), judge.log_rows(run, samples.strings), strict=True
+    ):
         assert bits == pytest.approx(-rows[np.arange(len(rows)), np.append(string, 0)].sum() / np.log(2), abs=1e-3)
 
 

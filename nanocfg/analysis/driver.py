@@ -47,6 +47,12 @@ class Result:
     def __post_init__(self) -> None:
         self.rows = [row for row in self.rows if not math.isnan(row.value)]  # what is undefined has no row
 
+    def absorb(self, other: "Result") -> None:
+        self.rows += other.rows
+        self.notes += other.notes
+        self.files |= other.files
+        self.caveat = self.caveat or other.caveat
+
 
 def title_of(run: checkpoint.Run) -> str:
     tested = ", tested on training strings" if judge.has_seen_all(run) else ""

@@ -1,7 +1,4 @@
-"""A model beyond what it was trained on, for sample.py: another grammar, longer or deeper strings, and new samples.
-
-Here `s` is sample.py's settings.
-"""
+"""A model beyond what it was trained on, for sample.py: another grammar, longer or deeper strings, and new samples."""
 
 import math
 from collections.abc import Sequence
@@ -44,23 +41,14 @@ def with_context(run: checkpoint.Run, block_size: int) -> checkpoint.Run:
     return replace(run, gpt=gpt.to(run.gpt.device).eval())
 
 
-def as_judged(s: Any, run: checkpoint.Run) -> checkpoint.Run:
-    """The run as the settings would have it judged."""
-    if s.block_size:
-        run = with_context(run, s.block_size)
-    if s.grammar:
-        run = on_grammar(run, cfg.load(s.grammar, s.mean_length, s.notation))
-    return run
-
-
-def require_sizes(s: Any, run: checkpoint.Run) -> None:
+def require_sizes(run: checkpoint.Run, lengths: Sequence[int], depths: Sequence[int]) -> None:
     g = run.g
-    if max(s.lengths, default=0) > g.max_length:
-        raise configurator.Mistake(f"cannot score {max(s.lengths):,} tokens: {g.name}'s limit is {g.max_length:,}")
-    if s.lengths:
-        conditional.ByLength(run.source.shallow if run.source else g, max(s.lengths)).sample(s.lengths)
-    if s.depths:
-        conditional.with_depth(g, max(s.depths), exactly=True)
+    if max(lengths, default=0) > g.max_length:
+        raise configurator.Mistake(f"cannot score {max(lengths):,} tokens: {g.name}'s limit is {g.max_length:,}")
+    if lengths:
+        conditional.ByLength(run.source.shallow if run.source else g, max(lengths)).sample(lengths)
+    if depths:
+        conditional.with_depth(g, max(depths), exactly=True)
 
 
 def past_the_known(trained_on: cfg.Grammar, g: cfg.Grammar, strings: Sequence[Array]) -> list[Array]:
@@ -79,8 +67,7 @@ def _scores(run: checkpoint.Run, cases: Cases, temperature: float, seed: int) ->
     """KL on these strings, and the accuracy of completions from their cuts."""
     g = run.g
     strings = [string for string, _ in cases]
-    rows = zip(exact.next_rows(g, strings), judge.log_rows(run, strings), strict=True)
-    kl, error = measures.mean_error([exact.divergence(true, logp).mean() for true, logp in rows])
+    kl, error = measures.mean_error(measures.kl(exact.next_rows(g, strings), judge.log_rows(run, strings)).by_string)
     limit = min(g.max_length - 1, judge.length_limit(g) + 2 * max(map(len, strings)))
     prefixes = [string[:cut] for string, cut in cases]
     hits = int(judge.complete(run, prefixes, limit, temperature, cfg.random_stream(seed, "complete")).correct(g).sum())
@@ -167,28 +154,34 @@ def novelty(source: conditional.Source, seen: conditional.StringSet, samples: Se
     return r
 
 
-def measure(s: Any, run: checkpoint.Run, samples: Sequence[Array], result: driver.Result) -> None:
-    """Add novelty, and the scores by length and depth, where the run or the settings call for them."""
-    if run.source and run.source.corpus:
-        result.details["novelty"] = novelty(run.source, run.seen, samples, s.seed)
-        for who in ("model", "grammar"):
-            x = result.details["novelty"][who]
-            if x["strings"]:
-                result.rows.append(Row("copies", who=who, **measures.share(x["copies"], x["strings"])))
-            shares = {level: share for level, share in x["new_subtrees"].items() if not math.isnan(share)}
-            result.rows += [Row("new_subtrees", share, who=who, level=level) for level, share in shares.items()]
+def add_novelty(result: driver.Result, run: checkpoint.Run, samples: Sequence[Array], seed: int) -> None:
+    """For a run on a finite training set."""
+    if not (run.source and run.source.corpus):
+        return
+    result.details["novelty"] = novelty(run.source, run.seen, samples, seed)
+    for who in ("model", "grammar"):
+        x = result.details["novelty"][who]
+        if x["strings"]:
+            result.rows.append(Row("copies", who=who, **measures.share(x["copies"], x["strings"])))
+        shares = {level: share for level, share in x["new_subtrees"].items() if not math.isnan(share)}
+        result.rows += [Row("new_subtrees", share, who=who, level=level) for level, share in shares.items()]
 
-    for kind, sizes, score in (("length", s.lengths, by_length), ("depth", s.depths, by_depth)):
-        bound = run.settings.get(f"max_{kind}")
-        if not sizes and bound is None:
-            continue
-        found = result.details[f"by_{kind}"] = score(run, sizes, min(200, s.num_samples or 200), s.temperature, s.seed)
-        if bound is not None:
-            result.rows.append(Row(f"max_{kind}", bound, who="training_strings"))
-        for size, x in found.items():
-            low, high = x["accuracy_interval"]
-            result.rows.append(Row(f"kl_by_{kind}", x["kl"], x["kl_error"], x=size, n=x["strings"]))
-            result.rows.append(Row(f"accuracy_by_{kind}", x["accuracy"], x=size, low=low, high=high, n=x["strings"]))
+
+def add_sizes(
+    result: driver.Result, run: checkpoint.Run, kind: str, sizes: Sequence[int], n: int, temperature: float, seed: int
+) -> None:
+    """The scores by "length" or by "depth", if any sizes are asked for or the run has a bound on that."""
+    bound = run.settings.get(f"max_{kind}")
+    if not sizes and bound is None:
+        return
+    score = by_length if kind == "length" else by_depth
+    found = result.details[f"by_{kind}"] = score(run, sizes, n, temperature, seed)
+    if bound is not None:
+        result.rows.append(Row(f"max_{kind}", bound, who="training_strings"))
+    for size, x in found.items():
+        low, high = x["accuracy_interval"]
+        result.rows.append(Row(f"kl_by_{kind}", x["kl"], x["kl_error"], x=size, n=x["strings"]))
+        result.rows.append(Row(f"accuracy_by_{kind}", x["accuracy"], x=size, low=low, high=high, n=x["strings"]))
 
 
 def tables_by(kind: str, rows: list[Row]) -> list[tables.Table]:

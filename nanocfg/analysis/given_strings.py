@@ -1,7 +1,4 @@
-"""Strings in a file, for sample.py: another model's samples with its rows, or strings to test a run on.
-
-Here `s` is sample.py's settings.
-"""
+"""Strings in a file, for sample.py: another model's samples with its rows, or strings to test a run on."""
 
 import math
 import zipfile
@@ -15,19 +12,20 @@ from nanocfg.analysis import driver, tables
 from nanocfg.analysis.tables import Row
 
 Array = np.ndarray
+Given = list[tuple[int, str, Array]]  # (line number, text, ids) for each string of a file
 
 
-def read(s: Any, g: cfg.Grammar, lines: Sequence[str] | None = None) -> list[tuple[int, str, Array]]:
-    """(line number, text, ids) for each string of --input."""
-    found = list(cfg.read_strings(g, s.input, s.blank_lines, lines))
+def read(g: cfg.Grammar, path: str, blank_lines: str, lines: Sequence[str] | None = None) -> Given:
+    """The strings of a file, whose `lines` may have been read already."""
+    found = list(cfg.read_strings(g, path, blank_lines, lines))
     if not found:
-        raise configurator.Mistake(f"{s.input} holds no strings")
+        raise configurator.Mistake(f"{path} holds no strings")
     texts = [text for _, text, _ in found]
     if texts[-1].strip() == "-" * 15:
         cause = "is the whole output of nanoGPT's sample.py, with its banners and its cut-off ends"
-        raise configurator.Mistake(f"{s.input} {cause}: docs/models.md shows how to score that")
-    cfg.require_bare_strings(g, texts, s.input)
-    measures.require_bare_samples(g, texts, s.input)
+        raise configurator.Mistake(f"{path} {cause}: docs/models.md shows how to score that")
+    cfg.require_bare_strings(g, texts, path)
+    measures.require_bare_samples(g, texts, path)
     return found
 
 
@@ -67,13 +65,6 @@ def read_rows(path: str, g: cfg.Grammar, strings: Sequence[Array]) -> list[Array
     return measures.checked_rows(g, strings, cfg.pieces((logp - total)[:, ours], counts), path)
 
 
-def _bits(string: Array, logp: Array) -> float:
-    """Minus the log2 probability of a string and its end, under these rows."""
-    if not string.all():  # it has a symbol that the grammar lacks
-        return math.nan
-    return judge.nats(string, logp) / math.log(2)
-
-
 def _what_training_drew(trained: checkpoint.Run, seen: int, draws: Array) -> str:
     """A sentence on the valid strings, of which some are in a training set. `draws` are expected, for the others."""
     if start := history.unrecorded(trained.legs):
@@ -90,15 +81,12 @@ def _what_training_drew(trained: checkpoint.Run, seen: int, draws: Array) -> str
     return sentence + unknown
 
 
-def to_test_on(
-    s: Any, trained: checkpoint.Run, run: checkpoint.Run, lines: Sequence[str], result: driver.Result
-) -> list[Array]:
-    """The valid strings that are in no training set, if there are any. The others' scores are added to `result`.
+def to_test_on(given: Given, trained: checkpoint.Run, run: checkpoint.Run) -> tuple[list[Array], driver.Result]:
+    """The valid strings that are in no training set, if there are any; and a report on each line, with the others' KL.
 
     `run` is the `trained` one as it is to be judged, perhaps by another grammar.
     """
     g = run.g
-    given = read(s, g, lines)
     legs = trained.legs
     size = judge.strings_at_once(g)
     seen, seen_kl, others, their_draws, verdicts = [], [], [], [], []
@@ -113,50 +101,49 @@ def to_test_on(
             if not trained_on and (draws or history.unrecorded(legs)):
                 trained_on = None  # it may have been
             found = {"valid": is_valid, "trained_on": trained_on, "expected_draws": draws}
-            found |= {"log2p": true if is_valid else None, "model_log2p": tables.plain(-_bits(string, logp))}
+            model_log2p = measures.log_probability(string, logp) / math.log(2)
+            found |= {"log2p": true if is_valid else None, "model_log2p": tables.plain(model_log2p)}
             verdicts.append(cfg.verdict(g, number, line, string, **found) + "\n")
             if is_valid and trained_on:
                 seen.append(string)
-                seen_kl.append(exact.divergence(exact.next_rows(g, [string])[0], logp).mean())
+                seen_kl += measures.kl(exact.next_rows(g, [string]), [logp]).by_string.tolist()
             elif is_valid:
                 others.append(string)
                 their_draws.append(draws)
 
-    result.files["sample_strings.jsonl"] = "".join(verdicts)
+    result = driver.Result([], files={"sample_strings.jsonl": "".join(verdicts)})
     result.notes.append(
         f"Of {len(given)} given strings, {_what_training_drew(trained, len(seen), np.array(their_draws))}"
     )
     if seen and others:
         result.rows.append(Row("kl", *measures.mean_error(seen_kl), case="on training strings", n=len(seen)))
-    elif seen and "training strings" not in result.title:
-        result.title += ", tested on training strings"
-    return others or seen
+    elif seen:
+        result.caveat = "Not held out: it is tested on training strings"
+    return others or seen, result
 
 
-def score_file(s: Any, card: measures.Scorecard) -> tuple[list[str], list[tuple[Array, Any]]]:
-    """Fill the scorecard from --input and --probs. Returns a line of JSON for each invalid sample, and some valid ones.
+def score_file(
+    card: measures.Scorecard, given: Given, path: str, probs: str | None, whose: str | None
+) -> tuple[list[str], list[tuple[Array, Any]]]:
+    """Fill the scorecard from a file's strings and any rows. Returns a line of JSON for each invalid sample, and some valid ones.
 
     A model's own strings give its accuracy and entropy. Only the grammar's give the paper's KL.
     """
     g = card.g
-    given = read(s, g)
-    rows: list[Any] = [None] * len(given)
-    if s.probs:
-        rows = read_rows(s.probs, g, [string for _, _, string in given])
-
+    rows: list[Any] = read_rows(probs, g, [string for _, _, string in given]) if probs else [None] * len(given)
     size = judge.strings_at_once(g)
     errors, examples = [], []
-    for first in console.progress(range(0, len(given), size), s.input):
+    for first in console.progress(range(0, len(given), size), path):
         chunk, logp = given[first : first + size], rows[first : first + size]
         strings = [string for _, _, string in chunk]
-        if s.whose == "grammar":
+        if whose == "grammar":
             if not (is_valid := cfg.valid(g, strings)).all():
                 number = chunk[is_valid.argmin()][0]
-                raise configurator.Mistake(f"{s.input}:{number}: this is no string of {g.name}: is it --whose model?")
+                raise configurator.Mistake(f"{path}:{number}: this is no string of {g.name}: is it --whose model?")
             card.add_rows(strings, logp)
             faults = {}
         else:
-            bits = np.array(list(map(_bits, strings, logp)) if s.probs else [])
+            bits = measures.entropy(np.array(list(map(measures.log_probability, strings, logp)))) if probs else None
             faults = {fault.pop("index"): fault for fault in card.add_samples(strings, bits=bits)}
         errors += [cfg.verdict(g, *chunk[k], **fault, string=chunk[k][1].strip()) for k, fault in faults.items()]
         examples += [(strings[k], logp[k]) for k in range(min(50, len(chunk))) if k not in faults]

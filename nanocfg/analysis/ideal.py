@@ -1,7 +1,7 @@
 """The ideal predictor of robust.py: the best possible model of a run's training data."""
 
-import math
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -98,11 +98,10 @@ class Predictor(model.LanguageModel):
             longest[a] = max(longest[a], longest[rhs].sum())
         self.levels = [_Level(g, level, longest) for level in range(1, g.levels)]
         self.emission = torch.from_numpy(g.emission if g.bags else np.eye(g.root))[1:]  # (terminals, columns)
+        self.config = SimpleNamespace(vocab_size=len(g.columns) + 1, block_size=int(longest[g.root]) + 2, causal=True)
 
-        # Batches are sized by a GPT's keys and values. So this is the shape of a GPT that needs as much memory.
-        block_size = int(longest[g.root]) + 2
-        entries = sum(level.width_below * level.unfinished * level.width for level in self.levels)
-        self.config = model.GPTConfig(len(g.columns) + 1, block_size, 1, 1, math.ceil(entries / block_size))
+    def cache_bytes(self, tokens: int) -> int:
+        return 8 * sum(level.width_below * level.unfinished * level.width for level in self.levels)
 
     def next_logits(self, idx: Tensor, cache: model.Cache) -> Tensor:
         for tokens in idx.T:

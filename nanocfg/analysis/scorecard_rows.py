@@ -3,7 +3,7 @@
 from typing import Any
 
 from nanocfg import cfg, measures
-from nanocfg.analysis import extrapolation, tables
+from nanocfg.analysis import driver, extrapolation, tables
 from nanocfg.analysis.tables import Row, Table, pick
 
 
@@ -31,6 +31,18 @@ def rows_of(r: dict[str, Any]) -> list[Row]:
         rows.append(Row("marginal_gap", x["gap"], level=level))
         rows.append(Row("marginal_gap", x["chance"], who="chance", level=level))
     return rows
+
+
+def result_of(card: measures.Scorecard, errors: list[str]) -> driver.Result:
+    """A scorecard's results, with a line of JSON for each invalid sample."""
+    r = card.results()
+    result = driver.Result(rows_of(r), r, {"g": card.g})
+    result.files["sample_errors.jsonl"] = "".join(line + "\n" for line in errors)
+    if errors:
+        result.notes.append("invalid samples: " + ", ".join(f"{n} {cause}" for cause, n in r["error_causes"].items()))
+    if r["edits"]:
+        result.notes.append("substitutions (samples): " + ", ".join(f"{cost} ({n})" for cost, n in r["edits"].items()))
+    return result
 
 
 def main_tables(rows: list[Row]) -> list[Table]:

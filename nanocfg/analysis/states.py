@@ -1,7 +1,8 @@
 """A model's hidden states at the tokens of many strings, within the memory that there is."""
 
+import math
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanocfg import cfg, checkpoint, console, exact, judge
+from nanocfg import cfg, checkpoint, configurator, console, exact, judge, readout
 
 Array = np.ndarray
 KEPT = 1.2e9  # bytes: layers share a pass of the model while their states fit in this
 
-
-def classes(g: cfg.Grammar) -> list[Array]:
-    """The symbols that an ancestor can be, for each level 2 ... L - 1."""
-    inner = np.arange(g.root, len(g.symbols))
-    return [inner[g.level[inner] == level] if g.layered else inner for level in range(2, g.levels)]
+# All that a probe needs of a model. For strings and layers it yields a batch at a time: which of the strings,
+# and their states (layers, B, T, C), from each string's first token on and padded on the right.
+States = Callable[[Sequence[Array], Sequence[int]], Iterable[tuple[list[int], Tensor]]]
 
 
 @torch.no_grad()
@@ -34,33 +33,81 @@ def passes(run: checkpoint.Run, strings: Sequence[Array]) -> Iterable[list[int]]
     return judge.by_length(strings, judge.pass_size(run.gpt, run.batch_mb, logits=False))
 
 
-def each(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+def of_run(run: checkpoint.Run) -> States:
+    def states(strings: Sequence[Array], layers: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
+        batches = list(passes(run, strings))
+        for batch in console.progress(batches, "states") if len(batches) > 3 else batches:
+            yield batch, padded(run, [strings[k] for k in batch], layers)[0]
+
+    return states
+
+
+def example(states: States) -> Tensor:
+    """One state, which shows their width and their device."""
+    ((_, hidden),) = states([np.ones(1, np.int64)], [0])
+    return hidden[0, 0, 0]
+
+
+def each(states: States, strings: Sequence[Array], layers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
     """Each string's number and its states (layers, tokens, C), in no set order."""
-    for batch in console.progress(passes(run, strings), "states"):
-        hidden, _ = padded(run, [strings[k] for k in batch], layers)
+    for batch, hidden in states(strings, layers):
         for row, k in enumerate(batch):
             yield k, hidden[:, row, : len(strings[k])]
 
 
-def end_to_end(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int]) -> dict[int, Tensor]:
+def end_to_end(states: States, strings: Sequence[Array], layers: Sequence[int]) -> dict[int, Tensor]:
     """For each layer, the states of all the strings: (tokens, C)."""
     edges = np.cumsum([0, *map(len, strings)]).tolist()
-    found = {layer: torch.empty(edges[-1], run.gpt.state_shape[1], device=run.gpt.device) for layer in layers}
-    for k, hidden in each(run, strings, layers):
+    like = example(states)
+    found = {layer: like.new_empty(edges[-1], len(like), dtype=torch.float32) for layer in layers}
+    for k, hidden in each(states, strings, layers):
         for layer, x in zip(layers, hidden, strict=True):
             found[layer][edges[k] : edges[k + 1]] = x
     return found
 
 
-def layer_by_layer(run: checkpoint.Run, strings: Sequence[Array], layers: Sequence[int]) -> Iterator[Tensor]:
+def layer_by_layer(states: States, strings: Sequence[Array], layers: Sequence[int]) -> Iterator[Tensor]:
     """Each layer's `end_to_end` states in turn. It keeps none that it has handed over, so the caller can free them."""
-    layer_bytes = 4 * sum(map(len, strings)) * run.gpt.state_shape[1]
+    layer_bytes = 4 * sum(map(len, strings)) * len(example(states))
     together = max(1, int(KEPT / max(1, layer_bytes)))
     for first in range(0, len(layers), together):
         some = layers[first : first + together]
-        found = end_to_end(run, strings, some)
+        found = end_to_end(states, strings, some)
         for layer in some:
             yield found.pop(layer)
+
+
+class Pool:
+    """One layer's states of some strings, to take a regression's cases from. They are large, so it whitens them in place."""
+
+    def __init__(self, hidden: Tensor, strings: Sequence[Array], windows: list[readout.Window], seed: int) -> None:
+        lengths = np.array([len(string) for string in strings])
+        self.windows = windows
+        self.luck = cfg.random_stream(seed, "positions").random(len(hidden))
+        kept_back = math.ceil(readout.CHECKED * len(lengths))
+        self.checks = np.arange(len(hidden)) >= lengths[:-kept_back].sum()  # (tokens,) the last strings
+
+        self.mean, self.matrix = readout.whitener(hidden[:: 1 + len(hidden) // 50_000], readout.FLOOR)
+        for block in hidden.split(4096):
+            block[:] = (block - self.mean) @ self.matrix
+        self.means = readout.Windows(hidden, torch.tensor(lengths, device=hidden.device), overwrite=True)
+
+    def sampled(self, y: Array, chance: Array) -> readout.Cases:
+        """Take each token with its `chance`, weighted by 1 / chance so that the loss is that of all of them."""
+        chosen = np.flatnonzero(self.luck < chance)
+        if not len(chosen):
+            raise configurator.Mistake("too few of the fitting strings have tokens: raise --fit_samples")
+        weight = 1 / chance[chosen]
+        device = self.mean.device
+        return readout.Cases(
+            self.means.at(torch.tensor(chosen, device=device), self.windows),
+            torch.tensor(y[:, chosen], dtype=torch.long, device=device),
+            torch.tensor(weight / weight.sum(), dtype=torch.float32, device=device),
+        )
+
+    def split(self, y: Array, chance: Array) -> tuple[readout.Cases, readout.Cases]:
+        """The cases to fit and those that choose the penalty, for the answers y (questions, tokens)."""
+        return self.sampled(y, chance * ~self.checks), self.sampled(y, (2 * chance).clip(max=1) * self.checks)
 
 
 def save(path: Path, run: checkpoint.Run, layers: Sequence[int], test: judge.Examples) -> None:

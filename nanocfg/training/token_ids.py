@@ -9,6 +9,12 @@ import torch
 from nanocfg import cfg, configurator, console, data, exact
 
 
+# A model that has learned the grammar is within a few tenths of a nat of it. With a wrong id it is several nats off.
+_FITS = 1.0  # nats above the grammar's loss, within which a spelling fits. To overrule the files, it must also gain this much
+_PLAINER = 0.3  # what one spelling must gain on a plainer one, which is more than the noise of a few strings
+_SMALL = 1000  # in a vocabulary up to this size every id is tried as a mark; in a larger one, only those that are named
+
+
 class Declared(NamedTuple):
     tokens: dict[str, Any]  # spelling -> id
     starts: list[Any]  # ids that are said to begin a text, the likeliest first. None stands for one that is not said
@@ -86,7 +92,7 @@ class _Trial:
         for _ in range(2):
             logp = self.gpt.logits(prompts)[:, -1].log_softmax(-1)  # (marks, vocab_size)
             losses = -logp[:, [way.first[string[0] - 1] for string in self.strings]].mean(1)
-            fits = losses < 1 + np.mean([x[0] for x in self.floor])
+            fits = losses < _FITS + np.mean([x[0] for x in self.floor])
             yield from (prompts[k].tolist() for k in losses.argsort()[:3] if fits[k])
             prompts = torch.cat([prompts, torch.tensor(marks)[logp[:, marks].argmax(1), None]], 1)
 
@@ -103,7 +109,9 @@ class _Trial:
 
         size = self.gpt.config.vocab_size
         named: list[Any] = [*ours.start, *declared.starts, *declared.ends, *map(declared.tokens.get, "\nĊ")]
-        marks = [i for i in (range(size) if size <= 1000 else set(named) - {None}) if i < size and i not in ours.first]
+        marks = [
+            i for i in (range(size) if size <= _SMALL else set(named) - {None}) if i < size and i not in ours.first
+        ]
         for way in ways:
             for start in self.starts(way, marks):
                 _, end = self.nats(way._replace(start=start))
@@ -124,12 +132,12 @@ def checked(g: cfg.Grammar, gpt: Any, declared: Declared, flags: Sequence[str], 
     trial = _Trial(g, gpt)
     best = _Spelling.of(v)
     nats, _ = trial.nats(best)
-    to_beat = min(1, trial.misfit(nats) - 1)
+    to_beat = min(_FITS, trial.misfit(nats) - _FITS)
     for rival in trial.rivals(g, declared, best) if to_beat > 0 and not flags else ():
         its_nats, _ = trial.nats(rival)
         if trial.misfit(its_nats) < to_beat:
             best, nats = rival, its_nats
-            to_beat = trial.misfit(nats) - 0.3  # the plainer ways come first
+            to_beat = trial.misfit(nats) - _PLAINER  # the plainer ways come first
 
     found = data.Vocabulary(v.size, (best.end, *best.first), best.start[-1])
     table = [f"BOS={found.bos}", *map("{}={}".format, ["EOS", *g.tokens], found.ids)]
