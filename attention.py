@@ -89,6 +89,14 @@ def watch(gpt: model.GPT, x: Tensor, read: Callable[[int, Tensor], Any]) -> list
     return found
 
 
+def has_weights(run: checkpoint.Run) -> bool:
+    """Whether the model is our GPT, with a mixer that shows its weights. A recurrence has none."""
+    with torch.no_grad():
+        return not run.is_own and bool(
+            watch(run.gpt, torch.tensor([[run.vocabulary.bos]], device=run.gpt.device), lambda *_: None)
+        )
+
+
 def centre(weights: Tensor, mean: Tensor) -> Tensor:
     """B = A - its mean at that distance, for i < j, and 0 elsewhere. `mean` is (heads, distances)."""
     places = torch.arange(weights.size(-1), device=weights.device)
@@ -310,6 +318,8 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
 def check(s: Settings, run: checkpoint.Run) -> None:
     checkpoint.require_our_gpt(run, "attention.py")
+    if not has_weights(run):
+        raise configurator.Mistake(f"{run.variant} has no attention weights to read: its mixer never calls `_average`")
     judge.require_levels(run.g)
 
 

@@ -110,7 +110,8 @@ def describe(cls: type) -> str:
     """The text of --help: the stage's docstring, then each setting with its default and comment, under its heading."""
     kinds = typing.get_type_hints(cls)
     lines = [inspect.getdoc(sys.modules[cls.__module__]) or "", "", "Settings, with their defaults:"]
-    source = "".join(inspect.getsource(part) for part in cls.__mro__[:-1])
+    source = "".join(inspect.getsource(part) for part in cls.__mro__[:-1] if "_added" not in vars(part))
+    source += "".join(f"    {key}: x  # of the model's own config\n" for key in getattr(cls, "_added", ()))
     listed = set()
     for heading, key, comment in re.findall(r"^    (?:# (.*)|(\w+): .*?  # (.*))", source, re.M):
         if heading:
@@ -127,14 +128,40 @@ def describe(cls: type) -> str:
     return "\n".join(lines)
 
 
+def extended(cls: type[S], other: type, keys: Iterable[str]) -> type[S]:
+    """The settings `cls`, with these fields of another dataclass added, or put in place of its own."""
+    kinds = typing.get_type_hints(other)
+    defaults = {field.name: field.default for field in dataclasses.fields(other)}
+    added = []
+    for key in keys:
+        if defaults[key] is dataclasses.MISSING or not _is_plain(kinds[key]):
+            cure = (
+                "give it a default, and a type that is int, float, str, bool, a tuple of one of those, or one or None"
+            )
+            raise Mistake(f"the field {key} of {other.__name__} cannot be a flag: {cure}")
+        added.append((key, kinds[key], dataclasses.field(default=defaults[key])))
+    about = {"__module__": cls.__module__, "_added": [key for key, _, _ in added]}
+    return dataclasses.make_dataclass(cls.__name__, added, bases=(cls,), namespace=about, frozen=True) if added else cls
+
+
+def _is_plain(kind: Any) -> bool:
+    """Whether `convert` knows the type."""
+    if typing.get_origin(kind) in (types.UnionType, typing.Union, tuple):
+        first, *others = typing.get_args(kind)
+        return _is_plain(first) and set(others) <= {first, type(None), ...}
+    if typing.get_origin(kind) is Literal:
+        return all(isinstance(option, str) for option in typing.get_args(kind))
+    return kind in (int, float, str, bool)
+
+
 def _read_flag(words: list[str], kinds: dict[str, Any]) -> _Assignment:
     """Take one flag and its values off the front of `words`."""
     key, equals, text = words.pop(0)[2:].partition("=")
     key = key.replace("-", "_")
     if key not in kinds:
         raise Mistake(_unknown(key, kinds))
-    many = typing.get_origin(kinds[key]) is tuple
-    is_switch = kinds[key] in (bool, bool | None)
+    many = typing.get_origin(kinds[key]) is tuple or kinds[key] is Any
+    is_switch = kinds[key] in (bool, bool | None, Any)
     values = [text] if equals else []
     while words and (many or not values):
         is_config = words[0].endswith(".py") and (bool(values) or is_switch)
@@ -148,14 +175,8 @@ def _read_flag(words: list[str], kinds: dict[str, Any]) -> _Assignment:
     raise Mistake(f"--{key} needs a value")
 
 
-def parse(cls: type[S], argv: Sequence[str]) -> S:
-    """Build the settings from a command line."""
-    if "--help" in argv or "-h" in argv:
-        print(describe(cls))
-        raise SystemExit(0)
-    kinds = typing.get_type_hints(cls)
-
-    # Sort the words into config files and flags.
+def _assignments(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[_Assignment], list[_Assignment]]:
+    """Those of a command line's config files, and those of its flags."""
     words = list(argv)
     from_files: list[_Assignment] = []
     from_flags: list[_Assignment] = []
@@ -166,6 +187,26 @@ def parse(cls: type[S], argv: Sequence[str]) -> S:
             from_files += read_config(Path(words.pop(0)))
         else:
             raise Mistake(f"unexpected {words[0]!r}: give config files as x.py and settings as --key value")
+    return from_files, from_flags
+
+
+def peek(cls: type, argv: Sequence[str], key: str) -> Any:
+    """One setting of a command line, on which it depends what other flags there are. Any flag is taken for now."""
+    words = [word for word in argv if word not in ("--help", "-h")]
+    flags = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
+    kinds = dict.fromkeys(flags, Any) | typing.get_type_hints(cls)
+    from_files, from_flags = _assignments(words, kinds)
+    found = [value for _, name, value in from_files + from_flags if name == key]
+    return convert(found[-1], kinds[key]) if found else getattr(cls, key)
+
+
+def parse(cls: type[S], argv: Sequence[str]) -> S:
+    """Build the settings from a command line."""
+    if "--help" in argv or "-h" in argv:
+        print(describe(cls))
+        raise SystemExit(0)
+    kinds = typing.get_type_hints(cls)
+    from_files, from_flags = _assignments(argv, kinds)
 
     # The last assignment wins.
     values = {}
@@ -205,14 +246,19 @@ def one_line(error: BaseException) -> str | None:
     return "error: " + " ".join(str(error).splitlines())
 
 
-def run(cls: type[S], job: Callable[[S], object], argv: Sequence[str] | None = None) -> None:
-    """Run a stage with the settings of a command line. NANOCFG_DEBUG=1 shows a mistake's traceback too."""
+def run(
+    cls: type[S] | Callable[[list[str]], type[S]], job: Callable[[S], object], argv: Sequence[str] | None = None
+) -> None:
+    """Run a stage with the settings of a command line. NANOCFG_DEBUG=1 shows a mistake's traceback too.
+
+    In place of the class of the settings, a function may choose it by that command line.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):  # results are often sent to a file that we must read back
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        job(parse(cls, words))
+        job(parse(cls if isinstance(cls, type) else cls(words), words))
         sys.stdout.flush()
     except BrokenPipeError:  # as in `sample.py | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

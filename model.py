@@ -2,7 +2,8 @@
 
 The file needs torch alone. Its weights are named as in nanoGPT.
 To add a kind of attention, give it an entry in VARIANTS and a method `_NAME_scores` in Attention.
-To change what a token may see, edit `GPT._mask`.
+A method `_NAME_mix` in its place also gets the states and the cache, as a gate or a recurrence needs.
+To change what a token may see, edit `GPT._mask`. A new field of GPTConfig is a flag of train.py.
 Shapes: B rows, T tokens, C = n_embd = heads * size. A query is at position j, and a key at i.
 """
 
@@ -112,6 +113,11 @@ class Cache:
         self.store[self.turn][:, :, self.length : end] = x
         return self.store[self.turn][:, :, :end]
 
+    def state(self, initial: Tensor) -> Tensor:
+        """What a layer carries from one pass to the next, (B, ...). It starts as `initial`. Update it in place."""
+        self.turn += 1
+        return self.store.setdefault(self.turn, initial)
+
     def advance(self, tokens: int) -> None:
         """End a pass."""
         self.length += tokens
@@ -141,9 +147,9 @@ def _after_earlier(x: Tensor, n: int, cache: Cache | None) -> Tensor:
     earlier = x.new_zeros(x.size(0), n, *x.shape[2:])
     if not cache:
         return torch.cat([earlier, x], 1)
-    cache.turn += 1
-    padded = torch.cat([cache.store.get(cache.turn, earlier), x], 1)
-    cache.store[cache.turn] = padded[:, -n:]
+    earlier = cache.state(earlier)
+    padded = torch.cat([earlier, x], 1)
+    earlier.copy_(padded[:, -n:])
     return padded
 
 
@@ -249,7 +255,9 @@ class Attention(nn.Module):
         outgrows_cpu_cache = not torch.compiler.is_compiling() and q.is_cpu and B * q.size(1) * T * T > 1_500_000
 
         # Average the values. A hook needs all the weights; otherwise three shortcuts give the same without them.
-        if self.config.attention == "uni" and now.is_causal and not now.hook:
+        if mix := getattr(self, f"_{self.config.attention}_mix", None):  # a variant that does this in its own way
+            y = mix(x, q, k, v, now)
+        elif self.config.attention == "uni" and now.is_causal and not now.hook:
             y = self.running_mean(v, now.cache)
         elif self.variant.fused and not now.hook and not fused_is_slow:
             k, v = self._remember(k, v, now.cache)
@@ -431,12 +439,22 @@ class LanguageModel(nn.Module):
     """Generation, and passes over rows of any length. A subclass gives `forward`, `states` and `next_logits`."""
 
     config: Any  # with vocab_size, block_size, n_layer, n_head, n_embd and causal
+    name: str  # as --model would give it
+    file: str | None  # that has its code
     states: Callable[..., Iterator[Tensor]]
     next_logits: Callable[[Tensor, Cache], Tensor]
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def rebuilt(self, config: Any) -> "LanguageModel":
+        """The same architecture, made again from this config."""
+        return type(self)(config)
+
+    def fresh(self) -> "LanguageModel":
+        """The same with random weights."""
+        return self.rebuilt(self.config)
 
     @property
     def state_shape(self) -> tuple[int, int]:
@@ -559,6 +577,8 @@ def _edited(x: Tensor, layer: int, edit: Edit | None) -> Tensor:
 class GPT(LanguageModel):
     config: GPTConfig
     transformer: Any
+    name = "model.py:GPT"
+    file = __file__
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -589,6 +609,10 @@ class GPT(LanguageModel):
         # Shortcuts are allowed only if `_mask` is the usual one.
         places = torch.arange(config.block_size, device="cpu")
         self.is_causal = bool((self._mask(places[:, None], places) == (places[:, None] >= places)).all())
+
+    @property
+    def variant(self) -> str:
+        return self.config.attention if self.config.causal else "encoder"
 
     def _mask(self, j: Tensor, i: Tensor) -> Tensor:
         """What a token may see: True where the query at j may attend to the key at i. Every route obeys this."""
@@ -665,6 +689,11 @@ class GPT(LanguageModel):
         """(B, vocab_size) for the token after idx, which follows what the cache holds."""
         *_, x = self.states(idx, cache=cache)
         return self.lm_head(x[:, -1])
+
+    def step(self, idx: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
+        """The same as any class of --model gives it, by which a run is opened with its own copy of this file."""
+        cache = cache or Cache(self.config.block_size)
+        return self(idx, cache=cache), cache
 
     def attention_weights(self, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
         """All the weights at once, (n_layer, B, heads, queries, keys). A hook sees them a layer at a time."""

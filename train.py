@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from nanocfg import cfg, checkpoint, configurator, console, data, devices, judge, measures, model, muon
+from nanocfg import cfg, checkpoint, configurator, console, contract, data, devices, judge, measures, model, muon
 from nanocfg.grammar import families
-from nanocfg.training import inherit, processes, resume, supervisor
+from nanocfg.training import processes, resume, supervisor
 
 Variant: Any = Literal[tuple(model.VARIANTS)]
 
@@ -139,7 +139,27 @@ class Settings:
 
 # --------------------------------------------------------------------- the model and its optimizers
 
+WORKED_OUT = {"vocab_size", "block_size", "n_layer", "n_head", "n_embd", "dropout", "causal"}  # for every model
+OF_OUR_GPT = {key for key in vars(model.GPTConfig) if hasattr(Settings, key)}
 SHAPES = {"tiny": (4, 4, 64), "paper": (12, 12, 768), "tiny uni": (4, 8, 64), "paper uni": (12, 8, 1024)}
+
+
+def with_model_settings(name: str | None) -> type[Settings]:
+    """Settings, and a flag for each further field of the model's config: GPTConfig, or that of the class of --model."""
+    kind, is_like_ours = model.GPTConfig, True
+    if name:
+        from nanocfg.training import own_model
+
+        cls, _ = own_model.find_class(name)
+        kind, is_like_ours = own_model.config_class(cls), hasattr(cls, "next_logits")
+    keys = [field.name for field in fields(kind) if field.name not in WORKED_OUT]
+    if taken := [key for key in keys if hasattr(Settings, key) and key not in OF_OUR_GPT]:
+        raise configurator.Mistake(
+            f"{kind.__name__} has a field {taken[0]}, which means something else here: rename it"
+        )
+
+    # Our GPT, or a fork of it, takes the defaults above. Any other class keeps its own.
+    return configurator.extended(Settings, kind, [key for key in keys if not (is_like_ours and key in OF_OUR_GPT)])
 
 
 def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
@@ -149,7 +169,7 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
     longest = g.length_range[1]
 
     # A setting reaches the model by having the name of a field of GPTConfig. Some must first be worked out.
-    config = {key: x for key, x in asdict(s).items() if hasattr(model.GPTConfig, key)}
+    config = {key: x for key, x in asdict(s).items() if key in OF_OUR_GPT or not hasattr(Settings, key)}
     config |= {
         "vocab_size": vocabulary.size,
         "block_size": s.block_size or (int(longest) + 2 if longest <= 4094 else 512),
@@ -160,11 +180,19 @@ def new_run(s: Settings, g: cfg.Grammar) -> checkpoint.Run:
         "causal": s.objective == "next",
     }
 
-    if s.model or s.ids or s.tokenizer != "compact" or s.init_from != "scratch":
-        return inherit.from_elsewhere(s, g, config)
-    torch.manual_seed(s.seed)
-    gpt = model.GPT(model.GPTConfig(**config))
-    return checkpoint.Run(g, vocabulary, gpt, asdict(s), step=0, log=[])
+    if not (s.model or s.ids or s.tokenizer != "compact" or s.init_from != "scratch"):
+        torch.manual_seed(s.seed)
+        return checkpoint.Run(g, vocabulary, model.GPT(model.GPTConfig(**config)), asdict(s), step=0, log=[])
+
+    # Other weights, or another class, may not be what was asked for. The run records what is true.
+    from nanocfg.training import inherit
+
+    typed = configurator.typed(s)
+    run = inherit.new_run(
+        inherit.Origin(s.init_from, s.model, s.ids, s.tokenizer, s.block_size, s.seed), g, config, typed
+    )
+    true = inherit.true_settings(run, asdict(s), asdict(type(s)()), typed, config)
+    return replace(run, settings=asdict(s) | true, kept=sorted(true))
 
 
 def new_optimizers(s: Settings, gpt: model.LanguageModel, dtype: torch.dtype) -> list[Any]:
@@ -226,8 +254,9 @@ def loop(s: Settings, run: checkpoint.Run, stream: data.Stream, evaluate: Callab
             batch = job.next_batch() if job.all_go_on() else None
             if batch is None:  # a signal has come
                 break
-            if s.dropout or run.is_own:  # so that a resumed run drops the same units
-                torch.manual_seed(int(cfg.random_stream(s.seed, f"dropout {rank}", step).integers(1 << 62)))
+
+            # A resumed run must drop the same units as an unbroken one.
+            torch.manual_seed(int(cfg.random_stream(s.seed, f"dropout {rank}", step).integers(1 << 62)))
 
             # Forward and backward, in as many pieces as memory needs. The processes exchange gradients in the last.
             logged: Any = Counter()
@@ -285,7 +314,7 @@ def open_run(s: Settings, folder: Path) -> checkpoint.Run:
         g = families.with_bags(g, s.bags, s.bag_tokens, s.bag_weights, s.bag_seed)
     g.require_finite()
     corpus = resume.read_corpus(s.train_file, g, s.blank_lines) if s.train_file else []
-    asked = resume.Request(g, corpus, asdict(s), asdict(Settings()), configurator.typed(s), lambda: new_run(s, g))
+    asked = resume.Request(g, corpus, asdict(s), asdict(type(s)()), configurator.typed(s), lambda: new_run(s, g))
     return resume.open_run(folder, asked, s.overwrite, [s.model] if s.model else [])
 
 
@@ -346,6 +375,7 @@ def train(s: Settings) -> checkpoint.Run:
         resume.check(run, stream, s.max_iters - run.step, s.eval_samples, s.data_workers, dtype)
         has_work = run.step < s.max_iters or bool(run.sums)  # sums are left if an evaluation was cut short
         evaluate = judge.evaluator(run, s.eval_samples if leads and has_work else 0, s.seed)
+        resume.note_code(run, contract.code_hash(__file__, run.gpt.file), has_work)
 
         if has_work or run.is_new:
             if leads:
@@ -362,7 +392,7 @@ def train(s: Settings) -> checkpoint.Run:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    configurator.run(Settings, train, argv)
+    configurator.run(lambda words: with_model_settings(configurator.peek(Settings, words, "model")), train, argv)
 
 
 if __name__ == "__main__":

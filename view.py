@@ -128,7 +128,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
             result.caveat = caveat
             page["title"] += f". {caveat}" if caveat else ""
             result.rows += rows
-        if not run.is_own:
+        if attention.has_weights(run):
             in_block = string[: run.gpt.config.block_size - 1]
             page["heads"], links = attention_side(run, in_block, test)
             c = run.gpt.config

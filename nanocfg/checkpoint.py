@@ -2,25 +2,31 @@
 
 import copy
 import io
+import json
 import pickle
 import re
 import shlex
 import sys
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from nanocfg import ROOT, cfg, conditional, configurator, console, data, devices, folders, history, model
-from nanocfg.training import huggingface, own_model
+from nanocfg import ROOT, cfg, conditional, configurator, console, contract, data, devices, folders, history, model
 
 FORMAT = 6  # `_migrated` brings the older ones up to it
-_PLAIN = "id settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()  # of a Run
+_PLAIN = (
+    "id code settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()
+)  # of a Run
+# These change no weight, so they may change when a run is resumed. The first five are compared by their contents.
+FREE = """grammar notation bags train_file blank_lines out_dir overwrite eval_interval eval_samples log_interval
+snapshot_interval figures gradient_accumulation_steps data_workers device dtype compile wandb_log wandb_project
+wandb_run_name""".split()
 
 
 @dataclass
@@ -34,6 +40,7 @@ class Run:
     optimizer: list[dict[str, Any]] | None = None  # the states that resuming needs; snapshots have none
     folder: Path = Path()  # where results go
     id: str | None = None  # random, and in its snapshots too. Runs from before format 6 have none
+    code: list[str] = field(default_factory=list)  # a contract.code_hash for each version of the code that trained it
     seconds: float = 0.0  # spent on steps so far
     sums: dict[str, float] = field(default_factory=dict)  # of each loss, and of "targets", since the last evaluation
     kept: list[str] = field(default_factory=list)  # settings that hold on resuming, whatever a config or default says
@@ -49,7 +56,7 @@ class Run:
 
     @property
     def is_own(self) -> bool:
-        """Whether the model is someone else's, and not our GPT."""
+        """Whether the model is a class from elsewhere, and not today's GPT, whose insides we know."""
         return not isinstance(self.gpt, model.GPT)
 
     @property
@@ -59,9 +66,7 @@ class Run:
 
     @property
     def variant(self) -> str:
-        if self.is_own:
-            return self.gpt.variant
-        return self.gpt.config.attention if self.gpt.config.causal else "encoder"
+        return self.gpt.variant
 
     @property
     def tokens(self) -> int:
@@ -92,7 +97,7 @@ class Run:
         """GPT_rand: the same architecture with fresh weights."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.settings.get("seed", 0))
-            fresh = self.gpt.fresh() if self.is_own else model.GPT(self.gpt.config)
+            fresh = self.gpt.fresh()
         return replace(self, gpt=fresh.to(self.gpt.device).eval(), step=0)
 
     def with_twin(self) -> dict[str, "Run"]:
@@ -123,6 +128,16 @@ def _snapshot_files(folder: Path) -> dict[int, Path]:
     """step -> file, in order."""
     names = [re.fullmatch(r"step(\d+)\.pt", path.name) for path in folder.glob("snapshots/*")]
     return dict(sorted((int(name[1]), folder / "snapshots" / name[0]) for name in names if name))
+
+
+def has_copy_of_model(folder: Path) -> bool:
+    """Whether the model.py in a folder is the copy that the run there made, and not a file that someone works on."""
+    try:
+        saved = read(folder / "ckpt.pt", lazily=True)
+        is_of_our_gpt = bool(saved.get("code")) and not saved.keys() & {"architecture", "transformers"}
+        return is_of_our_gpt and not (folder / "model.py").samefile(model.__file__)
+    except (configurator.Mistake, OSError):
+        return False
 
 
 def snapshots_in(folder: Path) -> dict[int, Path]:
@@ -164,6 +179,7 @@ def save(run: Run, path: Path, half: bool = False) -> None:
         "model": (copy.deepcopy(net).half() if half else net).state_dict(),
     }
     contents |= {key: getattr(run, key) for key in _PLAIN}
+    contents["fingerprint"] = contract.fingerprint(run.gpt, run.g, run.vocabulary)
     if half:
         contents["optimizer"] = None
     if run.corpus:
@@ -179,7 +195,11 @@ def save(run: Run, path: Path, half: bool = False) -> None:
 
 def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
     """The contents of a checkpoint of any format, in today's."""
-    saved = {"before": [], "id": None} | saved  # format 6 added these
+    saved = {"before": [], "id": None, "code": []} | saved  # format 6 added these
+    if isinstance(logp := saved.get("fingerprint"), torch.Tensor):  # only other classes had one, of 8 tokens
+        tokens = contract.some_tokens(saved["config"]["vocab_size"], logp.size(1))
+        rough = {"tolerance": 0.02, "is_rounded": False}
+        saved["fingerprint"] = {"tokens": tokens, "columns": list(range(logp.size(2))), "logp": logp, **rough}
     if saved["format"] >= 5:
         return saved
 
@@ -271,23 +291,94 @@ def read(path: Path, lazily: bool = False) -> dict[str, Any]:
     return saved
 
 
-def _our_gpt(saved: dict[str, Any], path: Path) -> model.GPT:
-    cure = "open it with the model.py that trained it"
-    if odd := sorted(saved["config"].keys() - {field.name for field in fields(model.GPTConfig)}):
-        raise configurator.Mistake(f"{path} has the setting {odd[0]}, which this model.py lacks: {cure}")
-    gpt = model.GPT(model.GPTConfig(**saved["config"]))
-    ours = {name: w.shape for name, w in gpt.state_dict().items()}
-    if odd := sorted(ours.items() ^ {name: w.shape for name, w in saved["model"].items()}.items()):
-        raise configurator.Mistake(f"{path} and this model.py differ in the weight {odd[0][0]}: {cure}")
-    gpt.load_state_dict(saved["model"])
-    return gpt
+# ------------------------------------------------------------------- which code computes the model?
+
+
+def _todays_gpt(config: dict[str, Any]) -> model.GPT:
+    if odd := sorted(config.keys() - {field.name for field in fields(model.GPTConfig)}):
+        raise model.ConfigError(f"it has the setting {odd[0]}, which this model.py lacks")
+    return model.GPT(model.GPTConfig(**config))
+
+
+def _makers(saved: dict[str, Any], given: Sequence[str], path: Path) -> Iterator[Callable[[dict[str, Any]], Any]]:
+    """The ways to make a checkpoint's model from its config, the preferred one first. `given` is --model."""
+    is_ours = not saved.keys() & {"architecture", "transformers"}
+    if is_ours:
+        yield _todays_gpt
+        if not given:
+            return
+
+    from nanocfg.training import own_model
+
+    if is_ours:  # its own copy of model.py may be among those given
+        yield from (partial(own_model.build, name, wrapper=own_model.Copy) for name in given if name.endswith(":GPT"))
+    elif "transformers" not in saved:
+        yield from (partial(own_model.build, name) for name in own_model.candidates(saved["architecture"], given, path))
+    else:
+        from nanocfg.training import huggingface
+
+        names: Any = own_model.candidates(saved["architecture"], given, path) if "architecture" in saved else [None]
+        yield from (partial(huggingface.from_config, saved["transformers"], name) for name in names)
+
+
+def _cure(saved: dict[str, Any], path: Path, is_shipped: bool) -> str:
+    """For a checkpoint whose model no code at hand computes."""
+    if "architecture" in saved:
+        return f"undo the edits to its file. To take the weights all the same, {_how_to_import(path)}"
+    if "transformers" in saved:
+        return f"install transformers {json.loads(saved['transformers']).get('transformers_version')}, which made it"
+    copy = (path.parent.parent if path.parent.name == "snapshots" else path.parent) / "model.py"
+    if saved["code"] and copy.is_file():
+        return f"open it with its own copy of that file, by --model {shlex.quote(f'{copy}:GPT')}"
+    if is_shipped:
+        return "put your edit behind a field of GPTConfig, whose default is what model.py did before"
+    return "give the model.py that trained it, as in --model old/model.py:GPT"
+
+
+def _restored(saved: dict[str, Any], given: Sequence[str], path: Path, edited: bool) -> Any:
+    """The checkpoint's model, from the first code at hand that computes what it did when it was saved."""
+    faults = []
+    fitting = []
+    is_shipped = False
+    for make in _makers(saved, given, path):
+        try:
+            gpt = make(saved["config"])
+        except (ValueError, KeyError) as error:  # it has no such setting or variant
+            faults.append(str(error))
+            continue
+        net = getattr(gpt, "net", gpt)
+        shapes = [{name: w.shape for name, w in weights.items()} for weights in (net.state_dict(), saved["model"])]
+        if odd := sorted(shapes[0].items() ^ shapes[1].items()):
+            faults.append(f"it and {gpt.name} differ in the weight {odd[0][0]}")
+            continue
+        net.load_state_dict(saved["model"])
+
+        # The models that shipped before format 6 have their fingerprints in one file, by the checksum of their weights.
+        expected = saved.get("fingerprint")
+        if not expected:
+            expected = torch.load(Path(__file__).with_name("shipped.pt")).get(
+                contract.checksum(saved["model"].values())
+            )
+            is_shipped = bool(expected)
+        if not expected or contract.mismatch(gpt, expected) <= 1:
+            return gpt
+        faults.append(f"{gpt.name} does not compute what it did when that was saved")
+        fitting.append(gpt)
+
+    if edited and fitting:
+        console.say(f"note: {path} is taken all the same, though {fitting[-1].name} computes something else from it")
+        return fitting[-1]
+    is_shipped = is_shipped or "pretrained" in path.parts
+    raise configurator.Mistake(
+        f"cannot open {path}: {'; '.join(dict.fromkeys(faults))}: {_cure(saved, path, is_shipped)}"
+    )
 
 
 def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edited: bool = False) -> Run:
     """Open a run's folder, or one checkpoint file.
 
     `models` are the values of --model: files that we may run if the checkpoint needs a class of theirs.
-    Only with `edited` may that class compute something else than it did when the run was saved.
+    Only with `edited` may the model compute something else than it did when the run was saved.
     """
     path, folder = _locate(Path(path))
     saved = read(path)
@@ -297,20 +388,11 @@ def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edit
         raise configurator.Mistake(f"{path} has format {saved['format']}, and this nanoCFG reads {FORMAT}: update it")
     saved = _migrated(saved)
 
-    gpt: Any
-    with torch.random.fork_rng(devices=[]):  # opening a run must not use up the caller's random numbers
-        if "transformers" in saved:
-            gpt = huggingface.restore(saved, models, path)
-        elif "architecture" in saved:
-            gpt = own_model.restore(saved, models, path)
-        else:
-            gpt = _our_gpt(saved, path)
-    if "fingerprint" in saved and not edited and not gpt.computes(saved["fingerprint"]):
-        cure = f"{gpt.how_to_undo}. To take the weights all the same, {_how_to_import(path)}"
-        raise configurator.Mistake(f"{gpt.name} does not compute what it did when {path} was saved: {cure}")
     vocabulary = data.Vocabulary(**saved["vocabulary"])
-    if "architecture" in saved:
-        own_model.check_step(gpt.eval(), vocabulary.in_strings)
+    with torch.random.fork_rng(devices=[]):  # opening a run must not use up the caller's random numbers
+        gpt = _restored(saved, models, path, edited).eval()
+        if gpt.config.causal and gpt.file:  # an edit may have spoilt the cached step alone
+            contract.check_step(gpt, vocabulary.in_strings)
     gpt.to(devices.pick(device)).eval()
 
     g = cfg.parse(saved["grammar"], saved["grammar_name"])
@@ -323,7 +405,7 @@ def load(path: str | Path, device: str = "cpu", models: Sequence[str] = (), edit
 
 def require_our_gpt(run: Run, stage: str) -> None:
     if run.is_own:
-        cure = run.gpt.advise("add your attention to model.py as a variant (docs/models.md)")
+        cure = contract.advice(run.gpt, "add your attention to model.py as a variant (docs/forking.md)")
         raise configurator.Mistake(f"{stage} reaches inside our GPT, and {run.folder} is {run.gpt.name}: {cure}")
 
 

@@ -71,9 +71,11 @@ def results(folder: Path, stage: str, contents: dict[str, object]) -> Iterator[P
 # ------------------------------------------------------------------------------------- a whole run
 
 
-def retire(folder: Path, snapshots: Sequence[Path]) -> None:
+def retire(folder: Path, snapshots: Sequence[Path], has_copy_of_model: bool) -> None:
     """Before a new run: send the old one to earlier/, with these snapshots and all its results."""
     names = [name for name in _OF_A_RUN if (folder / name).is_file()] + _all_results(folder)
+    if has_copy_of_model:
+        names.append("model.py")
     names += [f"snapshots/{path.name}" for path in snapshots]
     if snapshots:
         names += [f"snapshots/{name}" for name in _all_results(folder / "snapshots")]

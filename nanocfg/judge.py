@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nanocfg import cfg, checkpoint, conditional, configurator, console, data, exact, measures, model
+from nanocfg import cfg, checkpoint, conditional, configurator, console, contract, data, exact, measures, model
 from nanocfg.conditional import StringSet
 
 Array = np.ndarray
@@ -191,7 +191,7 @@ def check_layer_0(run: checkpoint.Run) -> None:
     eos, token = run.vocabulary.ids[0], run.vocabulary.ids[-1]
     ours, other = run.gpt.hidden(torch.tensor([[token, token], [eos, token]], device=run.gpt.device), [0])[0, :, 1]
     if not torch.allclose(ours, other, rtol=1e-4, atol=1e-6):
-        cause = run.gpt.advise("let `states` yield the embeddings first") if run.is_own else "it has grams"
+        cause = contract.advice(run.gpt, "let `states` yield the embeddings first") if run.is_own else "it has grams"
         warnings.warn(f"layer 0 of {run.variant} depends on earlier tokens: {cause}", stacklevel=2)
 
 

@@ -187,7 +187,9 @@ def test_a_withheld_rule_is_tested_where_it_is_met():
     run = dataclasses.replace(run, gpt=helpers.random_gpt("rot", vocab_size=6))
     run.gpt.generate = generate
     with mock.patch.object(cfg, "load", lambda *_: whole):
-        result = sample.measure(sample.Settings(ckpt=("x",), grammar="whole", num_samples=90, cuts=(2,)), run)
+        result = sample.measure_elsewhere(
+            [], sample.Settings(ckpt=("x",), grammar="whole", num_samples=90, cuts=(2,)), run
+        )
     assert helpers.values(result.rows, "x", measure="accuracy") == {0: 1, 2: 1}
     (past,) = (row for row in result.rows if row.measure == "accuracy_past_known")
     assert past.value == 0 and 15 < past.n < 45 and "trained on grammar, judged by grammar" in result.title

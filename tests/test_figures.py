@@ -42,7 +42,7 @@ def test_a_table_names_what_differs_and_runs_from_the_leaves_up():
 
 def test_a_figure_has_the_order_and_the_unit_of_its_table(tmp_path, monkeypatch):
     drawn = []
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, _: drawn.append(figure.axes[0]))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, _, **__: drawn.append(figure.axes[0]))
     figures.points(figures.Page(tmp_path / "a.png", ""), [Table("m", ROWS, "%")])
     (ax,) = drawn
     assert [label.get_text() for label in ax.get_xticklabels()] == ["NT3", "NT2"]
@@ -53,7 +53,7 @@ def test_a_figure_has_the_order_and_the_unit_of_its_table(tmp_path, monkeypatch)
 
 def test_a_run_has_one_colour_in_every_panel_and_in_the_legend(tmp_path, monkeypatch):
     drawn = []
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, _: drawn.append(figure))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, _, **__: drawn.append(figure))
     panels = [
         Table(case, [Row("m", 0.0, case=case, level=2, run=run) for run in runs], "%")
         for case, runs in (("clean", "ab"), ("corrupted", "ba"))

@@ -79,6 +79,49 @@ def test_a_looped_block_is_three_layers_with_the_same_weights(attention, tmp_pat
     assert_generates(looped, unrolled)
 
 
+def gated(folder, heading, attention):
+    """A fork's model, its first mixer, and what went into that and came out of it."""
+    fork = forked(folder, heading)
+    torch.manual_seed(0)
+    gpt = fork.GPT(fork.GPTConfig(5, 24, 2, 4, 32, attention, canon="AB")).eval()
+    for p in gpt.parameters():
+        p.data += 0.1 * torch.randn_like(p)
+    layer, seen = gpt.transformer.h[0].attn, []
+    with layer.register_forward_hook(lambda _, inputs, output: seen.extend([inputs[0], output[0]])):
+        gpt(torch.randint(5, (1, 24)))
+    parts = layer.canon_b(layer.c_attn(seen[0]), None)[0].view(24, -1, 4, 8)  # (tokens, q k v, heads, size)
+    return gpt, layer, parts, layer.c_gate(seen[0][0]).sigmoid(), seen[1]
+
+
+def assert_generates_rows_of_several_lengths(gpt):
+    rows, logp = gpt.generate([[4], [4, 1, 2]] * 8, 40, [0], 3.0, torch.Generator().manual_seed(0))
+    assert len(set(map(len, rows))) > 3
+    for row, given, found in zip(rows, [1, 3] * 8, logp, strict=True):
+        expected = (gpt.logits(torch.tensor([row]))[0] / 3).log_softmax(-1)[range(given - 1, len(row) - 1), row[given:]]
+        assert found == pytest.approx(expected.sum().item(), abs=1e-3)
+
+
+@torch.no_grad()
+def test_the_forgetting_gate_against_a_loop(tmp_path):
+    gpt, layer, parts, f, output = gated(tmp_path, "A forgetting gate", "forget")
+    q, k, v = parts.unbind(1)
+    for j in range(24):
+        weights = torch.stack([((q[j] * k[i]).sum(1) / 8**0.5).exp() * f[i + 1 : j + 1].prod(0) for i in range(j + 1)])
+        mixed = (weights[..., None] * v[: j + 1]).sum(0) / weights.sum(0)[:, None]
+        torch.testing.assert_close(layer.c_proj(mixed.flatten()), output[j], atol=1e-4, rtol=0)
+    assert_generates_rows_of_several_lengths(gpt)
+
+
+@torch.no_grad()
+def test_the_recurrence_against_a_loop(tmp_path):
+    gpt, layer, parts, f, output = gated(tmp_path, "A gated linear recurrence", "recur")
+    h = torch.zeros(4, 8)
+    for j in range(24):
+        h = f[j, :, None] * h + (1 - f[j, :, None]) * parts[j, 0]
+        torch.testing.assert_close(layer.c_proj(h.flatten()), output[j], atol=1e-4, rtol=0)
+    assert_generates_rows_of_several_lengths(gpt)
+
+
 def test_a_second_head_takes_no_output_layer_to_muon():
     gpt = helpers.random_gpt("rot", tied=False)
     gpt.second = torch.nn.Linear(32, 5)
@@ -113,18 +156,26 @@ def test_a_second_loss_under_two_processes_and_accumulation(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_new_attention_reaches_every_stage(tmp_path):
-    forked(tmp_path, "A new kind of attention")
+@pytest.mark.parametrize(
+    ("heading", "name"),
+    [("A new kind of attention", "alibi"), ("A forgetting gate", "forget"), ("A gated linear recurrence", "recur")],
+)
+def test_a_new_mixer_reaches_every_stage(heading, name, tmp_path):
+    forked(tmp_path, heading)
     code = f"""
-import attention, matplotlib.figure, patch, probe, robust, sample, train
+import attention, matplotlib.figure, patch, probe, robust, sample, train, view
 matplotlib.figure.Figure.savefig = lambda _, path, **__: path.touch()  # most of the time
-train.main([*{helpers.TINY}, "--max_iters", "3", "--attention", "alibi"])
+train.main([*{helpers.TINY}, "--max_iters", "3", "--attention", "{name}", "--dtype", "bfloat16"])
 probe.main("--num_samples 20 --fit_samples 30 --layers last --masks diagonal".split())
-for stage in (sample, attention, robust, patch):
+view.main("--fit_samples 10 --mask diagonal".split())
+for stage in (sample, robust, patch, attention):
     stage.main(["--num_samples", "3"])
 """
     done = helpers.script("-E", "-c", code, cwd=tmp_path)
-    assert done.returncode == 0 and done.stdout.count("alibi on demo") == 5, done.stderr
+    if name == "recur":
+        assert done.stdout.count("recur on demo") == 5 and "no attention weights to read" in done.stderr, done.stderr
+    else:
+        assert done.returncode == 0 and done.stdout.count(f"{name} on demo") == 6, done.stderr
 
 
 @pytest.mark.slow

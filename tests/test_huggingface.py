@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import asdict
 
 import helpers
 import pytest
@@ -16,7 +17,7 @@ import probe
 import robust
 import sample
 import train
-from nanocfg import checkpoint, judge
+from nanocfg import checkpoint, contract, judge
 from nanocfg.training import huggingface, own_model
 
 # ------------------------------------------------------------------------------------------- GPT-2
@@ -204,7 +205,7 @@ def example(tmp_path, kind, dropout=0.0, width=16):
     """examples/huggingface.py, with one more class."""
     added = f"\nclass Net(Causal):\n    def __init__(self, c):\n        super().__init__(c, {kind!r}, **{KINDS[kind]})"
     (tmp_path / "net.py").write_text((helpers.ROOT / "examples/huggingface.py").read_text("utf-8") + added)
-    return own_model.build(f"{tmp_path}/net.py:Net", own_model.Config(5, 12, 2, 2, width, dropout))
+    return own_model.build(f"{tmp_path}/net.py:Net", asdict(own_model.Config(5, 12, 2, 2, width, dropout)))
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -225,7 +226,7 @@ def test_dropout_is_refused_where_there_is_none(tmp_path):
 @pytest.mark.parametrize("kind", ["mamba", "rwkv"])
 def test_recurrent_examples_start_at_the_embeddings_and_have_twins(kind, tmp_path):
     gpt, x = example(tmp_path, kind, width=80), torch.randint(5, (2, 12))
-    own_model.check(gpt, torch.arange(5))
+    contract.check(gpt, torch.arange(5))
     embeddings = gpt.net.inner.get_input_embeddings()
     assert torch.equal(gpt.hidden(x, [0])[0], embeddings(x)) and gpt.state_shape == (3, 80)
     assert not torch.equal(gpt.fresh().net.inner.get_input_embeddings().weight, embeddings.weight)

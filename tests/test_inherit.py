@@ -190,3 +190,57 @@ def test_a_source_that_has_trained_on_is_noticed_and_one_that_is_gone_is_not_nee
     )
     shutil.rmtree(tmp_path / "old")
     assert helpers.fit(tmp_path / "new", *flags, "--max_iters", 2).step == 2
+
+
+# A model that is built and called as nanoGPT's is.
+FORK = """
+from dataclasses import dataclass
+import torch
+from torch import nn
+import torch.nn.functional as F
+
+@dataclass
+class GPTConfig:
+    block_size: int = 1024
+    vocab_size: int = 50304
+    n_layer: int = 12
+    n_head: int = 12
+    n_embd: int = 768
+    dropout: float = 0.0
+    bias: bool = True
+    gain: float = 1.0
+
+class GPT(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gain = config.gain
+        blocks = nn.ModuleList(nn.Linear(config.n_embd, config.n_embd, config.bias) for _ in range(config.n_layer))
+        self.transformer = nn.ModuleDict({"wte": nn.Embedding(config.vocab_size, config.n_embd), "h": blocks})
+        self.lm_head = nn.Linear(config.n_embd, config.vocab_size)
+        print("number of parameters")
+
+    def forward(self, idx, targets=None):
+        x = self.transformer.wte(idx)
+        for block in self.transformer.h:
+            x = x + self.gain * block(x).tanh()
+        if targets is None:
+            return self.lm_head(x[:, [-1]]), None
+        logits = self.lm_head(x)
+        return logits, F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1))
+"""
+
+
+def test_a_fork_of_nanogpt_is_built_from_its_own_arguments(tmp_path, capsys):
+    (tmp_path / "model.py").write_text(FORK)
+    names = {"__name__": __name__}
+    exec(FORK, names)
+    arguments = {"n_layer": 2, "n_head": 2, "n_embd": 8, "block_size": 16, "bias": False, "vocab_size": 5, "gain": 3.0}
+    theirs = names["GPT"](names["GPTConfig"](**arguments))
+    (tmp_path / "out").mkdir()
+    torch.save({"model": theirs.state_dict(), "model_args": arguments}, tmp_path / "out/ckpt.pt")
+    capsys.readouterr()
+
+    run, idx = imported(tmp_path, "--model", tmp_path / "model.py:GPT", "--ids", "BOS=4"), torch.randint(5, (2, 16))
+    torch.testing.assert_close(run.gpt(idx), theirs(idx, idx)[0])
+    torch.testing.assert_close(run.gpt.hidden(idx, [0])[0], theirs.transformer.wte(idx))
+    assert run.gpt.state_shape == (3, 8) and run.settings["gain"] == 3 and not capsys.readouterr().out

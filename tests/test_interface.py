@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 import json
 import os
 import re
@@ -10,6 +11,10 @@ import subprocess
 
 import helpers
 import pytest
+import torch
+
+from nanocfg import checkpoint
+from nanocfg.analysis import tables
 
 pytestmark = pytest.mark.slow
 TRAIN = [*helpers.TINY, "--max_iters", 2]
@@ -92,13 +97,84 @@ def test_the_manuals_code(page, monkeypatch):
     assert "g" in names
 
 
-def test_the_package_has_no_cycle_and_imports_no_stage():
-    files = {path.stem: path for path in helpers.ROOT.glob("nanocfg/**/*.py") if not path.stem.startswith("__")}
-    stages = {path.stem for path in helpers.ROOT.glob("*.py")} - {"cfg", "exact", "model", "configurator"}
-    needs = {}
-    for name, path in files.items():
-        nodes = [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)]
-        ours = [node for node in nodes if node.module.startswith("nanocfg")]
-        needs[name] = {word for node in ours for word in (*node.module.split("."), *(x.name for x in node.names))}
-        assert not needs[name] & stages
+def imported_by(path):
+    """The last part of each name that a file imports from us. In cfg.py, imports inside functions are left out."""
+    tree = ast.parse(path.read_text("utf-8"))
+    names = set()
+    for node in tree.body if path.name == "cfg.py" else ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {x.name.removeprefix("nanocfg.") for x in node.names}
+        elif isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("nanocfg")):
+            names |= {*(node.module or "").split("."), *(x.name for x in node.names)}
+    return names
+
+
+def test_nothing_imports_in_a_circle_and_the_package_imports_no_stage():
+    package = [path for path in helpers.ROOT.glob("nanocfg/**/*.py") if not path.stem.startswith("__")]
+    scripts = list(helpers.ROOT.glob("*.py"))
+    needs = {path.stem: imported_by(path) for path in package + scripts}
     graphlib.TopologicalSorter(needs).prepare()
+    stages = {path.stem for path in scripts} - {"cfg", "exact", "model", "configurator"}
+    assert not any(needs[path.stem] & stages for path in package)
+
+
+def test_only_a_foreign_model_loads_the_code_for_one(tmp_path):
+    code = f"""import sys, probe, sample, train
+train.main({[*map(str, TRAIN), "--out_dir", str(tmp_path)]})
+sample.main(["--ckpt", {str(tmp_path)!r}, "--num_samples", "2"])
+assert not [name for name in sys.modules if name.endswith(("own_model", "huggingface", "inherit", "tiktoken"))]"""
+    succeeds("-c", code)
+
+
+def test_a_lone_cfg_py_runs_no_exact_py_beside_it(tmp_path):
+    shutil.copy(helpers.ROOT / "cfg.py", tmp_path)
+    (tmp_path / "exact.py").write_text("raise SystemExit('someone else has a file of this name')")
+    (tmp_path / "g").write_text("S -> 'a' S | 'b'")
+    assert '"valid": true' in succeeds("-E", "cfg.py", "check", "--grammar", "g", cwd=tmp_path, input="a b").stdout
+
+
+EDITS = {  # stage -> its flags, the measure to watch, and an edit to its method
+    "probe": (
+        "--fit_samples 40 --layers last --masks tridiagonal",
+        "ancestor",
+        "[*diagonal, (-1, 0), (1, 2)]",
+        "[*diagonal, (9, 10)]",
+    ),
+    "probe adamw": (
+        "--solver adamw --max_iters 20 --layers last --masks full",
+        "ancestor",
+        "by_head.sum(2)",
+        "by_head[:, :, -1]",
+    ),
+    "sample": (
+        "",
+        "kl",
+        "judge.log_rows(run, strings)), labels)",
+        "[x - 1 for x in judge.log_rows(run, strings)]), labels)",
+    ),
+    "attention": ("--intervene_samples 0", "effect", "(weights - mean[", "(weights - 0 * mean["),
+    "robust": ("--temperatures 0.1", "accuracy", "prefix[: len(prompt)], string[len(prompt) :]", "prefix[:1], string"),
+}
+
+
+@pytest.mark.parametrize("case", EDITS)
+def test_a_stage_that_is_copied_alone_obeys_an_edit(case, trained, tmp_path):
+    stage = case.split()[0]
+    flags, measure, old, new = EDITS[case]
+    text = (helpers.ROOT / f"{stage}.py").read_text("utf-8")
+    assert text.count(old) == 1
+    (tmp_path / "mine.py").write_text(text.replace(old, new), "utf-8")
+    words = ["--ckpt", str(trained), "--num_samples", "20", *flags.split(), "--out_dir"]
+    succeeds("mine.py", *words, "edited", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(helpers.ROOT)})
+    importlib.import_module(stage).main([*words, str(tmp_path / "plain")])
+    plain, edited = (tables.read_rows(tmp_path / name / f"{stage}.json") for name in ("plain", "edited"))
+    plain, edited = ([row.value for row in tables.pick(rows, who="model", measure=measure)] for rows in (plain, edited))
+    assert len(edited) == len(plain) > 0 and edited != pytest.approx(plain, rel=1e-3)
+
+
+def test_a_train_py_that_is_copied_alone_obeys_an_edit(tmp_path):
+    text = (helpers.ROOT / "train.py").read_text("utf-8")
+    (tmp_path / "mine.py").write_text(text.replace("scaler.scale(loss / scale)", "scaler.scale(0 * loss)"), "utf-8")
+    succeeds("mine.py", *TRAIN, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(helpers.ROOT)})
+    run = checkpoint.load(tmp_path / "out/demo")
+    torch.testing.assert_close(run.gpt.state_dict(), run.untrained().gpt.state_dict())

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import asdict
 
 import helpers
 import pytest
@@ -84,7 +85,7 @@ def test_a_cache_changes_no_sample(tmp_path):
 
 
 def test_weights_are_sorted_by_shape_and_role(tmp_path):
-    net = own_model.build(written(tmp_path), own_model.Config(5, 40, 1, 1, 32)).net
+    net = own_model.build(written(tmp_path), asdict(own_model.Config(5, 40, 1, 1, 32))).net
     names = {p: name for name, p in net.named_parameters()}
     found = {role: {names[p] for p in weights} for role, weights in muon.roles(net, 5, 40, 32).items()}
     assert found["matrices"] == {"experts", "unused.weight"} and found["filters"] == {"conv.weight"}
@@ -201,7 +202,7 @@ def test_two_classes_of_one_name_and_two_parents_of_one_path(tmp_path):
 
 # ----------------------------------------------------------------------------------- hidden states
 
-SHAPE = own_model.Config(5, 12, 2, 1, 8)
+SHAPE = asdict(own_model.Config(5, 12, 2, 1, 8))
 
 
 def lstm(tmp_path, old="", new=""):
@@ -261,3 +262,40 @@ def test_a_fixed_pattern_is_not_taken_for_loaded_weights(tmp_path):
     gpt = lstm(tmp_path, "C = config.n_embd", "C = 8; import torch; self.ramp = nn.Parameter(torch.arange(200.0))")
     twin = gpt.fresh()
     assert torch.equal(twin.net.ramp, gpt.net.ramp) and not torch.equal(twin.net.head.weight, gpt.net.head.weight)
+
+
+# ------------------------------------------------------------------------------- its own settings
+
+WITH_SETTINGS = """
+from dataclasses import dataclass
+
+@dataclass
+class NetConfig:
+    slope: float = 0.0
+    activation: str = "silu"
+    doubled: bool = False
+""" + NET.replace("C = config.n_embd", "C, self.slope = config.n_embd, config.slope")
+
+
+def test_a_class_has_flags_of_its_own(tmp_path, capsys):
+    name = written(tmp_path, WITH_SETTINGS)
+    (tmp_path / "config.py").write_text(f"model = {name!r}\nslope = 2")
+    runs = [fit(tmp_path / "a", "--model", name), fit(tmp_path / "b", "--doubled", tmp_path / "config.py")]
+    assert [(run.gpt.net.slope, run.gpt.config.activation) for run in runs] == [(0, "silu"), (2, "silu")]
+    assert runs[1].untrained().gpt.net.slope == 2
+    labels = compare.labels(compare.groups(runs), runs)
+    assert labels == ["Net, slope=0.0, doubled=False", "Net, slope=2.0, doubled=True"]
+    assert "slope 0.0, not 1.0" in helpers.refused(tmp_path / "a", "--model", name, "--slope", 1)
+    assert "did you mean 'slope'" in helpers.refused(tmp_path / "c", "--model", name, "--slop", 1)
+    assert "unknown setting 'slope'" in helpers.refused(tmp_path / "c", "--slope", 1)
+    with pytest.raises(SystemExit):
+        fit(tmp_path / "c", "--model", name, "--help")
+    assert "--slope 0.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"), [("gamma: float = 0.9", "rename it"), ("sizes: dict = None", "cannot be a flag")]
+)
+def test_a_field_that_cannot_be_a_flag_is_named(field, cause, tmp_path):
+    name = written(tmp_path, WITH_SETTINGS.replace("doubled: bool = False", field))
+    assert cause in helpers.refused(tmp_path / "run", "--model", name)

@@ -159,7 +159,7 @@ def test_gpt2s_vocabulary_beside_a_stale_meta_or_none(tmp_path):
 def test_a_fork_opens_with_the_class_that_is_advised(tmp_path):
     gpt, own = taught()
     as_nanogpt(tmp_path, gpt, {"stoi": CHARACTERS}, arguments={"use_flash": True})
-    assert "use_flash in its model_args: give --model" in refused(tmp_path)
+    assert "use_flash in its model_args: give the fork's class" in refused(tmp_path)
     (tmp_path / "wrap.py").write_text("""import torch
 from nanocfg import model
 class Net(torch.nn.Module):

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 from nanocfg import checkpoint, model
 from nanocfg.analysis import figures
 from nanocfg.analysis.tables import Row, Table, pick
-from nanocfg.training import resume
 
 SPREAD = "With several seeds, ± is the standard deviation between them"
 # These change no result, or a label gives them in another way. The model's own config says what its shape is.
-_INCIDENTAL = {*resume.FREE, "seed", "model", "size", "objective", "attention"} - {"bags", "train_file", "dtype"}
+_INCIDENTAL = {*checkpoint.FREE, "seed", "model", "size", "objective", "attention"} - {"bags", "train_file", "dtype"}
 
 
 class Group(NamedTuple):
@@ -56,6 +55,7 @@ def _recipe(run: checkpoint.Run) -> dict[str, Any]:
         recipe["train_file"] = f"{recipe.get('train_file')} ({checksum:08x})"
     if run.parent:  # and other weights
         recipe["init_from"] = f"{recipe['init_from']} ({run.parent})"
+    recipe["code"] = " ".join(run.code)
     recipe["stopped_at"] = None if run.step == run.settings.get("max_iters") else run.step
     recipe["extended_at"] = ",".join(f"{step}/{planned}" for step, planned in run.extended)
     return recipe
@@ -69,9 +69,15 @@ def _agree(a: dict[str, Any], b: dict[str, Any]) -> bool:
 def groups(runs: Sequence[checkpoint.Run]) -> list[Group]:
     """The rows of a comparison between these runs. No two different models ever share one."""
     grammars = _distinct_names([run.g for run in runs], [run.g.name + " with bags" * bool(run.g.bags) for run in runs])
-    classes = [getattr(run.gpt, "name", run.variant) for run in runs]
-    variants = _distinct_names(classes, [run.variant for run in runs])
+    classes = [run.gpt.record().get("architecture") if run.is_own else None for run in runs]  # None for our GPT
+    names = [run.variant for run in runs]
+    variants = _distinct_names(list(zip(classes, names, strict=True)), names)
     recipes = list(map(_recipe, runs))
+
+    # A field that only some versions of a class have is a difference too.
+    for j, k in product(range(len(runs)), repeat=2):
+        if classes[j] == classes[k] and runs[j].gpt.file and runs[k].gpt.file:
+            recipes[k] |= dict.fromkeys(asdict(runs[j].gpt.config).keys() - asdict(runs[k].gpt.config).keys())
 
     found: list[Group] = []
     for k, recipe in enumerate(recipes):
@@ -89,17 +95,14 @@ def groups(runs: Sequence[checkpoint.Run]) -> list[Group]:
 
 
 def labels(found: Sequence[Group], runs: Sequence[checkpoint.Run]) -> list[str]:
-    """The shortest names that tell these groups apart, such as "rel", or "rot on cfg3h, n_embd=64, 2 seeds"."""
+    """Names with all that sets these groups apart, such as "rel", or "rot on cfg3h, n_embd=64, 2 seeds"."""
     several_grammars = len({group.grammar for group in found}) > 1
     names = []
     for group in found:
-        namesakes = [other for other in found if other[:2] == group[:2]]
         words = [f"{group.variant} on {group.grammar}" if several_grammars else group.variant]
-        for key, x in group.settings.items():
-            if any(other.settings.get(key) != x for other in namesakes):
-                words.append(f"{key}={'none' if x in ('', None) else x}")
-        if len(words) > 4:  # too many settings to read
-            words = [runs[group.members[0]].folder.resolve().name]
+        words += [f"{key}={'none' if x in ('', None) else x}" for key, x in group.settings.items() if key != "code"]
+        if "code" in group.settings:  # a hash would say nothing
+            words.append(str(runs[group.members[0]].folder))
         if len(group.members) > 1:
             words.append(f"{len(group.members)} seeds")
         names.append(", ".join(words))
@@ -108,7 +111,7 @@ def labels(found: Sequence[Group], runs: Sequence[checkpoint.Run]) -> list[str]:
 
 def swept(found: Sequence[Group], runs: Sequence[checkpoint.Run]) -> tuple[str, list[Any]] | None:
     """If these groups differ in one number and no other setting: its name, and its value in each group."""
-    keys = {key for group in found for key in group.settings}
+    keys = {key for group in found for key in group.settings}  # "code" among them is no number
     if len(keys) != 1 or len({group[:2] for group in found}) == len(found):  # uni's heads come with the variant
         return None
     (key,) = keys

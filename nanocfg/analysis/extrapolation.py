@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nanocfg import cfg, checkpoint, conditional, configurator, console, exact, judge, measures, model
+from nanocfg import cfg, checkpoint, conditional, configurator, console, exact, judge, measures
 from nanocfg.analysis import driver, tables
 from nanocfg.analysis.tables import Row
 
@@ -32,7 +32,7 @@ def on_grammar(run: checkpoint.Run, g: cfg.Grammar) -> checkpoint.Run:
 def with_context(run: checkpoint.Run, block_size: int) -> checkpoint.Run:
     """The same weights with another context, if none of them depends on its length."""
     config = replace(run.gpt.config, block_size=block_size)
-    gpt = run.gpt.rebuilt(config) if run.is_own else model.GPT(config)
+    gpt = run.gpt.rebuilt(config)
     try:
         gpt.load_state_dict(run.gpt.state_dict())
     except RuntimeError:

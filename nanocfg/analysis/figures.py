@@ -92,9 +92,12 @@ def legend(axes: Sequence[Any]) -> None:
         entries.setdefault(label, handle)
     if len(entries) > 1:
         figure = axes[0].figure
-        columns = max(1, int(15 * figure.get_figwidth() / (7 + max(map(len, entries)))))
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
-        figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(entries) / columns))
+        room = int(15 * figure.get_figwidth())  # in characters
+        labels = [textwrap.fill(label, room - 7) for label in entries]
+        columns = max(1, room // (7 + max(map(len, entries))))
+        lines = math.ceil(sum(1 + label.count("\n") for label in labels) / columns)
+        figure.legend(entries.values(), labels, loc="outside lower center", ncols=columns)
+        figure.set_figheight(figure.get_figheight() + 0.17 * lines)
 
 
 def centred(values: Array) -> dict[str, Any]:

@@ -4,8 +4,7 @@ import importlib
 import inspect
 import json
 import re
-from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +53,7 @@ def transposed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: w.T if name.endswith(TRANSPOSED) else w for name, w in weights.items()}
 
 
-class Causal(nn.Module):
+class Causal(own_model.Hooked):
     """A causal model of `transformers`, with the methods that own_model.py asks for."""
 
     def __init__(self, inner: Any) -> None:
@@ -74,33 +73,18 @@ class Causal(nn.Module):
         out = self.inner(idx, use_cache=True, **{self.cache_name: cache})
         return out.logits, out.get(self.cache_name)
 
-    def edited(self, idx: Tensor, edit: model.Edit) -> Tensor:
-        """A state is what goes into a block, or into the output layer. Their `hidden_states` differ from model to model."""
+    def readers(self) -> tuple[list[nn.Module], int]:
+        """Their own `hidden_states` differ from model to model."""
         depth = self.inner.config.get_text_config().num_hidden_layers
         blocks = next((m for m in self.inner.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
         if blocks is None:
             raise configurator.Mistake(f"{type(self.inner).__name__} has no list of {depth} blocks to read states from")
 
-        # The output layer may be of another width than the blocks, as in OPT-350m. Zeros make up the difference.
-        readers = [*blocks, self.inner.get_output_embeddings()]
-        width = max(self.inner.config.get_text_config().hidden_size, getattr(readers[-1], "in_features", 0))
-
-        def before(layer: int, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            x, *others = inputs
-            new = edit(layer, nn.functional.pad(x, (0, width - x.size(-1))))
-            return None if new is None else (new[..., : x.size(-1)], *others)
-
-        hooks = [m.register_forward_pre_hook(partial(before, layer)) for layer, m in enumerate(readers)]
-        try:
-            return self(idx)
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-    def states(self, idx: Tensor) -> Iterator[Tensor]:
-        found: list[Tensor] = []
-        self.edited(idx, lambda _, x: found.append(x.clone()))
-        return iter(found)
+        # The output layer may be of another width than the blocks, as in OPT-350m.
+        output = self.inner.get_output_embeddings()
+        return [*blocks, output], max(
+            self.inner.config.get_text_config().hidden_size, getattr(output, "in_features", 0)
+        )
 
 
 def _set_dropout(config: Any, dropout: float) -> bool:
@@ -137,22 +121,14 @@ class _Imported(own_model.Wrapper):
         super().__init__(lambda _: Causal(inner), config, own or f"transformers:{inner.config.model_type}")
         self.own = own
 
-    @property
-    def variant(self) -> str:
-        return type(self.net.inner).__name__ if self.own else self.net.inner.config.model_type
-
     def rebuilt(self, config: own_model.Config) -> "_Imported":
-        return _from_config(self._description(), self.own, config)
+        return from_config(self._description(), self.own, asdict(config))
 
     def fresh(self) -> own_model.Wrapper:
         return self.rebuilt(self.config)
 
     def record(self) -> dict[str, Any]:
-        found = {"transformers": self._description(), "fingerprint": self.fingerprint()}
-        return found | ({"architecture": self.own} if self.own else {})
-
-    def advise(self, cure: str) -> str:
-        return cure if self.own else "nanoCFG cannot do this with that architecture"
+        return {"transformers": self._description()} | (super().record() if self.own else {})
 
     def _description(self) -> str:
         return json.dumps(self.net.inner.config.to_dict())
@@ -165,8 +141,9 @@ def _own_class(name: str) -> Any:
     return cls
 
 
-def _from_config(text: str, own: str | None, config: own_model.Config) -> _Imported:
-    """With random weights."""
+def from_config(text: str, own: str | None, shape: dict[str, Any]) -> _Imported:
+    """With random weights, from the text of its config, and the fields of our Config."""
+    config = own_model.Config(**shape)
     transformers = extra("transformers")
     options = json.loads(text)
     cls = own and _own_class(own)
@@ -177,20 +154,6 @@ def _from_config(text: str, own: str | None, config: own_model.Config) -> _Impor
         return _Imported(cls(theirs), config, own)
     inner = transformers.AutoModelForCausalLM.from_config(theirs, dtype=torch.float32, trust_remote_code=False)
     return _Imported(inner, config, None)
-
-
-def restore(saved: dict[str, Any], given: Sequence[str], path: Path) -> own_model.Wrapper:
-    """A checkpoint's model. Another version of `transformers` may lack it, or build it in another way."""
-    if "architecture" in saved:
-        return own_model.restore(saved, given, path, partial(_from_config, saved["transformers"]))
-    cure = f"install transformers {json.loads(saved['transformers']).get('transformers_version')}, which made it"
-    try:
-        gpt = _from_config(saved["transformers"], None, own_model.Config(**saved["config"]))
-        gpt.net.load_state_dict(saved["model"])
-    except (KeyError, RuntimeError):
-        raise configurator.Mistake(f"this run's model cannot be built here: {cure}") from None
-    gpt.how_to_undo = cure
-    return gpt
 
 
 def _room(config: Any) -> int:
@@ -299,17 +262,19 @@ def _declared(name: str, g: cfg.Grammar, config: Any) -> token_ids.Declared:
     return token_ids.Declared(known, starts, ends)
 
 
-def source(s: Any, g: cfg.Grammar, block_size: int) -> tuple[model.LanguageModel, token_ids.Declared]:
-    """The model that train.py's settings name as init_from."""
-    name = f"openai-community/{s.init_from}" if s.init_from in NAMES else s.init_from
-    theirs = _download(name, s.dropout, s.model)
+def source(
+    name: str, own: str | None, g: cfg.Grammar, dropout: float, block_size: int, is_firm: bool
+) -> tuple[model.LanguageModel, token_ids.Declared]:
+    """The model of --init_from, as the class of --model if that is given. A `block_size` that is not firm gives way."""
+    name = f"openai-community/{name}" if name in NAMES else name
+    theirs = _download(name, dropout, own)
     c = theirs.config.get_text_config()
     declared = _declared(name, g, c)
-    if not s.model and (ours := _as_ours(theirs)):
+    if not own and (ours := _as_ours(theirs)):
         return ours, declared
 
-    size = block_size if "block_size" in configurator.typed(s) else min(block_size, _room(c))
+    size = block_size if is_firm else min(block_size, _room(c))
     _require_room(c, size)
     heads = getattr(c, "num_attention_heads", 1)
-    config = own_model.Config(c.vocab_size, size, c.num_hidden_layers, heads, c.hidden_size, s.dropout)
-    return _Imported(theirs, config, s.model).eval(), declared
+    config = own_model.Config(c.vocab_size, size, c.num_hidden_layers, heads, c.hidden_size, dropout)
+    return _Imported(theirs, config, own).eval(), declared

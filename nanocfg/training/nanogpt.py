@@ -1,4 +1,4 @@
-"""A checkpoint of nanoGPT as a model of ours, and the ids that its meta.pkl declares. Here `s` is train.py's settings."""
+"""A checkpoint of nanoGPT as a model of ours, and the ids that its meta.pkl declares."""
 
 import contextlib
 import io
@@ -19,7 +19,7 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and we read only plain values")
 
 
-def _model(s: Any, saved: dict[str, Any], file: Path) -> Any:
+def _model(saved: dict[str, Any], file: Path, own: str | None, dropout: float) -> Any:
     """nanoGPT's model is our `abs`, with the same names for its weights. A fork's is the class of --model."""
     arguments = saved["model_args"]
     if lacking := [key for key in _SHAPE if key not in arguments]:
@@ -29,16 +29,16 @@ def _model(s: Any, saved: dict[str, Any], file: Path) -> Any:
     for name, w in saved["model"].items():  # as torch.compile and DistributedDataParallel save them, too
         weights[name.removeprefix("_orig_mod.").removeprefix("module.").removeprefix("_orig_mod.")] = w
 
-    if s.model:  # the class may be the fork's GPT, or hold it
-        gpt = own_model.build(s.model, own_model.Config(**shape, dropout=s.dropout))
+    if own:  # the class may be the fork's GPT, or hold it
+        gpt = own_model.build(own, arguments | {"dropout": dropout})
         shapes = {name: w.shape for name, w in weights.items()}
         for module in gpt.net.modules():
             if {name: w.shape for name, w in module.state_dict().items()} == shapes:
                 module.load_state_dict(weights)
                 return gpt.eval()
-        raise configurator.Mistake(f"no part of {s.model} has the weights of {file}: build it with {arguments}")
+        raise configurator.Mistake(f"no part of {own} has the weights of {file}: build it with {arguments}")
 
-    cure = "give --model a class that builds the fork's GPT (docs/models.md)"
+    cure = "give the fork's class too, as in --model fork/model.py:GPT"
     if odd := sorted(arguments.keys() - {*_SHAPE, "bias", "dropout"}):  # an option may change no weight's shape
         raise configurator.Mistake(f"{file} is from a fork, with {odd[0]} in its model_args: {cure}")
     weights = {name: w for name, w in weights.items() if not name.endswith(".attn.bias")}  # its causal mask
@@ -85,10 +85,13 @@ def _gpt2s(g: cfg.Grammar) -> token_ids.Declared:
     return declared
 
 
-def source(s: Any, g: cfg.Grammar, saved: dict[str, Any], file: Path) -> tuple[Any, token_ids.Declared]:
-    gpt = _model(s, saved, file)
+def source(
+    file: Path, saved: dict[str, Any], own: str | None, g: cfg.Grammar, dropout: float, tokenizer: str, has_ids: bool
+) -> tuple[Any, token_ids.Declared]:
+    """The model in a checkpoint, as the class of --model if that is given. `has_ids` says that --ids is."""
+    gpt = _model(saved, file, own, dropout)
     size = gpt.config.vocab_size
-    if s.tokenizer == "gpt2":
+    if tokenizer == "gpt2":
         return gpt, _gpt2s(g)
 
     # The vocabulary is beside the checkpoint or, as nanoGPT has it, in data/ of a folder above.
@@ -100,7 +103,7 @@ def source(s: Any, g: cfg.Grammar, saved: dict[str, Any], file: Path) -> tuple[A
 
     # Without one, the ids are those of `cfg.py prepare`. But nanoGPT then makes room for GPT-2's, which may suit it better.
     compact = data.Vocabulary.compact(g)
-    if size > huggingface.END_OF_TEXT and not s.ids:
+    if size > huggingface.END_OF_TEXT and not has_ids:
         with contextlib.suppress(configurator.Mistake):  # GPT-2 has no token for some terminal
             if token_ids.loss(g, gpt, huggingface.vocabulary(g)) < token_ids.loss(g, gpt, compact):
                 return gpt, _gpt2s(g)._replace(is_assumed=True)

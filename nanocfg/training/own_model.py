@@ -6,13 +6,16 @@
         def states(self, idx): ...        # optional: yields (B, T, C) for each layer, from the embeddings up
         def step(self, idx, cache): ...   # optional: (logits, cache) for the tokens that follow a cache, or None
 
+A dataclass NetConfig beside it gives the class settings of its own, which are flags of train.py.
 A checkpoint names the class, and holds none of its code. The file is run only if you have given it to --model.
 """
 
 import contextlib
 import copy
+import dataclasses
 import hashlib
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +27,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanocfg import ROOT, configurator, model
+from nanocfg import ROOT, configurator, contract, model
 
 
 @dataclass(frozen=True)
@@ -41,22 +44,20 @@ class Config:
 class Wrapper(model.LanguageModel):
     """The user's `net`, with what the stages ask of our GPT."""
 
-    how_to_undo = "undo the edits to its file"  # if it no longer computes what it did
-
-    def __init__(self, make: Callable[[Config], nn.Module], config: Config, name: str) -> None:
+    def __init__(self, make: Callable[[Any], nn.Module], config: Any, name: str) -> None:
         super().__init__()
         self.make = make
         self.net: Any = make(config)
         self.config = config
-        self.name = name  # file.py:Class
+        self.name = name
+        self.file = str(_split(name)[0]) if ".py:" in name else None
 
     @property
     def variant(self) -> str:
-        return type(self.net).__name__
+        return self.name.rpartition(":")[2]
 
-    def rebuilt(self, config: Config) -> "Wrapper":
-        """The same class, made again from this config."""
-        return Wrapper(self.make, config, self.name)
+    def rebuilt(self, config: Any) -> "Wrapper":
+        return type(self)(self.make, config, self.name)
 
     def fresh(self) -> "Wrapper":
         """The same class with random weights, even if it loads trained ones as it is made."""
@@ -78,20 +79,17 @@ class Wrapper(model.LanguageModel):
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint needs to make the model again."""
-        return {"architecture": self.name, "fingerprint": self.fingerprint()}
-
-    def advise(self, cure: str) -> str:
-        """A cure that only the author of the class can apply."""
-        return cure
+        return {"architecture": self.name}
 
     def forward(self, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
-        return self.net(idx)
+        return self.net(idx) if self.config.causal else self.net(idx, lengths)
 
     def states(self, idx: Tensor, lengths: Tensor | None = None) -> Iterator[Tensor]:
         if not callable(getattr(self.net, "states", None)):
             cure = "add a method states(self, idx) that yields (B, T, C) for each layer, from the embeddings up"
             raise configurator.Mistake(f"{self.name} shows no hidden states: {cure}. It need not be trained again")
-        return (x.clone() for x in self.net.states(idx))  # the net may go on to change them in place
+        states = self.net.states(idx) if self.config.causal else self.net.states(idx, lengths)
+        return (x.clone() for x in states)  # the net may go on to change them in place
 
     def edited(self, idx: Tensor, edit: model.Edit) -> Tensor:
         if callable(getattr(self.net, "edited", None)):
@@ -115,7 +113,7 @@ class Wrapper(model.LanguageModel):
 
     @cached_property
     def state_shape(self) -> tuple[int, int]:
-        idx = _some_tokens(self.config, 2).to(self.device)
+        idx = contract.some_tokens(self.config.vocab_size, 2).to(self.device)
         with torch.no_grad():
             shapes = [tuple(x.shape) for x in self.states(idx)]
         if len(set(shapes)) != 1 or shapes[0][:-1] != idx.shape:
@@ -130,28 +128,69 @@ class Wrapper(model.LanguageModel):
         logits, cache.own = self.net.step(context if cache.own is None else idx, cache.own)
         return logits[:, -1]
 
-    @torch.no_grad()
-    def fingerprint(self) -> Tensor:
-        """A few outputs, by which we can tell later whether the class still computes what it did."""
-        training = self.training
-        logp = self.eval()(_some_tokens(self.config, 8).to(self.device)).log_softmax(-1)
-        self.train(training)
-        return logp[..., :16].float().cpu().clone()
 
-    def computes(self, fingerprint: Tensor) -> bool:
-        return torch.allclose(self.fingerprint(), fingerprint, rtol=0.02, atol=0.02)
+class Copy(Wrapper):
+    """Our GPT, from another model.py than today's. Its run is still one of our GPT."""
+
+    @property
+    def variant(self) -> str:
+        return self.config.attention if self.config.causal else "encoder"
+
+    def record(self) -> dict[str, Any]:
+        return {}
+
+
+class Hooked(nn.Module):
+    """A model that has no method `states`. Each state is what goes into one of its `readers`: a block, or the output layer."""
+
+    def readers(self) -> tuple[list[nn.Module], int]:
+        """Those modules, and the width of the widest state."""
+        raise NotImplementedError
+
+    def edited(self, idx: Tensor, edit: model.Edit) -> Tensor:
+        readers, width = self.readers()
+
+        def before(layer: int, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            x, *others = inputs
+            new = edit(layer, nn.functional.pad(x, (0, width - x.size(-1))))  # zeros make up any difference
+            return None if new is None else (new[..., : x.size(-1)], *others)
+
+        hooks = [m.register_forward_pre_hook(partial(before, layer)) for layer, m in enumerate(readers)]
+        try:
+            return self(idx)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def states(self, idx: Tensor) -> Iterator[Tensor]:
+        found: list[Tensor] = []
+        self.edited(idx, lambda _, x: found.append(x.clone()))
+        return iter(found)
+
+
+class _NanoGPT(Hooked):
+    """nanoGPT's GPT, or a fork's. It returns (logits, loss), and the logits of all positions only if it has targets."""
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, idx: Tensor) -> Tensor:
+        return self.inner(idx, targets=idx.new_zeros(idx.shape))[0]
+
+    def readers(self) -> tuple[list[nn.Module], int]:
+        try:
+            return [*self.inner.transformer.h, self.inner.lm_head], self.inner.lm_head.in_features
+        except AttributeError:
+            raise configurator.Mistake(
+                "this fork has no transformer.h and lm_head to read hidden states from"
+            ) from None
 
 
 def _same_in_both(a: Wrapper, b: Wrapper) -> dict[str, Tensor]:
     """The weights that are equal in two models, but for constants such as the ones of a norm."""
     pairs = zip(a.net.named_parameters(), b.net.parameters(), strict=True)
     return {name: p for (name, p), q in pairs if torch.equal(p, q) and len(p.unique()) > 1}
-
-
-def _some_tokens(config: Config, length: int) -> Tensor:
-    """Two rows of arbitrary ids, the same on every machine."""
-    places = torch.arange(2 * min(length, config.block_size)).view(2, -1)
-    return places * (places + 3) // 2 % config.vocab_size
 
 
 # ------------------------------------------------------------------------------- finding the class
@@ -222,99 +261,43 @@ def find_class(name: str) -> tuple[Any, Callable[[], contextlib.AbstractContextM
     return classes[cls], at_home
 
 
-def build(name: str, config: Config) -> Wrapper:
-    """The user's class, with fresh weights."""
+def config_class(cls: type) -> Any:
+    """What a class is built from: our Config, with any fields of a dataclass NetConfig that stands beside its Net."""
+    found = [getattr(sys.modules.get(base.__module__), f"{base.__name__}Config", None) for base in cls.__mro__]
+    own: Any = next(filter(dataclasses.is_dataclass, found), None)
+    if own is None:
+        return Config
+    names = {field.name for field in dataclasses.fields(own)}
+    ours = [
+        (x.name, x.type, dataclasses.field(default=x.default))
+        for x in dataclasses.fields(Config)
+        if x.name not in names
+    ]
+    is_frozen = own.__dataclass_params__.frozen
+    return dataclasses.make_dataclass(own.__name__, ours, bases=(own,), frozen=is_frozen, kw_only=True)
+
+
+def build(name: str, values: dict[str, Any], wrapper: type[Wrapper] = Wrapper) -> Wrapper:
+    """The user's class with fresh weights, from those of the `values` that its config has a field for."""
     cls, at_home = find_class(name)
+    kind = config_class(cls)
+    config = kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values})
+    has_targets = "targets" in inspect.signature(cls.forward).parameters
 
-    def make(config: Config) -> nn.Module:
-        with at_home():
-            return cls(config)
+    def make(config: Any) -> nn.Module:
+        with at_home(), contextlib.redirect_stdout(sys.stderr):  # stdout is for results
+            net = cls(config)
+        return _NanoGPT(net) if has_targets and hasattr(net, "transformer") else net
 
-    return Wrapper(make, config, name)
+    return wrapper(make, config, name)
 
 
-def restore(
-    saved: dict[str, Any], given: Sequence[str], path: Path, build: Callable[[str, Config], Wrapper] = build
-) -> Wrapper:
-    """A checkpoint's model. `given` are the values of --model, which say where its class may be now."""
-    name = str(saved["architecture"])
+def candidates(name: str, given: Sequence[str], path: Path) -> list[str]:
+    """Where the class that a checkpoint names may be now. `given` are the values of --model."""
     file, cls = _split(name)
     names = [name] if name in given or (_approval(name).exists() and file.is_file()) else []
     names += [other for other in given if other != name and _split(other)[1] == cls]
     if not names:
         cure = "if you trust that file, give it once with --model"
         raise configurator.Mistake(f"{path} needs the class {name!r}, and may not choose code to run: {cure}")
-
-    # Several files may have a class of this name. Take the one that computes what the saved one did.
-    misses = {}
-    for candidate in names:
-        gpt = build(candidate, Config(**saved["config"]))
-        try:
-            gpt.net.load_state_dict(saved["model"])
-        except RuntimeError as error:
-            detail = f"{candidate} as it is now: {' '.join(str(error).split())[:300]}"
-        else:
-            misses[gpt] = float((gpt.fingerprint() - saved["fingerprint"]).abs().nan_to_num().max())
-    if not misses:
-        raise configurator.Mistake(f"the weights in {path} do not fit {detail}")
-    return min(misses, key=misses.__getitem__)
-
-
-# ------------------------------------------------------------------------------------- checking it
-
-
-def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
-    """Whether two sets of logits agree, as a share of their spread."""
-    a, b = a.log_softmax(-1).clamp(min=-30), b.log_softmax(-1).clamp(min=-30)
-    return not bool((a - b).abs().max() > tolerance * (a.std() + 1e-2))
-
-
-@torch.no_grad()
-def check(gpt: Wrapper, ids: Tensor) -> None:
-    """Refuse a model whose outputs have the wrong shape, or depend on tokens that it should not see. It is fed `ids`."""
-    c = gpt.config
-    choices = _some_tokens(c, c.block_size) % len(ids)
-    idx, others = ids[choices].to(gpt.device), ids.roll(1)[choices].to(gpt.device)
-    logits = gpt.eval()(idx)
-    if not isinstance(logits, Tensor) or logits.shape != (*idx.shape, c.vocab_size):
-        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise configurator.Mistake(f"{gpt.name}: forward must return logits alone, (B, T, {c.vocab_size}), not {found}")
-
-    with torch.random.fork_rng(devices=[]):
-        # Weights that start at 0 would hide a leak, so shake a copy's.
-        gpt = copy.deepcopy(gpt)
-        torch.manual_seed(0)
-        for p in gpt.parameters():
-            p.add_(torch.randn_like(p), alpha=0.05)
-
-        def outputs(tokens: Tensor) -> Tensor:
-            torch.manual_seed(0)  # the same dropout each time
-            return copy.deepcopy(gpt)(tokens)
-
-        for mode in ("eval", "train"):  # batch norm leaks only in training
-            gpt.train(mode == "train")
-            whole = outputs(idx)
-            for cut in sorted({1, min(c.block_size // 2 | 1, c.block_size - 1), c.block_size - 1}):
-                changed = torch.cat([idx[:, :cut], others[:, cut:]], 1)
-                leaks = not _close(whole[:, :cut], outputs(changed)[:, :cut], 1e-4)
-                if mode == "eval":  # a row's length would give away when its string ends
-                    leaks = leaks or not _close(whole[:, :cut], outputs(idx[:, :cut].contiguous()), 3e-3)
-                if leaks:
-                    cause = f"in {mode} mode, its first {cut} of {c.block_size} outputs depend on the tokens after them"
-                    cure = "mask its attention, pad convolutions on the left, and normalise each position alone"
-                    raise configurator.Mistake(f"{gpt.name} can see the future: {cause}: {gpt.advise(cure)}")
-    check_step(gpt.eval(), ids)
-
-
-@torch.no_grad()
-def check_step(gpt: Wrapper, ids: Tensor) -> None:
-    """A cache that is wrong would lower the accuracy without a sign."""
-    if not callable(getattr(gpt.net, "step", None)):
-        return
-    idx = ids[_some_tokens(gpt.config, 12) % len(ids)].to(gpt.device)
-    first = min(3, idx.size(1) - 1)
-    cache = model.Cache(idx.size(1))
-    stepped = [gpt.next_logits(part, cache) for part in (idx[:, :first], *idx[:, first:].split(1, 1))]
-    if not _close(gpt(idx)[:, first - 1 :], torch.stack(stepped, 1), 3e-3):
-        cure = gpt.advise("mend it, or remove it")
-        raise configurator.Mistake(f"{gpt.name}: a cached step gives other logits than forward: {cure}")
+    return names

@@ -12,14 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nanocfg import cfg, checkpoint, conditional, configurator, console, data, devices
+from nanocfg import cfg, checkpoint, conditional, configurator, console, contract, data, devices
 from nanocfg.grammar import lengths
-from nanocfg.training import own_model, processes
-
-# These change no weight, so they may change when a run is resumed. The first five are compared by their contents.
-FREE = """grammar notation bags train_file blank_lines out_dir overwrite eval_interval eval_samples log_interval
-snapshot_interval figures gradient_accumulation_steps data_workers device dtype compile wandb_log wandb_project
-wandb_run_name""".split()
+from nanocfg.training import processes
 
 
 class Request(NamedTuple):
@@ -75,7 +70,11 @@ def _differences(run: checkpoint.Run, asked: Request) -> list[str]:
         found.append("other training strings")
 
     before = asked.defaults | run.settings
-    free = {*FREE, *(set(run.kept) - asked.typed)}
+    free = {*checkpoint.FREE, *(set(run.kept) - asked.typed)}
+    if not before["model"] and str(asked.settings["model"]).endswith("model.py:GPT"):
+        file = Path(asked.settings["model"].removesuffix(":GPT"))
+        if file.resolve() == (run.folder / "model.py").resolve():  # our GPT, by the run's own copy of it
+            free.add("model")
     for key, value in asked.settings.items():
         goes_on = (key, value) == ("init_from", "resume") or (key == "max_iters" and value > before[key])
         if value != before[key] and key not in free and not goes_on:
@@ -83,6 +82,21 @@ def _differences(run: checkpoint.Run, asked: Request) -> list[str]:
     if not found and run.optimizer is None and run.step < asked.settings["max_iters"]:
         found.append("weights only, which --init_from takes")
     return found
+
+
+def note_code(run: checkpoint.Run, today: str, has_work: bool) -> None:
+    """Add today's hash of the code to a run that is to be trained, and say if other code has trained it so far."""
+    if run.code and run.code[-1] != today and processes.rank() == 0:
+        then = (
+            "It goes on with today's, and is pooled with no other seed"
+            if has_work
+            else "To train today's, give another --out_dir"
+        )
+        console.say(f"note: another train.py or another file of the model has trained {run.folder}. {then}")
+    if has_work and run.step and not run.code:
+        run.code = ["unrecorded"]
+    if (has_work or run.is_new) and run.code[-1:] != [today]:
+        run.code = [*run.code, today]
 
 
 def _newer_source(run: checkpoint.Run, asked: Request) -> list[str]:
@@ -125,8 +139,8 @@ def check(
     run: checkpoint.Run, stream: data.Stream, steps: int, eval_samples: int, workers: int, dtype: torch.dtype
 ) -> None:
     """Refuse a run that would fail in this many more steps. Nothing has been written yet."""
-    if run.is_own:
-        own_model.check(run.gpt, run.vocabulary.in_strings)
+    if run.gpt.config.causal and (steps or run.is_new):
+        contract.check(run.gpt, run.vocabulary.in_strings)
     if steps:
         _require_short_strings(stream, steps, eval_samples)
         strings = steps * stream.tokens / (stream.mean_length + 1) / processes.count()

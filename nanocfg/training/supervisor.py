@@ -4,6 +4,7 @@ Rank 0 alone evaluates and writes.
 """
 
 import math
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nanocfg import cfg, checkpoint, configurator, console, data, folders
+from nanocfg import cfg, checkpoint, configurator, console, data, folders, model
 from nanocfg.training import logbook, processes, progress
 
 
@@ -86,7 +87,7 @@ class Supervisor(ExitStack):
         folders.require_writable(run.folder)
         snapshots = checkpoint.snapshots_in(run.folder)
         if run.is_new:
-            folders.retire(run.folder, list(snapshots.values()))
+            folders.retire(run.folder, list(snapshots.values()), checkpoint.has_copy_of_model(run.folder))
         else:
             console.say(f"resuming at step {run.step}")
             # A run that was killed may have left snapshots of steps that are now to be taken again.
@@ -109,6 +110,9 @@ class Supervisor(ExitStack):
             logbook.write(run, new, plan.figures)
             if run.g.bags:  # for cfg.py and exact.py, which read no checkpoints
                 (new / "with_bags.cfg").write_text(cfg.to_text(run.g), encoding="utf-8")
+        if not run.is_own:  # as plain text, which is run only if someone gives it to --model
+            with cfg.replacing(run.folder, "model") as new:
+                shutil.copyfile(model.__file__, new / "model.py")
         self._save()
 
     # ------------------------------------------------------------------------------------ one step
