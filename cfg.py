@@ -41,7 +41,7 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import cache, cached_property, partial
 from itertools import islice, pairwise, repeat
@@ -666,19 +666,68 @@ class Links:
 
 
 def closure(source: Array, target: Array, logw: Array, size: int, best: bool = False) -> Links:
-    """The total weight of all paths, empty ones and loops included (Kleene's elimination)."""
+    """The total weight of all paths, empty ones and loops included.
+
+    This is Kleene's elimination: for each node k in turn, add the paths into k, round it any number of times, and out.
+    """
     keys, logw = merge((source * size + target)[logw > -np.inf], logw[logw > -np.inf], best)
-    for k in np.intersect1d(keys // size, keys % size):
+    inner = np.intersect1d(keys // size, keys % size)  # the nodes that a path can pass through
+    if not best and 100 < len(inner) <= MAX_NONTERMINALS:
+        with suppress(FloatingPointError), np.errstate(under="raise", over="raise"):
+            return _dense_closure(*np.divmod(keys, size), logw, inner, size)
+    for k in inner:
         source, target = np.divmod(keys, size)
         into, out = target == k, source == k
         loop = 0.0 if best else float(np.exp(logw[into & out]).sum())
-        if loop >= 1 - 1e-12:
-            raise GrammarError("a cycle of rules is repeated with probability 1, or too nearly so: give it less weight")
         through = (source[into, None] * size + target[out]).ravel()
-        weight = (logw[into, None] - math.log1p(-loop) + logw[out]).ravel()
+        weight = (logw[into, None] + math.log(_repeated(loop)) + logw[out]).ravel()
         keys, logw = merge(np.concatenate([keys, through]), np.concatenate([logw, weight]), best)
     itself = np.arange(size) * (size + 1)
     keys, logw = merge(np.append(keys, itself), np.append(logw, np.zeros(size)), best)
+    return Links(keys // size, keys % size, logw, size)
+
+
+def _repeated(loop: Any) -> Any:
+    """1 + loop + loop^2 + ..."""
+    if loop >= 1 - 1e-12:
+        raise GrammarError("a cycle of rules is repeated with probability 1, or too nearly so: give it less weight")
+    return 1 / (1 - loop)
+
+
+def _all_paths(w: Array) -> Array:
+    """1 + w + w^2 + ... for a square matrix, by halves. Nothing is subtracted, so the smallest entries are right too."""
+    if len(w) == 1:
+        return _repeated(w)
+    half = len(w) // 2
+    first = _all_paths(w[:half, :half])  # within the first half
+    there = product(first, w[:half, half:])
+    back = product(w[half:, :half], first)
+    second = _all_paths(w[half:, half:] + product(w[half:, :half], there))  # from the second half to itself, by any way
+    across = product(there, second)
+    return np.block([[first + product(across, back), across], [product(second, back), second]])
+
+
+def _dense_closure(source: Array, target: Array, logw: Array, inner: Array, size: int) -> Links:
+    """`closure` where there are many `inner` nodes: the paths among those are a matrix."""
+    starts_inside, ends_inside = np.isin(source, inner), np.isin(target, inner)
+    within = starts_inside & ends_inside
+    w = np.zeros((len(inner), len(inner)), np.longdouble)
+    w[inner.searchsorted(source[within]), inner.searchsorted(target[within])] = np.exp(logw[within].astype(w.dtype))
+    paths = _all_paths(w)
+    i, j = np.nonzero(paths)
+    among = Links(inner[i], inner[j], np.log(paths[i, j]).astype(float), size)
+
+    # Any path is perhaps a link into those nodes, a path among them, and perhaps a link out. Or it passes them by.
+    enters, leaves = ends_inside & ~within, starts_inside & ~within
+    first = np.append(inner, source[enters])
+    owner, middle, logp = among.follow(np.append(inner, target[enters]), np.append(0.0 * inner, logw[enters]))
+    exits = Links(source[leaves], target[leaves], logw[leaves], size)
+    path, last, longer = exits.follow(middle, logp)
+    passes_by = ~starts_inside & ~ends_inside
+    others = np.setdiff1d(np.arange(size), inner)
+    sources = np.concatenate([first[owner], first[owner[path]], source[passes_by], others])
+    targets = np.concatenate([middle, last, target[passes_by], others])
+    keys, logw = merge(sources * size + targets, np.concatenate([logp, longer, logw[passes_by], 0.0 * others]))
     return Links(keys // size, keys % size, logw, size)
 
 
@@ -731,6 +780,10 @@ class Binarised:
         left, right = self.left[pairs], self.right[pairs]
         whole = np.array([path[-1] for path in self.prefixes])
         logw = np.zeros(len(g.prob)) if mode == "edits" else np.log(g.prob)
+        if (
+            mode == "best" and not g.layered
+        ):  # so that a cycle always costs something, even if its probability rounds to 1
+            logw = logw.clip(max=-1e-9)
         self.rules = Links(g.lhs, whole, logw, self.size)
 
         # step[row[node] + column[symbol]] is the prefix that they make together, or 0
@@ -956,7 +1009,8 @@ class Chart:
 
 
 # In a deep, ambiguous grammar nearly every span has items, and matrices beat lists. They hold plain probabilities,
-# scaled by their width. Where one could underflow, the lists take over again.
+# scaled by their width. Where float64 is too narrow for those, they take long doubles, which reach 1e-4932 on x86.
+# Where even one of those would underflow, the lists take over again.
 
 
 def _filled(x: Array) -> slice:
@@ -965,17 +1019,34 @@ def _filled(x: Array) -> slice:
     return slice(filled.argmax(), len(filled) - filled[::-1].argmax())
 
 
+def _by_magnitude(x: Array) -> Iterator[tuple[Any, Array]]:
+    """(scale, part) such that x is the sum of scale * part. A part is float64 within 1e±150, so its products are safe."""
+    top = x.max()
+    if top <= 1e150 and np.count_nonzero(x) == np.count_nonzero(x > 1e-150):
+        yield 1, x.astype(float, copy=False)
+        return
+    if x.dtype == np.float64:
+        raise FloatingPointError
+    while top > 0:
+        scale = top / 1e150
+        is_in = (x <= top) & (x > scale / 1e150)
+        part = np.zeros(x.shape)
+        part[is_in] = x[is_in] / scale
+        yield scale, part
+        top = x.max(initial=0, where=x <= scale / 1e150)
+
+
 def product(x: Array, y: Array) -> Array:
-    """x @ y, unless a term could leave the range of a float. Both are triangles or bands, so go by strips of rows."""
-    for z in (x, y):
-        if z.max() > 1e150 or np.count_nonzero(z > 0) > np.count_nonzero(z > 1e-150):
-            raise FloatingPointError
-    found = np.zeros(x.shape)
-    for first in range(0, len(x), 64):
-        i = slice(first, first + 64)
-        k = _filled(x[i])
-        j = _filled(y[k])
-        found[i, j] = x[i, k] @ y[k, j]
+    """x @ y, with no term lost to underflow. Both are mostly triangles or bands, so go by strips of rows."""
+    found = np.zeros((len(x), y.shape[1]), x.dtype)
+    right = list(_by_magnitude(y))
+    for left_scale, a in _by_magnitude(x):
+        for right_scale, b in right:
+            for first in range(0, len(x), 64):
+                i = slice(first, first + 64)
+                k = _filled(a[i])
+                j = _filled(b[k])
+                found[i, j] += a[i, k] @ b[k, j] * (left_scale * right_scale)
     return found
 
 
@@ -990,12 +1061,14 @@ def _best_product(x: Array, y: Array) -> Array:
 class Dense(Chart):
     """One string of a layered grammar. `inside[node][i, j]` is a matrix, so a rule is a product of matrices."""
 
+    dtype: Any = np.float64
+
     def by_level(self, leaves: Items) -> list[list[Items]]:
         g, nodes, n = self.g, self.nodes, len(self.tokens)
         self.reserve(nodes.size * n * n // 3)
         nats = math.log(2) * g.entropy / g.mean_length
         rate = self.rate = min(nats, math.log(len(g.tokens)))  # about what a token costs
-        symbols = np.full((len(g.symbols), n, n), -np.inf if self.best else 0.0)
+        symbols = np.full((len(g.symbols), n, n), -np.inf if self.best else 0.0, self.dtype)
         symbols[leaves.node, leaves.start, leaves.end] = leaves.logp if self.best else np.exp(leaves.logp + rate)
         inside = self.inside = dict(enumerate(symbols))
 
@@ -1015,17 +1088,20 @@ class Dense(Chart):
             spans = {node: np.nonzero(x > -np.inf) for node, x in inside.items()}
             return [[Items(i, j, np.full(len(i), node), inside[node][i, j]) for node, (i, j) in spans.items()]]
         (end,) = np.nonzero(inside[g.root][0])
-        return [[Items(0 * end, end, np.full(len(end), g.root), np.log(inside[g.root][0, end]) - rate * end)]]
+        logp = np.log(inside[g.root][0, end]).astype(float) - rate * end
+        return [[Items(0 * end, end, np.full(len(end), g.root), logp)]]
+
+
+class WideDense(Dense):
+    dtype = np.longdouble
 
 
 def read_full(g: Grammar, string: Array | str, read: Callable[[Chart], Any], mode: Mode) -> Any:
     """What `read` makes of the chart of one string, which is known to be full."""
-    try:
-        with np.errstate(under="raise", over="raise"):
-            (result,) = read(Dense(g, [string], mode))
-    except (FloatingPointError, ChartTooLarge):
-        (result,) = read(Chart(g, [string], mode))
-    return result
+    for kind in (Dense, WideDense):
+        with suppress(FloatingPointError, ChartTooLarge), np.errstate(under="raise", over="raise"):
+            return read(kind(g, [string], mode))[0]
+    return read(Chart(g, [string], mode))[0]
 
 
 def over_charts(
@@ -1055,9 +1131,13 @@ def over_charts(
         n = len(strings[k]) + 1  # a batch should fit the processor's cache: guess at its entries for each position
         entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 500) // 8)
         load += n * max(20, entries) / 1_000_000
-    threads = min(4, os.cpu_count() or 1) if g.layered else 1  # `by_width` makes small calls, which fight for the GIL
-    with ThreadPool(threads) as pool:  # unlike concurrent.futures, it lets Ctrl-C through at once
-        found = [result for part in pool.imap(work, batches) for result in part]
+    if g.layered and len(batches) > 1:  # `by_width` makes small calls, which would fight for the GIL
+        with ThreadPool(
+            min(4, os.cpu_count() or 1)
+        ) as pool:  # unlike concurrent.futures, it lets Ctrl-C through at once
+            found = [result for part in pool.imap(work, batches) for result in part]
+    else:
+        found = [result for batch in batches for result in work(batch)]
     results = dict(zip(order, found, strict=True))
     return [results[k] for k in range(len(strings))]
 
@@ -1494,17 +1574,23 @@ def prepare_command(s: Settings) -> None:
         (new / "meta.pkl").write_bytes(pickle.dumps(meta))
 
 
-def answer_lines(g: Grammar, path: str, chunk: int, results: Callable[[list[Array]], list[dict[str, Any]]]) -> None:
-    """Print a verdict on each string of a file, from the `results` for a chunk of them at a time."""
+def in_chunks(g: Grammar, path: str, size: int) -> Iterator[list[tuple[int, str, Array]]]:
+    """A file's strings, as `read_strings` gives them, at most `size` at a time. It looks ahead, to warn of a long wait."""
     lines = read_strings(g, path)
     is_first = True
-    while rows := list(islice(lines, chunk)):
-        strings = [string for _, _, string in rows]
+    while rows := list(islice(lines, 4096)):
         if is_first:
             require_bare_strings(g, [line for _, line, _ in rows], path)
             is_first = False
-        warn_if_slow(g, len(strings), f"that is up to line {rows[-1][0]}; give fewer lines", strings)
-        print("\n".join(verdict(g, *row, **result) for row, result in zip(rows, results(strings), strict=True)))
+        warn_if_slow(g, len(rows), f"that is up to line {rows[-1][0]}; give fewer lines", [ids for _, _, ids in rows])
+        yield from (rows[first : first + size] for first in range(0, len(rows), size))
+
+
+def answer_lines(g: Grammar, path: str, chunk: int, results: Callable[[list[Array]], list[dict[str, Any]]]) -> None:
+    """Print a verdict on each string of a file, from the `results` for a chunk of them at a time."""
+    for rows in in_chunks(g, path, chunk):
+        found = results([string for _, _, string in rows])
+        print("\n".join(verdict(g, *row, **result) for row, result in zip(rows, found, strict=True)))
 
 
 def check_command(s: Settings) -> None:

@@ -16,7 +16,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -120,7 +119,7 @@ def ahead_of(chart: cfg.Chart) -> list[Array]:
     """`ahead` for the symbols from 1 on, in parts that stand side by side. The first holds the terminals."""
     if isinstance(chart, cfg.Dense):
         with np.errstate(divide="ignore"):
-            return [(np.log(dense_ahead(chart, 1)[1:, 0]) - chart.rate * np.arange(len(chart.tokens))).T]
+            return [(np.log(dense_ahead(chart, 1)[1:, 0]).astype(float) - chart.rate * np.arange(len(chart.tokens))).T]
     if not chart.g.layered:
         return [sweep(chart)[:, 1:]]
     *above, terminals = descend(chart)
@@ -507,7 +506,7 @@ def dense_ahead(chart: cfg.Dense, shares: int) -> Array:
     Share 0 is the whole, and share a is the part that lies under an a.
     """
     g = chart.g
-    ahead = np.zeros((len(g.symbols), shares, len(chart.tokens)))
+    ahead = np.zeros((len(g.symbols), shares, len(chart.tokens)), chart.dtype)
     ahead[g.root, 0, 0] = 1
     for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
         ahead[a, a : a + 1] = ahead[a, 0]  # with 1 share, that slice is empty
@@ -519,6 +518,12 @@ def dense_ahead(chart: cfg.Dense, shares: int) -> Array:
     return ahead
 
 
+def _rounded(ancestor: Array, boundary: Array) -> Posterior:
+    """From arrays (symbols, tokens), which may be of long doubles. Here at last, what is too small may become 0."""
+    with np.errstate(under="ignore"):
+        return Posterior(ancestor.T.astype(float), boundary.T.astype(float))
+
+
 def dense_given_prefix(chart: cfg.Dense) -> Posterior:
     symbols = range(len(chart.g.symbols))
     ahead = dense_ahead(chart, len(symbols))
@@ -526,12 +531,12 @@ def dense_given_prefix(chart: cfg.Dense) -> Posterior:
     ancestor = np.sum([ahead[t, :, :-1] * chart.inside[t].diagonal(1) for t in range(chart.g.root)], 0)
     ancestor[: chart.g.root] = boundary[: chart.g.root]  # a terminal ends where it is
     total = np.where(boundary.any(0), ancestor[chart.g.root], 1)
-    return Posterior((ancestor / total).T, (boundary / total).T)
+    return _rounded(ancestor / total, boundary / total)
 
 
 def dense_given_string(chart: cfg.Dense) -> Posterior:
     g, inside = chart.g, chart.inside
-    outside = np.zeros((len(g.symbols), *inside[0].shape))  # over the string's probability
+    outside = np.zeros((len(g.symbols), *inside[0].shape), chart.dtype)  # over the string's probability
     outside[g.root, 0, -1] = 1 / (inside[g.root][0, -1] or math.inf)
     for a, rhs, p in zip(g.lhs, g.rhs, g.prob, strict=True):
         for k, b in enumerate(rhs):  # take the siblings away from both sides
@@ -542,8 +547,8 @@ def dense_given_string(chart: cfg.Dense) -> Posterior:
                 part = cfg.product(part, inside[c].T)
             outside[b] += part * (inside[b] > 0)
     mass = outside * [inside[a] for a in range(len(outside))]  # (symbols, start, end)
-    opens, closes = mass.sum(2).T, mass.sum(1).T
-    return Posterior((opens - closes).cumsum(0)[:-1].clip(0, 1), closes[1:])
+    opens, closes = mass.sum(2), mass.sum(1)
+    return _rounded((opens - closes).cumsum(1)[:, :-1].clip(0, 1), closes[:, 1:])
 
 
 # ------------------------------------------------------------------------------------ command line
@@ -568,8 +573,7 @@ def _command(results: Callable[..., list[dict[str, Any]]], s: Settings) -> None:
 
 def _masked_command(s: Settings) -> None:
     g = cfg.load(s.grammar, s.mean_length, s.notation)
-    lines = cfg.read_strings(g, s.input)
-    while rows := list(islice(lines, 64)):
+    for rows in cfg.in_chunks(g, s.input, 64):
         for (number, line, string), probs in zip(rows, masked_rows(g, [x for _, _, x in rows]), strict=True):
             _require_tokens_or_masks(g, line, f"{s.input}:{number}")
             places = (1 + np.flatnonzero(string == 0)).tolist()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from nanocfg import checkpoint, configurator
+from nanocfg import checkpoint, configurator, contract
 from nanocfg.analysis import driver, figures, pictures
 from nanocfg.analysis.tables import Row, Table, pick
 
@@ -24,24 +24,27 @@ class Settings(driver.Settings):
 
 
 Array = np.ndarray
-MAX_TOKENS = 10_000  # the correlations are a dense square
+MAX_TOKENS = 10_000  # each token's neighbour is sought among all the others
 
 
-def cluster(correlation: Array, k: int, rng: np.random.Generator) -> Array:
-    """Average each cluster's correlations and move every token to the best (k-means); the best of 20 starts."""
+def cluster(points: Array, k: int, rng: np.random.Generator) -> Array:
+    """k-means on points (tokens, C) of length 1, whose dot products are the correlations; the best of 20 starts."""
     tries = []
     for _ in range(20):
-        centres = [int(rng.integers(len(correlation)))]
+        centres = points[[rng.integers(len(points))]]
         while len(centres) < k:  # k-means++: start the next cluster far from the others
-            far = (1 - correlation[centres].max(0)).clip(1e-12)
-            centres.append(int(rng.choice(len(far), p=far / far.sum())))
-        found = correlation[centres].argmax(0)
+            far = (1 - (centres @ points.T).max(0)).clip(1e-12)
+            centres = np.vstack([centres, points[rng.choice(len(far), p=far / far.sum())]])
+        found = (centres @ points.T).argmax(0)
         for _ in range(30):
             member = found == np.arange(k)[:, None]
-            member = member / member.sum(1, keepdims=True).clip(1)
-            close = member @ correlation
-            close -= (close * member).sum(1, keepdims=True) / 2  # minus half the squared distance, but for a constant
-            found = close.argmax(0)
+            centres = member @ points / member.sum(1, keepdims=True).clip(1)
+            close = (
+                centres @ points.T - (centres**2).sum(1, keepdims=True) / 2
+            )  # minus half the squared distance, + 1/2
+            before, found = found, close.argmax(0)
+            if np.array_equal(before, found):
+                break
         tries.append((close.max(0).sum(), found))
     return max(tries, key=lambda attempt: attempt[0])[1]
 
@@ -58,16 +61,32 @@ def adjusted_rand(a: Array, b: Array) -> float:
     return (in_both - chance) / ((_pairs(a) + _pairs(b)) / 2 - chance)
 
 
-def scores(correlation: Array, group: Array, seed: int) -> dict[str, float]:
-    """From the correlations (tokens, tokens) and each token's group. The clustering sees the embeddings alone."""
-    other = ~np.eye(len(group), dtype=bool)
-    same = (group[:, None] == group) & other
+def standardised(embeddings: Array) -> Array:
+    """Each row centred and of length 1, so that the dot product of two is their correlation."""
+    centred = embeddings - embeddings.mean(1, keepdims=True, dtype=float)
+    return centred / np.linalg.norm(centred, axis=1, keepdims=True)
+
+
+def scores(points: Array, group: Array, seed: int) -> dict[str, float]:
+    """From the standardised embeddings (tokens, C) and each token's group. The clustering sees the embeddings alone."""
+    n = len(group)
+    same_pairs, all_pairs = 2 * _pairs(group), n * (n - 1)
+
+    # The correlations of all pairs in a set add up to the square of its sum. n of them are of a token with itself.
+    within = sum((points[group == k].sum(0) ** 2).sum() for k in range(group.max() + 1)) - n
+    overall = (points.sum(0) ** 2).sum() - n
+
+    neighbours = []
+    for first in range(0, n, 500):
+        correlation = points[first : first + 500] @ points.T
+        np.fill_diagonal(correlation[:, first:], -np.inf)
+        neighbours += correlation.argmax(1).tolist()
     return {
-        "within": float(correlation[same].mean()),
-        "between": float(correlation[other & ~same].mean()),
-        "neighbour": float((group[np.where(other, correlation, -np.inf).argmax(1)] == group).mean()),
-        "neighbour_chance": float(same.sum() / other.sum()),
-        "clustering": adjusted_rand(cluster(correlation, group.max() + 1, np.random.default_rng(seed)), group),
+        "within": float(within / same_pairs),
+        "between": float((overall - within) / (all_pairs - same_pairs)),
+        "neighbour": float((group[neighbours] == group).mean()),
+        "neighbour_chance": same_pairs / all_pairs,
+        "clustering": adjusted_rand(cluster(points, group.max() + 1, np.random.default_rng(seed)), group),
     }
 
 
@@ -76,7 +95,7 @@ def _table(run: checkpoint.Run) -> nn.Embedding:
     for module in run.gpt.modules():
         if isinstance(module, nn.Embedding) and module.num_embeddings == run.vocabulary.size:
             return module
-    cure = run.gpt.advise("add an nn.Embedding(vocab_size, C)")
+    cure = contract.advice(run.gpt, "add an nn.Embedding(vocab_size, C)")
     raise configurator.Mistake(f"{run.variant} has no token embeddings to compare: {cure}")
 
 
@@ -96,14 +115,14 @@ def _groups(run: checkpoint.Run) -> tuple[Array, dict[str, int]]:
 def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     """Figure 7: the correlations between the embeddings of the grammar's tokens, for the model and its twin."""
     group, sizes = _groups(run)
-    order = group.argsort(kind="stable")
+    drawn = group.argsort(kind="stable")[:: math.ceil(len(group) / 1000)]  # the figure has no more pixels than that
     rows = []
     matrices = {}
     for who, subject in run.with_twin().items():
         embeddings = _table(subject).weight.detach().cpu().numpy()[list(run.vocabulary.ids[1:])]  # (tokens, C)
-        correlation = np.corrcoef(embeddings)
-        rows += [Row(name, value, who=who) for name, value in scores(correlation, group, s.seed).items()]
-        matrices[who] = correlation[np.ix_(order, order)]
+        points = standardised(embeddings)
+        rows += [Row(name, value, who=who) for name, value in scores(points, group, s.seed).items()]
+        matrices[who] = points[drawn] @ points[drawn].T
     return driver.Result(rows, {"groups": sizes}, {"matrices": matrices})
 
 

@@ -101,7 +101,7 @@ class Cache:
         self.length = 0
         self.turn = 0
         self.store: dict[Any, Tensor] = {}
-        self.own: Any = None  # another model's cache, whose rows we cannot pick out
+        self.own: Any = None  # another model's cache. If we cannot pick out its rows, it is made again
 
     def append(self, x: Tensor) -> Tensor:
         """Add x (B, heads, T, size) to a preallocated buffer, and return all that the buffer holds."""
@@ -124,8 +124,15 @@ class Cache:
         self.turn = 0
 
     def keep(self, rows: Tensor) -> None:
-        self.store = {key: x.index_select(0, rows) for key, x in self.store.items()}
-        self.own = None
+        """Go on with these rows alone. It works in place, and a row that keeps its place is not copied."""
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+        for key, x in self.store.items():
+            x[moved] = x[rows[moved]]
+            self.store[key] = x[: len(rows)]
+        if type(self.own).__name__ == "Cache" and hasattr(self.own, "keep"):  # that of a copy of this file
+            self.own.keep(rows)
+        else:
+            self.own = None
 
 
 # ------------------------------------------------------------------------------------------ layers
@@ -192,7 +199,14 @@ class _Grams(nn.Module):
 
 
 def skew(x: Tensor, first: int, width: int) -> Tensor:
-    """For x of shape (..., T, R) with R > T, the view out[..., a, b] = x[..., a, first + b - a], for b below `width`."""
+    """For x of shape (..., T, R) with R > T, the view out[..., a, b] = x[..., a, first + b - a], for b below `width`.
+
+    It turns columns by distance into columns by position. With T = 3, first = 2 and width = 3:
+
+        x = 0 1 2 3      out = 2 3 .      the dots are filled from the next row, so they must be masked
+            0 1 2 3            1 2 3
+            0 1 2 3            0 1 2
+    """
     T, R = x.shape[-2:]
     flat = x.flatten(-2)[..., first : first + T * (R - 1)]
     return flat.unflatten(-1, (T, R - 1))[..., :width]  # rows that are one shorter each start further left
@@ -251,7 +265,8 @@ class Attention(nn.Module):
         past = now.cache.length if now.cache else 0
         dropout = self.config.dropout if self.training else 0.0
         q, k, v = self._project(x, now.cache)  # each (B, heads, T, size)
-        fused_is_slow = q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad  # 3 times, in its backward pass
+        # On a CPU the fused kernel is slower than two products for one query, and 3 times as slow backward in bfloat16.
+        fused_is_slow = q.is_cpu and (past > 0 or (q.dtype == torch.bfloat16 and q.requires_grad))
         outgrows_cpu_cache = not torch.compiler.is_compiling() and q.is_cpu and B * q.size(1) * T * T > 1_500_000
 
         # Average the values. A hook needs all the weights; otherwise three shortcuts give the same without them.
@@ -333,12 +348,11 @@ class Attention(nn.Module):
         """
         T, size = q.shape[2:]
         q_rel, k_rel, zero = self._project_distances(relative, past + T)
+        if past:
+            return self.rel_for_one_query(q, k, q_rel[:, zero:], k_rel[:, zero:])
         content_content = q @ k.mT
-        content_position = skew(q @ k_rel.flip(1).mT, T - 1, past + T)
-        if past:  # the one query sees its keys at distances past ... 0
-            position_content = (k * q_rel[:, zero:].flip(1)).sum(-1)[:, :, None]
-        else:
-            position_content = skew(k @ q_rel.mT, zero, T).mT
+        content_position = skew(q @ k_rel.flip(1).mT, T - 1, T)
+        position_content = skew(k @ q_rel.mT, zero, T).mT
         return (content_content + content_position + position_content) / math.sqrt(3 * size)
 
     def _project_distances(self, relative: Any, tokens: int) -> tuple[Tensor, Tensor, int]:
@@ -355,6 +369,14 @@ class Attention(nn.Module):
         return torch.where(_distances(q, past) < self.window[:, None, None], 0.0, -math.inf)
 
     # Shortcuts. Each gives what the scores above would, and the tests hold it to that.
+
+    def rel_for_one_query(self, q: Tensor, k: Tensor, q_rel: Tensor, k_rel: Tensor) -> Tensor:
+        """The scores of a cached step, whose keys lie at the distances past ... 0. It reads each key only once."""
+        q_rel, k_rel = q_rel.flip(1), k_rel.flip(1)
+        rows = 16 if q.is_cpu else len(q)  # as many as a CPU's cache holds
+        pieces = zip(q.split(rows), k.split(rows), strict=True)
+        with_keys = torch.cat([(query + q_rel).mul_(keys).sum(-1) for query, keys in pieces])  # (B, heads, keys)
+        return (with_keys[:, :, None] + torch.einsum("bhjd,hid->bhji", q, k_rel)) / math.sqrt(3 * q.size(3))
 
     def rel_in_blocks(self, q: Tensor, k: Tensor, v: Tensor, now: Pass, n: int = 64) -> Tensor:
         """Causal `rel`, n queries at a time with the keys up to them. That halves the work, and fits a CPU's cache."""
@@ -378,20 +400,34 @@ class Attention(nn.Module):
     def running_mean(self, v: Tensor, cache: Cache | None) -> Tensor:
         """`uni` in linear time: a window's sum is the difference of two running sums, kept in float32."""
         B, heads, T, size = v.shape
-        past = cache.length if cache else 0
-        sums = v.transpose(1, 2).reshape(B, 1, T, -1).float().cumsum(2)  # (B, 1, T, C)
-        history = cache.append(sums) if cache else sums  # (B, 1, past + T, C)
-        if past:
-            sums = history[:, :, past:].add_(history[:, :, past - 1 : past])
+        if cache and cache.length:
+            return self._next_mean(v, cache)
+        sums = v.transpose(1, 2).reshape(B, T, -1).float().cumsum(1).view(B, T * heads, size)
 
         # For each position and head, look up the sum of all that lies before its window.
-        seen = torch.arange(past + 1, past + T + 1, device=v.device)[:, None]  # (T, 1) tokens so far
+        seen = torch.arange(1, T + 1, device=v.device)[:, None]  # (T, 1) tokens so far
         outside = seen - self.window  # (T, heads) how many of them lie before the window, if above 0
-        rows = (outside - 1).clamp(min=0) * heads + torch.arange(heads, device=v.device)
-        before = history.reshape(B, -1, size)[:, rows]  # (B, T, heads, size)
-        inside = sums.view(B, T, heads, size).addcmul(before, (outside > 0)[..., None].float(), value=-1)
-        means = inside / seen.minimum(self.window)[..., None]
-        return means.to(v.dtype).transpose(1, 2)
+        before = sums[:, (outside - 1).clamp(min=0) * heads + torch.arange(heads, device=v.device)]
+        sums = sums.view(B, T, heads, size)
+        inside = sums.addcmul(before, (outside > 0)[..., None].float(), value=-1)
+        if cache:  # a head has a slot for each place in its window, and position t takes slot t % window
+            ring = cache.state(sums.new_zeros(B, int(self.window.sum()), size))
+            t, head = (seen > T - self.window).nonzero().T
+            ring[:, self._slots(t, head)] = sums[:, t, head]
+        return (inside / seen.minimum(self.window)[..., None]).to(v.dtype).transpose(1, 2)
+
+    def _slots(self, t: Tensor | int, head: Any = slice(None)) -> Tensor:
+        return (self.window.cumsum(0) - self.window)[head] + t % self.window[head]
+
+    def _next_mean(self, v: Tensor, cache: Cache) -> Tensor:
+        """The same for one more token. Its slot still holds the sum from just before its window."""
+        t = cache.length
+        ring = cache.state(v)  # (B, slots, size)
+        slots = self._slots(t)
+        sums = ring.index_select(1, self._slots(t - 1)) + v[:, :, 0]  # (B, heads, size)
+        inside = sums - ring.index_select(1, slots)
+        ring.index_copy_(1, slots, sums)
+        return (inside / self.window.clamp(max=t + 1)[:, None]).to(v.dtype)[:, :, None]
 
 
 class MLP(nn.Module):
@@ -461,9 +497,12 @@ class LanguageModel(nn.Module):
         """How many hidden states a token has, the embedding included, and their width."""
         return self.config.n_layer + 1, self.config.n_embd
 
+    @torch.inference_mode()
     def cache_bytes(self, tokens: int) -> int:
-        """About how much one row takes in a cache of this many tokens: each layer's keys and values."""
-        return 8 * self.config.n_layer * self.config.n_embd * min(self.config.block_size, tokens)
+        """What one row takes in a cache with room for this many tokens."""
+        cache = Cache(min(self.config.block_size, tokens))
+        self.next_logits(torch.zeros(1, 1, dtype=torch.long, device=self.device), cache)
+        return sum(x.nbytes for x in cache.store.values())
 
     def context_start(self, position: int) -> int:
         """Where the context of a position begins. Each time that it is full, its oldest quarter is dropped."""
@@ -521,7 +560,8 @@ class LanguageModel(nn.Module):
         """
         if not self.config.causal:
             raise ValueError("an encoder cannot generate")
-        if len(prompts) > (size := batch_size or len(prompts)):
+        if batch_size and len(prompts) > batch_size:
+            size = math.ceil(len(prompts) / math.ceil(len(prompts) / batch_size))  # even, since a small batch is slow
             batches = [prompts[first : first + size] for first in range(0, len(prompts), size)]
             parts = [self.generate(batch, max_length, stop, temperature, generator) for batch in batches]
             return [row for rows, _ in parts for row in rows], [x for _, logp in parts for x in logp]
@@ -556,13 +596,16 @@ class LanguageModel(nn.Module):
             logp[rows] += torch.where(free, logprobs.gather(1, drawn[:, None])[:, 0], 0)
             lengths[rows] = torch.where(free & is_stop[drawn], t + 1, lengths[rows])
 
-            # Drop the finished rows. That copies the cache, so wait until it pays.
-            alive = (lengths[rows] > t + 1).nonzero()[:, 0]
-            if len(alive) == 0:
+            # Drop the finished rows, once there are enough. The last live rows take their places, so that few move.
+            is_alive = lengths[rows] > t + 1
+            count = int(is_alive.sum())
+            if count == 0:
                 break
-            if len(alive) <= 0.8 * len(rows):
-                rows = rows[alive]
-                cache.keep(alive)
+            if count <= 0.9 * len(rows):
+                kept = torch.arange(count, device=device)
+                kept[~is_alive[:count]] = count + is_alive[count:].nonzero()[:, 0]
+                rows = rows[kept]
+                cache.keep(kept)
         return [row[:n] for row, n in zip(tokens.tolist(), lengths.tolist(), strict=True)], logp.tolist()
 
 
@@ -691,7 +734,7 @@ class GPT(LanguageModel):
         return self.lm_head(x[:, -1])
 
     def step(self, idx: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
-        """The same as any class of --model gives it, by which a run is opened with its own copy of this file."""
+        """The cached step, in the form that --model asks of a class. So a run can be opened by its copy of this file."""
         cache = cache or Cache(self.config.block_size)
         return self(idx, cache=cache), cache
 

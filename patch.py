@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanocfg import cfg, checkpoint, configurator, console, exact, judge, measures
+from nanocfg import cfg, checkpoint, configurator, console, contract, exact, judge, measures
 from nanocfg.analysis import driver, figures, tables
 from nanocfg.analysis.tables import Row, Table, distinct, pick
 
@@ -160,8 +160,8 @@ def _added_kl(trial: Trial, before: Array, after: Array) -> tuple[float, float]:
 
 
 def _scored_rows(run: checkpoint.Run, batch: Sequence[Trial], logits: Tensor) -> list[Array]:
-    logp = logits.float().log_softmax(-1)[..., list(run.vocabulary.ids)].cpu().double().numpy()
-    return [rows[len(t.pair.donor) : len(t.donor) + 1] for t, rows in zip(batch, logp, strict=True)]
+    scored = [rows[len(t.pair.donor) : len(t.donor) + 1] for t, rows in zip(batch, logits, strict=True)]
+    return [run.vocabulary.log_rows(rows) for rows in scored]
 
 
 def _swap(target: int, new: Tensor, layer: int, x: Tensor) -> Tensor | None:
@@ -189,19 +189,26 @@ def _patches(run: checkpoint.Run, batch: Sequence[Trial]) -> Iterator[tuple[int,
 
 
 @torch.inference_mode()
-def scores(run: checkpoint.Run, some: Sequence[Trial], same_symbol: bool, **fields: Any) -> list[Row]:
-    """For each place and layer: the KL that a subtree of the same symbol adds, or how far one of another moves the rows."""
-    name, scorer = ("added_kl", _added_kl) if same_symbol else ("moved", _moved)
-    layers = range(run.gpt.state_shape[0])
-    tallies = np.zeros((2, len(some), len(PLACES), len(layers)))  # sums, and their divisors
+def tally(run: checkpoint.Run, some: Sequence[Trial], same_symbol: bool) -> Array:
+    """Sums and their divisors, (2, trials, places, layers): of the KL that a subtree of the same symbol adds, or else of
+    how far one of another symbol moves the rows."""
+    scorer = _added_kl if same_symbol else _moved
+    tallies = np.zeros((2, len(some), len(PLACES), run.gpt.state_shape[0]))
     for numbers in judge.by_length([t.receiver for t in some], judge.pass_size(run.gpt, run.batch_mb)):
         batch = [some[k] for k in numbers]
         for layer, place, before, after in _patches(run, batch):
             for k, trial, old, new in zip(numbers, batch, before, after, strict=True):
                 if PLACES[place](trial.pair.start, len(trial.pair.donor)):  # a pair with nothing there has no say
                     tallies[:, k, list(PLACES).index(place), layer] = scorer(trial, old, new)
-    tallies *= tallies[1].sum(0) > 1e-9 * len(some)  # rows that never differ leave no way to go
-    return tables.grid(name, *measures.ratio(*tallies), case=list(PLACES), layer=layers, n=len(some), **fields)
+    return tallies
+
+
+def scores(tallies: Array, same_symbol: bool, **fields: Any) -> list[Row]:
+    """A row for each place and layer."""
+    _, n, _, layers = tallies.shape
+    tallies = tallies * (tallies[1].sum(0) > 1e-9 * n)  # rows that never differ leave no way to go
+    name = "added_kl" if same_symbol else "moved"
+    return tables.grid(name, *measures.ratio(*tallies), case=list(PLACES), layer=range(layers), n=n, **fields)
 
 
 def measure(s: Settings, run: checkpoint.Run) -> list[Row]:
@@ -213,9 +220,15 @@ def measure(s: Settings, run: checkpoint.Run) -> list[Row]:
     for same, level in console.progress(product((False, True), s.levels or range(g.levels - 1, 1, -1)), "patching"):
         rng = cfg.random_stream(s.seed, f"pairs with {'same' if same else 'another'} symbol", level)
         pairs = minimal_pairs(g, level, s.num_samples, same, rng, s.max_start, room, skip)
-        some = trials(g, pairs, s.horizon, room)
-        for who, subject in models.items():
-            rows += scores(subject, some, same, who=who, level=level)
+        tallies = defaultdict(list)
+        longest = max((len(pair.donor) + s.horizon for pair in pairs), default=1)
+        size = judge.at_once(16 * longest * len(g.columns), torch.device("cpu"), run.batch_mb)  # two sets of rows each
+        for first in range(0, len(pairs), size):
+            some = trials(g, pairs[first : first + size], s.horizon, room)
+            for who, subject in models.items():
+                tallies[who].append(tally(subject, some, same))
+        for who, found in tallies.items():
+            rows += scores(np.concatenate(found, 1), same, who=who, level=level)
     return rows
 
 
@@ -234,7 +247,9 @@ def check(s: Settings, run: checkpoint.Run) -> None:
     for layer, state in enumerate(gpt.hidden(donor, range(gpt.state_shape[0])) if run.is_own else ()):
         miss = gpt.edited(receiver, partial(_swap, layer, state)) - wanted
         if miss.abs().max() > 0.01 * (gpt(receiver) - wanted).abs().max():
-            cure = gpt.advise("let forward read self.states(idx), which goes on from each tensor that it yields")
+            cure = contract.advice(
+                gpt, "let forward read self.states(idx), which goes on from each tensor that it yields"
+            )
             raise configurator.Mistake(f"a change to state {layer} of {run.variant} does not decide its output: {cure}")
 
 

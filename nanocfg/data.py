@@ -64,6 +64,10 @@ class Vocabulary:
         """The tokens between two strings that are laid end to end. GPT-2 has one, where we have EOS and BOS."""
         return 1 if self.bos == self.ids[0] else 2
 
+    def log_rows(self, logits: Tensor) -> Array:
+        """A model's log probabilities over the grammar's columns. What it gives to other tokens is lost to it."""
+        return logits.float().log_softmax(-1).cpu().numpy()[..., self.to_model].astype(float)
+
     def pad(self, strings: Sequence[Array]) -> Tensor:
         """BOS, a string and EOS on each row, filled up with more EOS: (strings, longest + 2)."""
         strings = cfg.token_ids(strings, len(self.ids) - 1)

@@ -150,8 +150,7 @@ def log_rows(run: checkpoint.Run, strings: Sequence[Array]) -> list[Array]:
     strings = cfg.encoded(run.g, strings)
     found = {}
     for batch, x in batches(run, strings, "rows"):
-        logp = run.gpt.logits(x).log_softmax(-1)[..., list(run.vocabulary.ids)]  # (B, T, columns)
-        for k, rows in zip(batch, logp.cpu().double().numpy(), strict=True):
+        for k, rows in zip(batch, run.vocabulary.log_rows(run.gpt.logits(x)), strict=True):
             found[k] = rows[: len(strings[k]) + 1]
     return [found[k] for k in range(len(strings))]
 
@@ -173,9 +172,15 @@ def complete(
     v = run.vocabulary
     generator = torch.Generator(run.gpt.device).manual_seed(int(rng.integers(1 << 62)))
     stop = np.flatnonzero(v.to_grammar == 0).tolist()  # EOS, and all that is no token of the grammar
-    size = at_once(run.gpt.cache_bytes(limit + 2) + 16 * v.size, run.gpt.device, run.batch_mb)
-
     prompts = [[v.bos, *v.to_model[prefix].tolist()] for prefix in cfg.encoded(run.g, prefixes)]
+
+    # A row needs its cache, its logits, and the activations of the longest pass: the prompts, or a whole block if that moves on.
+    c = run.gpt.config
+    longest = c.block_size if limit + 1 > c.block_size else max(map(len, prompts), default=0)
+    batch_mb = run.batch_mb or (
+        500 if run.gpt.device.type == "cpu" else None
+    )  # a step has one token a row, so take more
+    size = at_once(run.gpt.cache_bytes(limit + 2) + 16 * v.size + 64 * c.n_embd * longest, run.gpt.device, batch_mb)
     rows, logp = run.gpt.generate(prompts, limit + 2, stop, temperature, generator, size)
 
     strings = [v.to_grammar[row[1:]] for row in rows]
@@ -257,8 +262,8 @@ def masked_scorer(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[s
             places = [1 + np.flatnonzero(strings[k] == 0) for k in batch]
             for row, at in zip(x, places, strict=True):
                 row[at] = int(v.mask or 0)
-            logp = run.gpt(x.to(run.gpt.device), lengths.to(run.gpt.device)).log_softmax(-1)[..., list(v.ids)]
-            for k, rows, at in zip(batch, logp.cpu().double().numpy(), places, strict=True):
+            logits = run.gpt(x.to(run.gpt.device), lengths.to(run.gpt.device))
+            for k, rows, at in zip(batch, v.log_rows(logits), places, strict=True):
                 totals[k] = exact.divergence(true[k], rows[at]).sum(), -exact.divergence(true[k], np.zeros(1)).sum()
         (kl, floor), (error, _) = measures.ratio(totals, np.array([[len(rows)] for rows in true]))
         return {"kl": float(kl), "kl_error": float(error), "masked_floor": float(floor)}

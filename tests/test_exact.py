@@ -283,3 +283,53 @@ def test_a_mistyped_token_is_no_mask():
     assert exact.masked_rows(g, ["a <mask>"])[0].tolist() == [[0, 0, 1]]
     with pytest.raises(cfg.GrammarError, match="string 2: c is neither"):
         exact.masked_rows(g, ["a <mask>", "a c"])
+
+
+# ------------------------------------------------------------------------------------------ cliffs
+
+
+def test_a_chart_beyond_float64_stays_dense_and_exact(monkeypatch):
+    """Each level halves or doubles, and all but one derivation in 1e40 takes the short rule."""
+    rules = "\n".join(f"N{k} -> N{k + 1} [1] | N{k + 1} N{k + 1} [1e-20] | N{k + 1} N{k + 1} N{k + 1} [1e-20]" for k in range(4))
+    g = cfg.parse(rules + "\nN4 -> 'a' | 'b'")
+    strings = ["a b " * 30]
+    with mock.patch.object(cfg, "over_charts", lambda g, xs, read, mode="sum": read(cfg.Chart(g, xs, mode))):
+        expected = [call(g, strings) for call in CALLS]
+    assert expected[0][0] < -1500
+    if np.finfo(np.longdouble).minexp > -2000:
+        pytest.skip("a long double is a float64 here")
+    monkeypatch.setattr(cfg, "over_charts", lambda g, xs, read, mode="sum": read(cfg.WideDense(g, xs, mode)))
+    for call, theirs in zip(CALLS, expected, strict=True):
+        np.testing.assert_allclose(np.array(call(g, strings), float), np.array(theirs, float), rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_closure_of_many_nodes_is_the_inverse_of_a_matrix(seed):
+    rng = np.random.default_rng(seed)
+    source, target = rng.integers(0, 260, 700), rng.integers(40, 300, 700)  # some nodes only begin paths, or end them
+    weight = rng.random(700) / np.bincount(source)[source]
+    w = np.zeros((310, 310))
+    np.add.at(w, (source, target), weight)
+    owner, reached, logw = cfg.closure(source, target, np.log(weight), 310).follow(np.arange(310), np.zeros(310))
+    found = np.zeros_like(w)
+    found[owner, reached] = np.exp(logw)
+    np.testing.assert_allclose(found, np.linalg.inv(np.eye(310) - w), atol=1e-12)
+
+
+def test_a_long_left_recursive_chain_loses_no_path_to_underflow():
+    rules = "\n".join(f"N{k} -> N{k + 1} 'a' [0.001] | 'a' [0.999]" for k in range(300))
+    g = cfg.parse(rules + "\nN300 -> 'b'")  # b comes first with a chance of 1e-900
+    (rows,) = exact.next_rows(g, ["b a"])
+    assert rows[1:].tolist() == [[0, 1, 0]] * 2
+
+
+def test_a_cycle_whose_probability_rounds_to_1_is_parsed():
+    assert exact.parse(cfg.parse("S -> A [1] | 'a' [1e-20]\nA -> S"), ["a"]) == [["S", "a"]]
+
+
+def test_a_long_wait_is_announced_whatever_the_number_of_tokens(tmp_path, monkeypatch):
+    (tmp_path / "g").write_text("S -> " + " | ".join(f"'w{k}'" for k in range(100)))
+    (tmp_path / "x").write_text("w1\n" * 300)
+    monkeypatch.setattr("time.perf_counter", iter([0, 32]).__next__)
+    with pytest.warns(UserWarning, match="about 5 minutes"):
+        exact.main(["next", "--grammar", str(tmp_path / "g"), "--input", str(tmp_path / "x")])

@@ -186,9 +186,25 @@ def test_each_run_of_tokens_has_its_own_row():
 
 def test_cached_generation_has_the_probabilities_of_a_whole_pass():
     gpt = gpt_with_grams(attention="rot", canon="AC")
-    prompts = [[4], [4, 1, 2, 3]] * 10
+    prompts = [[4], [4, 1, 2, 3]] * 100
     rows, logp = gpt.generate(prompts, 30, stop=[0], generator=torch.Generator().manual_seed(0))
     assert min(map(len, rows)) < 12 < max(map(len, rows))  # rows are dropped, and the context moves on
     for prompt, row, found in zip(prompts, rows, logp, strict=True):
         whole = gpt.logits(torch.tensor([row]))[0].log_softmax(-1)
         assert found == pytest.approx(sum(whole[t - 1, row[t]].item() for t in range(len(prompt), len(row))), abs=1e-3)
+
+
+def test_the_cache_of_uni_does_not_grow_with_the_string():
+    gpt = helpers.random_gpt("uni", block_size=500)
+    assert gpt.cache_bytes(30) == gpt.cache_bytes(500) == 2 * (1 + 3 + 7 + 15) * 8 * 4
+
+
+def test_dropping_rows_makes_no_second_cache():
+    gpt, cache = helpers.random_gpt("rot", canon="A"), model.Cache(24)
+    idx = torch.randint(5, (4, 9))
+    with torch.no_grad():
+        gpt.next_logits(idx[:, :8], cache)
+        places = {key: x.data_ptr() for key, x in cache.store.items()}
+        cache.keep(torch.tensor([0, 3, 2]))
+        torch.testing.assert_close(gpt.next_logits(idx[[0, 3, 2], 8:], cache), gpt(idx)[[0, 3, 2], -1])
+    assert places == {key: x.data_ptr() for key, x in cache.store.items()}

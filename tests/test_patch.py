@@ -70,7 +70,7 @@ def test_a_model_that_leans_on_the_wrong_token_shows_added_kl():
 
     run = own_run(CARRY, Leaning)
     pairs = [p for p in patch.minimal_pairs(CARRY, 2, 40, True) if p.receiver[1] == CARRY.ids["p"]]
-    rows = patch.scores(run, patch.trials(CARRY, pairs, 1), True)
+    rows = patch.scores(patch.tally(run, patch.trials(CARRY, pairs, 1), True), True)
     added = {place: by_layer(rows, "added_kl", place) for place in patch.PLACES}
     assert added["last two"][1] == pytest.approx(np.log(run.vocabulary.size), abs=1e-5) and added["last token"][1] == 0
 
@@ -146,7 +146,9 @@ def test_a_model_that_adds_in_place_against_patching_by_hand():
                 ours, theirs = ours + net.update(layer, ours), theirs + net.update(layer, theirs)
         return net.head(ours).softmax(-1)[3:, :-1].numpy()  # the subtree is tokens 1 to 3
 
-    found = {place: by_layer(patch.scores(run, some, False), "moved", place) for place in patch.PLACES}
+    found = {
+        place: by_layer(patch.scores(patch.tally(run, some, False), False), "moved", place) for place in patch.PLACES
+    }
     ways = [trial.donor_rows - trial.receiver_rows for trial in some]
     for place, tokens in (("last token", [3]), ("the rest", [1]), ("all of it", [1, 2, 3])):
         for layer in range(3):
@@ -168,7 +170,7 @@ def test_a_model_with_no_twin_and_no_embeddings(tmp_path, capsys, monkeypatch):
             yield x
 
     monkeypatch.setattr(checkpoint, "load", lambda *_, **__: own_run(CARRY, Loaded))
-    with pytest.warns(UserWarning, match="layer 0 of Loaded depends on earlier tokens"):
+    with pytest.warns(UserWarning, match="layer 0 of Net depends on earlier tokens"):
         patch.main(["--num_samples", "5", "--out_dir", str(tmp_path), "--figures", "svg"])
     assert capsys.readouterr().err.count("no untrained twin") == 1
     for kind in ("txt", "csv", "svg"):

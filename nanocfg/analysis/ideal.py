@@ -98,10 +98,9 @@ class Predictor(model.LanguageModel):
             longest[a] = max(longest[a], longest[rhs].sum())
         self.levels = [_Level(g, level, longest) for level in range(1, g.levels)]
         self.emission = torch.from_numpy(g.emission if g.bags else np.eye(g.root))[1:]  # (terminals, columns)
-        self.config = SimpleNamespace(vocab_size=len(g.columns) + 1, block_size=int(longest[g.root]) + 2, causal=True)
-
-    def cache_bytes(self, tokens: int) -> int:
-        return 8 * sum(level.width_below * level.unfinished * level.width for level in self.levels)
+        self.config = SimpleNamespace(
+            vocab_size=len(g.columns) + 1, block_size=int(longest[g.root]) + 2, n_embd=0, causal=True
+        )
 
     def next_logits(self, idx: Tensor, cache: model.Cache) -> Tensor:
         for tokens in idx.T:

@@ -59,7 +59,7 @@ def knock_out(target: int, head: int, layer: int, weights: Tensor) -> Tensor:
 
 
 def _kl_by_position(run: checkpoint.Run, x: Tensor, true: Sequence[Array], hook: model.Hook | None) -> list[Array]:
-    logp = run.gpt(x, hook=hook).log_softmax(-1)[..., list(run.vocabulary.ids)].cpu().numpy()
+    logp = run.vocabulary.log_rows(run.gpt(x, hook=hook))
     return [exact.divergence(rows, ours[: len(rows)]) for rows, ours in zip(true, logp, strict=True)]
 
 
@@ -68,7 +68,6 @@ def measure(run: checkpoint.Run, strings: Sequence[Array], labels: Sequence[cfg.
     g = run.g
     c = run.gpt.config
     rng = cfg.random_stream(seed, "control")
-    true = exact.next_rows(g, strings)
     levels = range(2, g.levels)
     targets: list[int | str] = [*range(1, c.n_layer + 1), "all"]
     passed = [measures.passed(tree) for tree in labels]
@@ -77,7 +76,7 @@ def measure(run: checkpoint.Run, strings: Sequence[Array], labels: Sequence[cfg.
     pairs = np.zeros(len(levels))
     silenced = np.zeros((len(strings), c.n_layer, c.n_head, g.levels))  # summed by the boundary just passed
     for batch, x in judge.batches(run, strings, "interventions"):
-        kl_with = partial(_kl_by_position, run, x, [true[k] for k in batch])
+        kl_with = partial(_kl_by_position, run, x, exact.next_rows(g, [strings[k] for k in batch]))
         before = kl_with(None)
 
         for row, level in enumerate(levels):

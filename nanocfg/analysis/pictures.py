@@ -157,9 +157,10 @@ def correlations(page: figures.Page, matrices: dict[str, Array], groups: dict[st
     middles = sizes.cumsum() - sizes / 2 - 0.5
     named = sizes >= sizes.sum() / 40  # the names of smaller groups would overlap
     names = np.array(list(groups))[named]
+    end = sizes.sum() - 0.5  # a matrix may hold only every few tokens
     with page.grid((1, len(matrices)), (3.0, 2.7), sharey=True) as (axes,):
         for ax, (who, matrix) in zip(axes, matrices.items(), strict=True):
-            image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
+            image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto", extent=(-0.5, end, end, -0.5))
             ax.set_xticks(middles[named], names, rotation=90 if max(map(len, names), default=0) > 1 else 0)
             ax.set_yticks(middles[named], names)
             ax.set(title=who, xlabel="tokens, by the bags that they are in")

@@ -120,6 +120,10 @@ class Wrapper(model.LanguageModel):
             raise configurator.Mistake(f"{self.name}: states must all be (B, T, C) = (2, 2, C), but are {shapes}")
         return len(shapes), shapes[0][-1]
 
+    def cache_bytes(self, tokens: int) -> int:
+        """We cannot see into its cache, so take it for each layer's keys and values."""
+        return 8 * self.config.n_layer * self.config.n_embd * min(self.config.block_size, tokens)
+
     def next_logits(self, idx: Tensor, cache: model.Cache) -> Tensor:
         context = cache.append(idx[:, None, :, None])[:, 0, :, 0].contiguous()  # (B, all tokens so far)
         cache.advance(idx.size(1))
