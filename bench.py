@@ -1,4 +1,5 @@
 """Speed and peak memory, at the usual size and at ten times it, beside the authors' code and nanoGPT if given.
+The DP is also timed beside genlm-grammar, if that is installed.
 
     python bench.py [--authors path/to/PhysicsLM4] [--nanogpt path/to/nanoGPT] [--only check rows]
     python bench.py --only learn [--nanogpt path/to/nanoGPT]    the time to learn the demo; nanoGPT takes an hour
@@ -7,6 +8,7 @@ Every measurement has a process of its own, which our training steps share with 
 Run it on a quiet machine, under Linux or macOS.
 """
 
+import importlib.util
 import io
 import json
 import multiprocessing
@@ -29,12 +31,12 @@ import numpy as np
 
 from nanocfg import ROOT, cfg, configurator, exact
 
-Work = Literal["sample", "labels", "check", "rows", "step", "generate", "learn"]
+Work = Literal["sample", "labels", "check", "rows", "dp", "step", "generate", "pace", "learn"]
 
 
 @dataclass(frozen=True)
 class Settings:
-    only: tuple[Work, ...] = ("sample", "labels", "check", "rows", "step", "generate")  # what to time
+    only: tuple[Work, ...] = ("sample", "labels", "check", "rows", "dp", "step", "generate", "pace")  # what to time
     authors: str | None = None  # a checkout of facebookresearch/PhysicsLM4; it needs xlsxwriter
     nanogpt: str | None = None  # a checkout of karpathy/nanoGPT
     grammar: str = "cfg3f"  # one of the authors' nine, if they are timed too
@@ -118,6 +120,35 @@ def authors_work(s: Settings, work: str) -> Timing:
     return timed(lambda: [theirs.solve_dp_prob_highprecision(x, debug=False) for x in strings]), 3
 
 
+def dp_milliseconds(s: Settings) -> dict[str, list[float]]:
+    """For a string's probability and for its rows: ours in a batch, ours on one string at a time, and genlm-grammar's."""
+    g = cfg.load(s.grammar)
+    strings = cfg.sample(g, 200)
+    found = {}
+    for name, call in (("probability", cfg.log2p), ("rows", exact.next_rows)):
+        call(g, strings[:1])  # the grammar's tables are made once, as the peer's are
+        found[name] = [timed(partial(call, g, strings)), sum(timed(partial(call, g, [x])) for x in strings)]
+
+    if importlib.util.find_spec("genlm"):
+        from genlm.grammar import CFG, Float
+        from genlm.grammar.parse import earley
+
+        theirs = CFG(Float, g.start, {"'" + t for t in g.terminals})
+        for a, sides in g.rules.items():
+            for rhs, p in sides.items():
+                theirs.add(p, a, *rhs)
+        parser, predictor = earley.Earley(theirs), earley.EarleyLM(theirs)
+        found["probability"].append(0.0)
+        found["rows"].append(0.0)
+        for string in strings:
+            words = tuple("'" + g.columns[t] for t in string)
+            found["probability"][-1] += timed(partial(parser, words))
+            found["rows"][-1] += sum(timed(partial(predictor.p_next, words[:i])) for i in range(len(words) + 1))
+            parser.clear_cache()
+            predictor.clear_cache()
+    return {name: [1000 * x / len(strings) for x in seconds] for name, seconds in found.items()}
+
+
 # ------------------------------------------------------------------------------------------ models
 
 
@@ -164,6 +195,21 @@ def generation(s: Settings, variant: str, n: int) -> Timing:
         return timed(lambda: gpt.eval().generate(prompts, 250).tolist()), n * 250
     size = max(1, s.num_samples // 125)
     return timed(lambda: gpt.eval().generate([[bos]] * n, 251, batch_size=size)), n * 250
+
+
+def pace(s: Settings, name: str) -> tuple[float, float]:
+    """Microseconds a token on a shipped model, as sample.py runs it: in a forward pass, and generated."""
+    from nanocfg import checkpoint, judge
+
+    run = checkpoint.load(f"pretrained/{name}", s.device)
+    true = cfg.sample(run.g, s.num_samples // 20)
+    forward = timed(lambda: judge.log_rows(run, true))
+    began = time.perf_counter()
+    own = judge.complete(
+        run, [true[0][:0]] * (s.num_samples // 8), judge.length_limit(run.g), 1.0, np.random.default_rng(0)
+    )
+    generated = time.perf_counter() - began
+    return 1e6 * forward / sum(len(x) + 1 for x in true), 1e6 * generated / sum(len(x) + 1 for x in own.strings)
 
 
 def steps(s: Settings, variants: Sequence[str], n: int) -> list[Timing]:
@@ -266,14 +312,23 @@ def _show(*cells: object) -> None:
 
 
 def bench(s: Settings) -> None:
-    if set(s.only) - {"learn"}:
+    if rates := [work for work in s.only if work not in ("dp", "pace", "learn")]:
         _show("work", "rate", "seconds at 1x, 10x", "peak MB at 1x, 10x", "peer's rate", "ratio")
-    for work in s.only:
-        if work == "learn":
-            _time_to_learn(s)
-        else:
-            for variant in {"step": ["abs", "rel", "rot", "pos", "uni"], "generate": ["abs"]}.get(work, [""]):
-                row(s, work, variant)
+    for work in rates:
+        for variant in {"step": ["abs", "rel", "rot", "pos", "uni"], "generate": ["abs"]}.get(work, [""]):
+            row(s, work, variant)
+
+    if "dp" in s.only:
+        _show("ms a string", "in a batch", "one at a time", "genlm-grammar")
+        for name, times in apart(dp_milliseconds, s)[0].items():
+            _show(name, *(f"{x:.2f}" for x in times))
+    if "pace" in s.only:
+        _show("microseconds a token", "in a forward pass", "generated", "ratio", "peak MB")
+        for name in ("cfg3f", "plain_rot", "plain_rel"):
+            (forward, generated), peak = apart(pace, s, name)
+            _show(name, f"{forward:.0f}", f"{generated:.0f}", f"{generated / forward:.2f}", f"{peak:.0f}")
+    if "learn" in s.only:
+        _time_to_learn(s)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

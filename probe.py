@@ -118,7 +118,8 @@ class Probe(nn.Module):
     """G_i = sum over heads r and positions k of w[r, i, k] f_r(E_k)        (equation 4.2)
 
     Each f_r is linear, and w[r, i, k] = exp <P[r, i], P[r, k]> / the sum of the same over k'.
-    Both k and k' lie in the string, and within `reach` of i.
+    Both k and k' lie in the string, and within `reach` of i. The paper masks w only after that softmax, which would
+    tell a diagonal probe the string's length.
     """
 
     def __init__(self, width: int, outputs: int, positions: int, heads: int, size: int, reach: float) -> None:
@@ -157,7 +158,7 @@ class Probe(nn.Module):
 
 
 class Probes(nn.Module):
-    """For one layer and mask: the paper's G for ancestors, its G' for boundaries, and a G that is fitted at boundaries."""
+    """For one layer and mask: the paper's G for ancestors, its G' for boundaries, and our third, a G fitted at boundaries."""
 
     def __init__(self, sizes: list[int], G: Probe, G_prime: Probe, G_at_boundaries: Probe) -> None:
         super().__init__()
@@ -302,12 +303,12 @@ def token_budget(g: cfg.Grammar, width: int) -> int:
 
 
 def chance_at_boundaries(b: Array, budget: int) -> Array:
-    """For a fit at one level's boundaries: each token's chance to be in it."""
+    """For a fit at one level's boundaries: each token's chance to be in it. A quarter of the budget is enough there."""
     return b * min(1, budget / 4 / max(1, b.sum()))
 
 
 def chance_everywhere(b: Array, budget: int) -> Array:
-    """The same for the fit at all positions. High boundaries are rare, so they get more than their share."""
+    """The same for the fit at all positions. High boundaries are rare, so each level's get a tenth of the budget."""
     chance = np.full(b.shape[1], budget / b.shape[1])
     for ends in b:
         chance[ends] = np.maximum(chance[ends], budget / 10 / ends.sum())
@@ -386,6 +387,7 @@ MEASURES = {
     "recall": "boundaries: recall",
     "fitted_everywhere": "ancestors at boundaries, if fitted on all positions",
 }
+ACCURACIES = ["ancestor", "ancestor_at_boundary", "boundary"]  # of the three answers of a Guess
 
 
 def tally(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Array) -> Array:
@@ -424,7 +426,8 @@ def scores(tallies: Sequence[Array], **fields: object) -> list[Row]:
 
 # ------------------------------------------------------------------------------------ the controls
 # A score means little alone. The floor is the commonest answer, the ceiling is what the grammar itself can tell,
-# and in between is the untrained twin: a probe can read much of the tree from the tokens, with no learning at all.
+# and in between is the untrained twin, the paper's GPT_rand: a probe can read much of the tree from the tokens alone.
+# Its other control, DeBERTa, is a run of its own, trained with --objective masked.
 
 
 def majority(test: judge.Examples, draw: Draw) -> list[Row]:
@@ -435,7 +438,7 @@ def majority(test: judge.Examples, draw: Draw) -> list[Row]:
     boundary = b.mean(1, keepdims=True) > 0.5
     at_boundary = np.array([[np.bincount(row[ends], minlength=1).argmax()] for row, ends in zip(s, b, strict=True)])
     rows = scores([tally(labels, ancestor, boundary, at_boundary) for labels in test.labels], who="majority")
-    return pick(rows, measure=list(MEASURES)[:5])
+    return pick(rows, measure=[*ACCURACIES, "precision", "recall"])
 
 
 def best_guesses(g: cfg.Grammar, p: exact.Posterior) -> tuple[Array, Array, Array]:
@@ -455,7 +458,7 @@ def ceiling(g: cfg.Grammar, test: judge.Examples, prefix: bool) -> list[Row]:
         for labels, p in zip(test.labels[first:], posteriors, strict=False):
             tallies.append(tally(labels, *best_guesses(g, p)))
     rows = scores(tallies, who="prefix_ceiling" if prefix else "ceiling")
-    return pick(rows, measure=list(MEASURES)[:3])  # precision and recall trade against each other, so have none
+    return pick(rows, measure=ACCURACIES)  # precision and recall trade against each other, so have none
 
 
 def margins(rows: list[Row]) -> list[Row]:
@@ -470,7 +473,7 @@ def margins(rows: list[Row]) -> list[Row]:
 def shortfalls(rows: list[Row]) -> list[str]:
     """A mask contains the narrower ones. If it reads less than they do, its fit has gone wrong."""
     alike = defaultdict(list)
-    for row in pick(rows, who=["model", "untrained"], measure=list(MEASURES)[:3]):
+    for row in pick(rows, who=["model", "untrained"], measure=ACCURACIES):
         alike[f"{row.who}, layer {row.layer}, {row.measure} at NT{row.level}"].append(row)
     notes = []
     for name, by_mask in alike.items():

@@ -117,7 +117,7 @@ def measure(s: Settings, run: checkpoint.Run, given: Sequence[Array] = ()) -> dr
         card.add_accuracy(0, judged)
         card.add_entropy(measures.entropy(own.logp))
 
-        # The birthday test, the marginals p(a, i), and where each invalid sample went wrong.
+        # Their trees, for measures.birthday and measures.marginals; and where each invalid one went wrong.
         drawn.append((own, card.describe(own.strings, own.ended, judged)))
 
     if run.is_snapshot:
@@ -168,6 +168,8 @@ def add_context(
 
 
 def check(s: Settings, run: checkpoint.Run) -> None:
+    if (s.max_length or 0) >= run.g.max_length:
+        raise configurator.Mistake(f"--max_length must be below {run.g.max_length:,}, the limit for {run.g.name}")
     extrapolation.require_sizes(run, s.lengths, s.depths)
     charts = 12 if run.g.layered else 6  # a sample takes six; with levels, the two best parses count fourfold
     cfg.warn_if_slow(run.g, charts * (s.num_samples or 2000), "lower --num_samples")
@@ -282,7 +284,9 @@ def sample(s: Settings) -> None:
             run.gpt.to(devices.pick(s.device))
             complete_prompt(s, as_judged(s, run))
     elif s.grammar or s.input or s.block_size:  # such results get a folder of their own
-        names = [_stem(path) for path in (s.grammar, s.input) if path] + [f"block{s.block_size}"] * bool(s.block_size)
+        names = [_stem(path) for path in (s.grammar, s.input) if path]
+        if s.block_size:
+            names.append(f"block{s.block_size}")
         lines = list(cfg.read_lines(s.input)) if s.input else []  # once, since it may be standard input
         measuring, checking = partial(measure_elsewhere, lines), partial(check_elsewhere, lines)
         replace(STAGE, measure=measuring, check=checking, subfolder="on_" + "_".join(names)).run(s)

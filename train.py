@@ -76,7 +76,9 @@ class Settings:
 
     # The loss
     objective: Literal["next", "masked"] = "next"  # masked trains an encoder to fill in tokens
-    exact_targets: bool | None = None  # learn the exact row; by default on, except with limited data or bags
+    exact_targets: bool | None = (
+        None  # learn the exact row; by default on, but not for limited or perturbed data, bags or an encoder
+    )
     root_loss: bool = False  # learn from the square root of each position's KL; the log keeps the cross-entropy
 
     # The optimizers
@@ -124,7 +126,9 @@ class Settings:
         limiting = ("train_file", "train_strings", "max_length", "max_depth")
         limits = [key for key in limiting if getattr(self, key) is not None]
         if self.exact_targets is None:
-            object.__setattr__(self, "exact_targets", not limits and not self.bags)
+            object.__setattr__(
+                self, "exact_targets", not (limits or self.bags or self.gamma or self.objective == "masked")
+            )
 
         # Settings that do not go together.
         if limits and self.exact_targets:
@@ -328,7 +332,7 @@ def announce(s: Settings, run: checkpoint.Run, dtype: torch.dtype) -> None:
         console.say(f"the paper's {run.variant}, at its full size and after 4.9B tokens, has {scores}")
     if s.snapshot_interval:
         count = math.ceil(s.max_iters / s.snapshot_interval)
-        console.say(f"{count} snapshots will take {count * 4 * size / 1e6:,.0f} MB of disk")
+        console.say(f"snapshots: {count}, which will take {count * 4 * size / 1e6:,.1f} MB of disk")
     if s.compile:
         console.say("the first steps compile the model, which takes minutes")
 

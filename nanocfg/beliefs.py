@@ -34,9 +34,7 @@ _Features = Callable[[Sequence[Array]], Array]
 
 def _hidden(run: checkpoint.Run, layers: Sequence[int]) -> _Features:
     def features(strings: Sequence[Array]) -> Array:
-        hidden, lengths = states.padded(run, strings, layers)  # (layers, B, T, C)
-        real = torch.arange(hidden.size(2), device=hidden.device) < lengths[:, None]
-        return hidden[:, real].cpu().double().numpy()
+        return torch.stack(list(states.end_to_end(states.of_run(run), strings, layers).values())).cpu().double().numpy()
 
     return features
 

@@ -159,7 +159,7 @@ def test_a_log_file_shows_how_it_goes(tmp_path, capsys):
     assert [float(rate) for _, _, rate in lines] == pytest.approx([0.003, 0.003, 0.003 * 16 / 21, 0.003 / 21], rel=0.01)
     losses = [float(loss) for _, loss, _ in lines]
     assert min(losses) < run.log[0]["train_loss"] < max(losses)
-    assert "97.6% valid samples" in said and "3 snapshots will take" in said
+    assert "97.6% valid samples" in said and "snapshots: 3, which will take" in said
 
 
 def test_the_time_left_leaves_out_compiling(tmp_path, monkeypatch, capsys):

@@ -290,7 +290,9 @@ def test_a_mistyped_token_is_no_mask():
 
 def test_a_chart_beyond_float64_stays_dense_and_exact(monkeypatch):
     """Each level halves or doubles, and all but one derivation in 1e40 takes the short rule."""
-    rules = "\n".join(f"N{k} -> N{k + 1} [1] | N{k + 1} N{k + 1} [1e-20] | N{k + 1} N{k + 1} N{k + 1} [1e-20]" for k in range(4))
+    rules = "\n".join(
+        f"N{k} -> N{k + 1} [1] | N{k + 1} N{k + 1} [1e-20] | N{k + 1} N{k + 1} N{k + 1} [1e-20]" for k in range(4)
+    )
     g = cfg.parse(rules + "\nN4 -> 'a' | 'b'")
     strings = ["a b " * 30]
     with mock.patch.object(cfg, "over_charts", lambda g, xs, read, mode="sum": read(cfg.Chart(g, xs, mode))):

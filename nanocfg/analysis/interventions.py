@@ -58,9 +58,9 @@ def knock_out(target: int, head: int, layer: int, weights: Tensor) -> Tensor:
     return weights.index_fill(1, torch.tensor([head], device=weights.device), 0) if layer == target else weights
 
 
-def _kl_by_position(run: checkpoint.Run, x: Tensor, true: Sequence[Array], hook: model.Hook | None) -> list[Array]:
-    logp = run.vocabulary.log_rows(run.gpt(x, hook=hook))
-    return [exact.divergence(rows, ours[: len(rows)]) for rows, ours in zip(true, logp, strict=True)]
+def _cross_entropy(run: checkpoint.Run, x: Tensor, true: Tensor, hook: model.Hook | None) -> Array:
+    """(B, T) against the grammar's rows, (B, T, vocab_size). It rises by just as much as the KL does."""
+    return -torch.linalg.vecdot(true, run.gpt(x, hook=hook).log_softmax(-1)).cpu().double().numpy()
 
 
 @torch.inference_mode()
@@ -76,19 +76,23 @@ def measure(run: checkpoint.Run, strings: Sequence[Array], labels: Sequence[cfg.
     pairs = np.zeros(len(levels))
     silenced = np.zeros((len(strings), c.n_layer, c.n_head, g.levels))  # summed by the boundary just passed
     for batch, x in judge.batches(run, strings, "interventions"):
-        kl_with = partial(_kl_by_position, run, x, exact.next_rows(g, [strings[k] for k in batch]))
-        before = kl_with(None)
+        lengths = np.array([len(strings[k]) + 1 for k in batch])
+        true = torch.zeros(*x.shape, c.vocab_size)  # padding has rows of zeros
+        for padded, exact_rows in zip(true.numpy(), exact.next_rows(g, [strings[k] for k in batch]), strict=True):
+            padded[: len(exact_rows), run.vocabulary.to_model] = exact_rows
+        loss_with = partial(_cross_entropy, run, x, true.to(x.device))
+        before = loss_with(None)
 
         for row, level in enumerate(levels):
             masks = blocked_pairs([labels[k] for k in batch], level, rng)
             pairs[row] += int(masks[0].sum())
             for (side, mask), (where, target) in product(enumerate(masks), enumerate(targets)):
-                after = kl_with(partial(block, mask.to(x.device), target))
-                blocked[batch, side, where, row] = [(new - old).mean() for old, new in zip(before, after, strict=True)]
+                rise = loss_with(partial(block, mask.to(x.device), target)) - before
+                blocked[batch, side, where, row] = rise.sum(1) / lengths
 
         for layer, head in np.ndindex(c.n_layer, c.n_head):
-            for k, old, new in zip(batch, before, kl_with(partial(knock_out, layer, head)), strict=True):
-                silenced[k, layer, head] = np.bincount(passed[k], new - old, g.levels)
+            for k, n, rise in zip(batch, lengths, loss_with(partial(knock_out, layer, head)) - before, strict=True):
+                silenced[k, layer, head] = np.bincount(passed[k], rise[:n], g.levels)
 
     # Average over the strings. A level at which nothing could be blocked has no rows.
     blocked[..., pairs == 0] = np.nan
