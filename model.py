@@ -101,6 +101,7 @@ class Cache:
         self.length = 0
         self.turn = 0
         self.store: dict[Any, Tensor] = {}
+        self.buffers: set[int] = set()  # the turns of `append`, whose tensors are filled only up to `length`
         self.own: Any = None  # another model's cache. If we cannot pick out its rows, it is made again
 
     def append(self, x: Tensor) -> Tensor:
@@ -109,6 +110,7 @@ class Cache:
         self.turn += 1
         if self.turn not in self.store:
             self.store[self.turn] = x.new_empty(B, heads, self.capacity, size)
+            self.buffers.add(self.turn)
         end = self.length + T
         self.store[self.turn][:, :, self.length : end] = x
         return self.store[self.turn][:, :, :end]
@@ -127,7 +129,8 @@ class Cache:
         """Go on with these rows alone. It works in place, and a row that keeps its place is not copied."""
         moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
         for key, x in self.store.items():
-            x[moved] = x[rows[moved]]
+            filled = x[:, :, : self.length] if key in self.buffers else x
+            filled.index_copy_(0, moved, filled[rows[moved]])
             self.store[key] = x[: len(rows)]
         if type(self.own).__name__ == "Cache" and hasattr(self.own, "keep"):  # that of a copy of this file
             self.own.keep(rows)
@@ -596,12 +599,13 @@ class LanguageModel(nn.Module):
             logp[rows] += torch.where(free, logprobs.gather(1, drawn[:, None])[:, 0], 0)
             lengths[rows] = torch.where(free & is_stop[drawn], t + 1, lengths[rows])
 
-            # Drop the finished rows, once there are enough. The last live rows take their places, so that few move.
+            # Drop the finished rows; less often if another model's cache must be made again.
+            # The last live rows take their places, so that few move.
             is_alive = lengths[rows] > t + 1
             count = int(is_alive.sum())
             if count == 0:
                 break
-            if count <= 0.9 * len(rows):
+            if count <= (0.97 if cache.own is None else 0.8) * len(rows):
                 kept = torch.arange(count, device=device)
                 kept[~is_alive[:count]] = count + is_alive[count:].nonzero()[:, 0]
                 rows = rows[kept]

@@ -174,7 +174,7 @@ def test_a_finished_run_goes_on(tmp_path, capsys):
     ("flags", "cause"),
     [
         ("--train_strings 300 --eval_samples 5", "--eval_samples 0"),  # by the evaluation's strings
-        ("--gamma 0.5", "--exact_targets false"),  # by the stream
+        ("--gamma 0.5 --exact_targets true", "--exact_targets false"),  # by the stream
         ("--grammar brackets --gamma 0.0001 --perturb fixed_nt --exact_targets false", "has no levels"),
         ("--max_length 2", "no string of 2 tokens"),
         ("--n_head 5", "multiple"),
