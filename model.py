@@ -480,6 +480,7 @@ class LanguageModel(nn.Module):
     config: Any  # with vocab_size, block_size, n_layer, n_head, n_embd and causal
     name: str  # as --model would give it
     file: str | None  # that has its code
+    drop_at = 0.97  # `generate` drops the finished rows when this share is left
     states: Callable[..., Iterator[Tensor]]
     next_logits: Callable[[Tensor, Cache], Tensor]
 
@@ -599,13 +600,12 @@ class LanguageModel(nn.Module):
             logp[rows] += torch.where(free, logprobs.gather(1, drawn[:, None])[:, 0], 0)
             lengths[rows] = torch.where(free & is_stop[drawn], t + 1, lengths[rows])
 
-            # Drop the finished rows; less often if another model's cache must be made again.
-            # The last live rows take their places, so that few move.
+            # Drop the finished rows, once there are enough. The last live rows take their places, so that few move.
             is_alive = lengths[rows] > t + 1
             count = int(is_alive.sum())
             if count == 0:
                 break
-            if count <= (0.97 if cache.own is None else 0.8) * len(rows):
+            if count <= self.drop_at * len(rows):
                 kept = torch.arange(count, device=device)
                 kept[~is_alive[:count]] = count + is_alive[count:].nonzero()[:, 0]
                 rows = rows[kept]

@@ -76,9 +76,7 @@ class Settings:
 
     # The loss
     objective: Literal["next", "masked"] = "next"  # masked trains an encoder to fill in tokens
-    exact_targets: bool | None = (
-        None  # learn the exact row; by default on, but not for limited or perturbed data, bags or an encoder
-    )
+    exact_targets: bool | None = None  # learn the exact row; on by default where it is defined and gives nothing away
     root_loss: bool = False  # learn from the square root of each position's KL; the log keeps the cross-entropy
 
     # The optimizers

@@ -148,7 +148,9 @@ class Batch(NamedTuple):
         """Every `parts`-th row from the k-th, on a device."""
 
         def moved(x: Tensor) -> Tensor:
-            if device.type == "cuda" and torch.cuda.is_initialized():  # from pinned memory the host need not wait
+            if (
+                torch.device(device).type == "cuda" and torch.cuda.is_initialized()
+            ):  # from pinned memory the host need not wait
                 return x.contiguous().pin_memory().to(device, non_blocking=True)
             return x.to(device)
 

@@ -67,7 +67,7 @@ def test_an_old_run_is_refused_and_then_opened_by_its_copy(edit, before, tmp_pat
     if edit == "a wide window":
         edited(fork, "abs() < 8", "abs() < 60")
 
-    scoring = ["--ckpt", str(before), "--num_samples", "8", "--snapshots", "--out_dir"]
+    scoring = ["--ckpt", str(before), "--num_samples", "40", "--batch_mb", "1", "--snapshots", "--out_dir"]
     shipped = shutil.copytree(helpers.ROOT / "pretrained/plain_rot", tmp_path / "shipped")
     own_copy = ["--model", f"{before}/model.py:GPT"]
     refusals, _ = within(
@@ -83,6 +83,7 @@ def test_an_old_run_is_refused_and_then_opened_by_its_copy(edit, before, tmp_pat
     sample.main([*scoring, str(tmp_path / "plain")])
     plain, after = (json.loads((tmp_path / name / "sample.json").read_text()) for name in ("plain", "after"))
     assert after["variant"] == "rot" and after["kl"] == plain["kl"]
+    assert after["entropy"] == plain["entropy"] and after["length_counts"] == plain["length_counts"]  # the same samples
     assert [x["kl"] for x in after["snapshots"]] == [x["kl"] for x in plain["snapshots"]]  # the twin's too
 
 

@@ -65,7 +65,13 @@ def test_a_new_run_sends_the_old_one_to_earlier_with_its_results(tmp_path, capsy
     (tmp_path / "notes.txt").write_text("mine")
     assert not fit(tmp_path, "--seed", 1, "--overwrite").snapshots()
     assert names(tmp_path / "earlier/run1") == old >= {"sample.json", "on_block40/sample.csv", "snapshots/step2.pt"}
-    assert {name for name in names(tmp_path) if "/" not in name} == {"notes.txt", "ckpt.pt", "log.jsonl", "log.png"}
+    assert {name for name in names(tmp_path) if "/" not in name} == {
+        "notes.txt",
+        "model.py",
+        "ckpt.pt",
+        "log.jsonl",
+        "log.png",
+    }
     assert checkpoint.load(tmp_path / "earlier/run1").settings["seed"] == 0 and " MB, " in capsys.readouterr().err
 
 
@@ -109,7 +115,14 @@ def test_the_results_of_an_earlier_release_take_along_their_own_stem(tmp_path):
     for name in ("sample.pdf", "sample_notes.png", "probe.txt", ".nanocfg/train.json"):
         (tmp_path / name).write_text("x")
     fit(tmp_path, "--overwrite")
-    assert names(tmp_path / "earlier/run1") == {"ckpt.pt", "log.jsonl", "log.png", "sample.json", "sample.pdf"}
+    assert names(tmp_path / "earlier/run1") == {
+        "ckpt.pt",
+        "model.py",
+        "log.jsonl",
+        "log.png",
+        "sample.json",
+        "sample.pdf",
+    }
 
 
 def test_a_list_cannot_reach_outside_its_folder(tmp_path):

@@ -24,9 +24,7 @@ class Settings:
     figures: Literal["png", "pdf", "svg"] = "png"  # the format of the figures
     seed: int = 0  # for all that is drawn at random
     device: str = "auto"  # cpu, cuda or mps; auto takes cuda if it is there
-    batch_mb: float | None = (
-        None  # memory for one batch; by default 200 on a CPU (500 to generate), and a quarter of a GPU's
-    )
+    batch_mb: float | None = None  # memory for one batch; by default 200 to 500 on a CPU, and a quarter of a GPU's
     model: tuple[str, ...] = ()  # where a run's own class is, as my_net.py:Net; needed once for a run from elsewhere
 
     def __post_init__(self) -> None:

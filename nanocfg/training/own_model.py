@@ -50,6 +50,7 @@ class Wrapper(model.LanguageModel):
         self.net: Any = make(config)
         self.config = config
         self.name = name
+        self.drop_at = getattr(self.net, "drop_at", 0.8)  # seldom, since its cache must then be made again
         self.file = str(_split(name)[0]) if ".py:" in name else None
 
     @property
@@ -121,7 +122,9 @@ class Wrapper(model.LanguageModel):
         return len(shapes), shapes[0][-1]
 
     def cache_bytes(self, tokens: int) -> int:
-        """We cannot see into its cache, so take it for each layer's keys and values."""
+        """A copy of our GPT knows, and so draws the same batches as ours. For any other, assume keys and values."""
+        if hasattr(self.net, "cache_bytes"):
+            return self.net.cache_bytes(tokens)
         return 8 * self.config.n_layer * self.config.n_embd * min(self.config.block_size, tokens)
 
     def next_logits(self, idx: Tensor, cache: model.Cache) -> Tensor:
