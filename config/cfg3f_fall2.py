@@ -1,0 +1,8 @@
+# The rest of the fall of cfg3f_fall.py, from the rates that it had reached. It has not been run.
+extends = "cfg3f_fall.py"
+out_dir = "out/cfg3f_fall2"
+init_from = "pretrained/cfg3f_unfinished"
+seed = 3
+max_iters = 22_000
+learning_rate = 0.001225
+muon_rate = 0.001225
