@@ -780,9 +780,8 @@ class Binarised:
         left, right = self.left[pairs], self.right[pairs]
         whole = np.array([path[-1] for path in self.prefixes])
         logw = np.zeros(len(g.prob)) if mode == "edits" else np.log(g.prob)
-        if (
-            mode == "best" and not g.layered
-        ):  # so that a cycle always costs something, even if its probability rounds to 1
+        # A cycle must always cost something, even if its probability rounds to 1.
+        if mode == "best" and not g.layered:
             logw = logw.clip(max=-1e-9)
         self.rules = Links(g.lhs, whole, logw, self.size)
 
@@ -1132,9 +1131,8 @@ def over_charts(
         entries = len(g.symbols) + (0 if g.layered else n * min(len(g.rhs), 500) // 8)
         load += n * max(20, entries) / 1_000_000
     if g.layered and len(batches) > 1:  # `by_width` makes small calls, which would fight for the GIL
-        with ThreadPool(
-            min(4, os.cpu_count() or 1)
-        ) as pool:  # unlike concurrent.futures, it lets Ctrl-C through at once
+        # Unlike concurrent.futures, this pool lets Ctrl-C through at once.
+        with ThreadPool(min(4, os.cpu_count() or 1)) as pool:
             found = [result for part in pool.imap(work, batches) for result in part]
     else:
         found = [result for batch in batches for result in work(batch)]

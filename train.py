@@ -124,9 +124,8 @@ class Settings:
         limiting = ("train_file", "train_strings", "max_length", "max_depth")
         limits = [key for key in limiting if getattr(self, key) is not None]
         if self.exact_targets is None:
-            object.__setattr__(
-                self, "exact_targets", not (limits or self.bags or self.gamma or self.objective == "masked")
-            )
+            exact = not (limits or self.bags or self.gamma or self.objective == "masked")
+            object.__setattr__(self, "exact_targets", exact)
 
         # Settings that do not go together.
         if limits and self.exact_targets:
