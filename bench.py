@@ -3,6 +3,7 @@ The DP is also timed beside genlm-grammar, if that is installed.
 
     python bench.py [--authors path/to/PhysicsLM4] [--nanogpt path/to/nanoGPT] [--only check rows]
     python bench.py --only learn [--nanogpt path/to/nanoGPT]    the time to learn the demo; nanoGPT takes an hour
+    python bench.py --only commands                             each stage as a whole command
 
 Every measurement has a process of its own, which our training steps share with nanoGPT's.
 Run it on a quiet machine, under Linux or macOS.
@@ -31,7 +32,7 @@ import numpy as np
 
 from nanocfg import ROOT, cfg, configurator, exact
 
-Work = Literal["sample", "labels", "check", "rows", "dp", "step", "generate", "pace", "learn"]
+Work = Literal["sample", "labels", "check", "rows", "dp", "step", "generate", "pace", "learn", "commands"]
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,11 @@ class Settings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the training steps
     device: str = "auto"  # cpu, cuda or mps
     our_steps: tuple[int, ...] = (300, 400, 500, 600, 800, 1200)  # the runs that `learn` tries, until one reaches 99%
+    sampled_steps: tuple[int, ...] = (1000, 2000, 3000)  # the same from sampled tokens, as nanoGPT learns
     their_steps: tuple[int, ...] = (11_000, 22_000, 44_000)  # and nanoGPT's
 
     def __post_init__(self) -> None:
-        configurator.require(self, "n_layer n_head n_embd block_size batch_size our_steps their_steps", 1)
+        configurator.require(self, "n_layer n_head n_embd block_size batch_size our_steps sampled_steps their_steps", 1)
         if self.num_samples < 100 or self.num_samples % 100:
             raise configurator.Mistake("--num_samples must be a multiple of 100")
 
@@ -221,7 +223,7 @@ def steps(s: Settings, variants: Sequence[str], n: int) -> list[Timing]:
 
 # ----------------------------------------------------------------------------------- time to learn
 
-# nanoGPT has the demo's shape, and a context that holds its longest string. docs/performance.md says how it was tuned.
+# nanoGPT has the demo's shape, and a context that holds its longest string. These settings did best of seven long runs.
 _THEIR_FLAGS = """--n_layer=4 --n_head=4 --n_embd=64 --block_size=72 --batch_size=12 --gradient_accumulation_steps=1
 --learning_rate=2e-3 --min_lr=0.0 --warmup_iters=500 --beta2=0.98 --weight_decay=0.0 --eval_iters=1 --log_interval=1000
 --device=cpu --dtype=float32 --compile=False""".split()
@@ -235,9 +237,10 @@ def _cpu_seconds(*words: object, cwd: str | None = None) -> float:
     return after.children_user + after.children_system - before.children_user - before.children_system
 
 
-def _train_ours(s: Settings, n: int, folder: Path) -> float:
+def _train_ours(s: Settings, n: int, folder: Path, is_exact: bool) -> float:
     config = ROOT / "config/demo_fast.py"
     flags = f"--max_iters {n} --eval_interval {n} --eval_samples 0 --device cpu --dtype float32".split()
+    flags += [f"--exact_targets={is_exact}", f"--root_loss={is_exact}"]
     return _cpu_seconds(ROOT / "train.py", config, *flags, "--out_dir", folder / "run")
 
 
@@ -253,7 +256,10 @@ def _train_theirs(s: Settings, n: int, folder: Path) -> float:
 
 def _time_to_learn(s: Settings) -> None:
     """Ever longer runs on the demo, each from scratch with a whole schedule, and each judged on 2,000 samples."""
-    learners = {"nanoCFG": (_train_ours, s.our_steps)}
+    learners: dict[str, Any] = {
+        "ours, exact targets": (partial(_train_ours, is_exact=True), s.our_steps),
+        "ours, sampled tokens": (partial(_train_ours, is_exact=False), s.sampled_steps),
+    }
     if s.nanogpt:
         learners["nanoGPT"] = (_train_theirs, s.their_steps)
 
@@ -267,6 +273,22 @@ def _time_to_learn(s: Settings) -> None:
             _show(name, n, f"{seconds:.0f}", f"{valid:.2f}")
             if valid >= 99:
                 break
+
+
+# ---------------------------------------------------------------------------------- whole commands
+
+COMMANDS = ["train.py config/quick.py"]
+COMMANDS += [f"{stage}.py --ckpt out/quick" for stage in ("sample", "probe", "attention", "patch", "robust", "view")]
+COMMANDS += [f"{stage}.py --ckpt pretrained/cfg3f" for stage in ("sample", "probe", "view")]
+
+
+def _time_commands() -> None:
+    _show("CPU seconds", "peak MB", "command")
+    with tempfile.TemporaryDirectory() as folder:
+        for command in COMMANDS:
+            script, *flags = command.split()
+            seconds, peak = apart(partial(_cpu_seconds, cwd=folder), ROOT / script, *flags)
+            _show(f"{seconds:.0f}", f"{peak:.0f}", command)
 
 
 # --------------------------------------------------------------------------------------- the table
@@ -312,7 +334,7 @@ def _show(*cells: object) -> None:
 
 
 def bench(s: Settings) -> None:
-    if rates := [work for work in s.only if work not in ("dp", "pace", "learn")]:
+    if rates := [work for work in s.only if work not in ("dp", "pace", "learn", "commands")]:
         _show("work", "rate", "seconds at 1x, 10x", "peak MB at 1x, 10x", "peer's rate", "ratio")
     for work in rates:
         for variant in {"step": ["abs", "rel", "rot", "pos", "uni"], "generate": ["abs"]}.get(work, [""]):
@@ -329,6 +351,8 @@ def bench(s: Settings) -> None:
             _show(name, f"{forward:.0f}", f"{generated:.0f}", f"{generated / forward:.2f}", f"{peak:.0f}")
     if "learn" in s.only:
         _time_to_learn(s)
+    if "commands" in s.only:
+        _time_commands()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

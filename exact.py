@@ -447,35 +447,60 @@ def _require_tokens_or_masks(g: cfg.Grammar, line: str, where: str) -> None:
         raise cfg.GrammarError(f"{where}: {strangers[0]} is neither a token nor {MASK}")
 
 
+def terminals_given_string(chart: cfg.Chart) -> list[Array]:
+    """For a grammar without levels: each token's posterior over the terminals, (tokens, 1 + terminals) for each string.
+
+    It is the outside pass of `given_string`, from wide spans to narrow ones: Chart.by_width backwards.
+    """
+    g, nodes = chart.g, chart.nodes
+    lookup = Lookup(chart)
+    lifted_from = cfg.Links(
+        nodes.lift.target, np.arange(nodes.size).repeat(nodes.lift.count), nodes.lift.logw, nodes.size
+    )
+    waiting = roots(chart)
+    waiting = waiting._replace(logp=-waiting.logp)
+    found = np.zeros((len(chart.tokens), g.root))
+    for width in range(chart.lengths.max(), 0, -1):
+        is_due = waiting.end - waiting.start == width
+        items = chart.merged(waiting.take(np.flatnonzero(is_due)))
+
+        # Go down to all that they can have been lifted from, over the same span.
+        owner, node, logp = lifted_from.follow(items.node, items.logp)
+        items = chart.merged(cfg.Items(items.start.take(owner), items.end.take(owner), node, logp))
+        leaves = items.take(np.flatnonzero(items.node < g.root))
+        np.add.at(found, (leaves.start, leaves.node), np.exp(leaves.logp + lookup.inside(*leaves[:3])))
+
+        # Split the prefixes. A split with an empty side was a lift.
+        items = items.take(np.flatnonzero(items.node >= len(g.symbols)))
+        owner, left, right = lookup.splits(items)
+        keep = np.flatnonzero((left.logp + right.logp > -np.inf) & (left.start < left.end) & (right.start < right.end))
+        outside = items.logp.take(owner)
+        parts = [left._replace(logp=outside + right.logp), right._replace(logp=outside + left.logp)]
+        waiting = cfg.concat([waiting.take(np.flatnonzero(~is_due)), *(part.take(keep) for part in parts)])
+    return [found[a:b] for a, b in zip(chart.first, chart.last, strict=True)]
+
+
 def masked_rows(g: cfg.Grammar, strings: cfg.Strings) -> list[Array]:
     """For each masked token, its distribution given all that are not masked. A mask is id 0, or <mask> in text.
 
-    Each result is (masked tokens, columns), and all 0 if no valid string fits. With levels it takes one chart a string,
-    and without them one for each masked token and terminal.
+    Each result is (masked tokens, columns), and all 0 if no valid string fits.
     """
     ids = cfg.encoded(g, strings)
     for number, string in enumerate(strings, 1):
         if cfg.as_array(string).dtype.kind == "U":
             _require_tokens_or_masks(g, string if isinstance(string, str) else " ".join(string), f"string {number}")
 
-    # An implicit grammar does the work: each terminal may also show as a mask, or as its own name.
-    bags = {t: g.bags.get(t, {t: 1.0}) | {" mask": 1.0, f" {t} itself": 1.0} for t in g.terminals}
+    # An implicit grammar does the work: each terminal may also show as a mask.
+    bags = {t: g.bags.get(t, {t: 1.0}) | {" mask": 1.0} for t in g.terminals}
     hidden = cfg.Grammar(g.rules, g.start, bags, g.name)
     translate = np.array([hidden.ids[token] for token in (" mask", *g.tokens)])
     seen = [translate[string] for string in ids]
-    places = [np.flatnonzero(string == 0) for string in ids]
-
     if g.layered:
-        by_terminal = [p.ancestor[at, : g.root] for p, at in zip(posteriors(hidden, seen), places, strict=True)]
+        by_terminal = [p.ancestor[:, : g.root] for p in posteriors(hidden, seen)]
     else:
-        by_terminal = []
-        names = [hidden.ids[f" {t} itself"] for t in g.terminals]
-        for string, at in zip(seen, places, strict=True):
-            guesses = [np.concatenate([string[:i], [name], string[i + 1 :]]) for i in at for name in names]
-            whole, *parts = cfg.log2p(hidden, [string, *guesses])
-            shares = np.exp2(np.array(parts) - whole) if whole > -np.inf else np.zeros(len(parts))
-            by_terminal.append(np.pad(shares.reshape(len(at), len(names)), ((0, 0), (1, 0))))
-    return [rows @ g.emission if g.bags else rows for rows in by_terminal]
+        by_terminal = cfg.over_charts(hidden, seen, terminals_given_string)
+    masked = [rows[string == 0] for rows, string in zip(by_terminal, ids, strict=True)]
+    return [rows @ g.emission if g.bags else rows for rows in masked]
 
 
 # ----------------------------------------------------------------------------------- substitutions
@@ -573,7 +598,7 @@ def _command(results: Callable[..., list[dict[str, Any]]], s: Settings) -> None:
 
 def _masked_command(s: Settings) -> None:
     g = cfg.load(s.grammar, s.mean_length, s.notation)
-    for rows in cfg.in_chunks(g, s.input, 64):
+    for rows in cfg.in_chunks(g, s.input, max(16, 4096 // len(g.columns))):
         for (number, line, string), probs in zip(rows, masked_rows(g, [x for _, _, x in rows]), strict=True):
             _require_tokens_or_masks(g, line, f"{s.input}:{number}")
             places = (1 + np.flatnonzero(string == 0)).tolist()

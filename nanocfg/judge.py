@@ -239,11 +239,11 @@ def _masked_evaluator(run: checkpoint.Run, n: int, seed: int) -> Callable[[], di
 def masked_scorer(run: checkpoint.Run, n: int, seed: int) -> Callable[[], dict[str, float]] | None:
     """A function that gives an encoder's KL at masked tokens, with the floor under its loss there, in nats a token.
 
-    It masks 15% of the tokens of n strings, and replaces none. None if the exact rows would be too slow or too large.
+    It masks 15% of the tokens of n strings, and replaces none. None if the exact rows would be too large.
     """
     g = run.g
     v = run.vocabulary
-    if g.root * len(g.columns) > 1e7 or (not g.layered and g.root * g.mean_length > 2000):
+    if g.root * len(g.columns) > 1e7:
         return None
     rng = cfg.random_stream(seed, "masked")
     fitting = [x for x in cfg.sample(g, n, rng) if len(x) <= min(run.gpt.config.block_size - 2, g.max_length)]

@@ -280,7 +280,7 @@ def test_calls_take_text(call):
 
 def test_a_mistyped_token_is_no_mask():
     g = cfg.parse("S -> a b | b a")
-    assert exact.masked_rows(g, ["a <mask>"])[0].tolist() == [[0, 0, 1]]
+    assert exact.masked_rows(g, ["a <mask>"])[0] == pytest.approx(np.array([[0, 0, 1]]))
     with pytest.raises(cfg.GrammarError, match="string 2: c is neither"):
         exact.masked_rows(g, ["a <mask>", "a c"])
 
