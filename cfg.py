@@ -15,7 +15,7 @@ is the end of the string.
     section        what to call
     grammars       Grammar, with its encode, decode, mean_length and entropy
     strings        encoded
-    sampling       sample, sample_trees, Trees.labels
+    sampling       sample, sample_within, sample_trees, Trees.labels
     chart          log2p, valid; Chart and over_charts for more, as in exact.py
     files          load, parse, to_text, read_strings; replacing, to write
     command line   main
@@ -73,6 +73,7 @@ class Settings:
     bag_weights: Literal["uniform", "rank", "linear"] = "uniform"  # bags: the k-th token has weight 1, 1/k or k
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
     length: int | None = None  # sample: only strings of this many tokens, drawn exactly; any mean length will do
+    max_length: int | None = None  # sample, prepare: only strings of at most this many tokens, at the same odds
     rhm: tuple[int, ...] = ()  # random: the Random Hierarchy Model's v m s L: symbols, rules each, their length, levels
     notation: str | None = None  # of the grammar file, if that is in doubt: nltk, plain, gbnf, lark, iso, w3c or ebnf
     out_dir: str | None = None  # prepare: the folder for train.bin, val.bin and meta.pkl
@@ -80,6 +81,8 @@ class Settings:
     def __post_init__(self) -> None:
         if min(self.seed, self.num_samples or 0) < 0:
             raise GrammarError("--seed and --num_samples must be at least 0")
+        if self.max_length is not None and (self.length is not None or not 0 <= self.max_length <= MAX_LENGTH):
+            raise GrammarError(f"--max_length must be between 0 and {MAX_LENGTH:,}, and does not go with --length")
 
 
 MAX_RULES = 200_000
@@ -516,7 +519,8 @@ def assemble(g: Grammar, generations: list[tuple[Array, Array]]) -> Trees:
 def emit(g: Grammar, terminals: Array, lengths: Array, rng: np.random.Generator) -> list[Array]:
     """Cut terminals into strings, drawing a token for each if the grammar has bags."""
     if lengths.max(initial=0) > MAX_LENGTH:  # to drop it would change the distribution
-        raise GrammarError(f"{g.name}: a sample passes the limit of {MAX_LENGTH:,} tokens: give a lower --mean_length")
+        cure = "give a --max_length, or a lower --mean_length"
+        raise GrammarError(f"{g.name}: a sample passes the limit of {MAX_LENGTH:,} tokens: {cure}")
     tokens = terminals.copy() if g.bags else terminals
     for t in range(1, len(g.emission)):
         where = np.flatnonzero(terminals == t)
@@ -553,12 +557,29 @@ def sample_trees(
     trees = assemble(g, derive(g, n, rng))
     if longest is not None and trees.lengths.max(initial=0) > longest:
         trees = _redraw_short(g, n, rng, longest)
-    terminals = trees.symbol[len(trees.symbol) - trees.lengths.sum() :]
-    if not g.layered:  # they may be in any generation, and not only in the last
-        leaves = np.flatnonzero(trees.symbol < g.root)
-        terminals = np.empty_like(leaves)
-        terminals[trees.start[leaves]] = trees.symbol[leaves]
-    return emit(g, terminals, trees.lengths, rng), trees
+    return emit(g, _terminals(g, trees), trees.lengths, rng), trees
+
+
+def _terminals(g: Grammar, trees: Trees) -> Array:
+    """The trees' leaves from left to right."""
+    if g.layered:
+        return trees.symbol[len(trees.symbol) - trees.lengths.sum() :]
+    leaves = np.flatnonzero(trees.symbol < g.root)  # they may be in any generation, and not only in the last
+    terminals = np.empty_like(leaves)
+    terminals[trees.start[leaves]] = trees.symbol[leaves]
+    return terminals
+
+
+def _derive_terminals(g: Grammar, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """The terminals of n derivations end to end, and how many each has."""
+    generations = derive(g, n, rng)
+    if not g.layered:
+        trees = assemble(g, generations)
+        return _terminals(g, trees), trees.lengths
+    ends = np.arange(n + 1)
+    for _, parent in generations[1:]:  # the last generation is the strings, in order
+        ends = parent.searchsorted(ends)
+    return generations[-1][0], np.diff(ends)
 
 
 def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0, longest: int | None = None) -> list[Array]:
@@ -571,11 +592,34 @@ def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0, longest: int
         return [string for size in sizes for string in sample_trees(g, size, rng, longest)[0]]
     if longest is not None and g.length_range[1] > longest:
         return sample_trees(g, n, rng, longest)[0]
-    generations = derive(g, n, rng)
-    ends = np.arange(n + 1)
-    for _, parent in generations[1:]:  # the last generation is the strings, in order
-        ends = parent.searchsorted(ends)
-    return emit(g, generations[-1][0], np.diff(ends), rng)
+    return emit(g, *_derive_terminals(g, n, rng), rng)
+
+
+def fits_often(g: Grammar, longest: int) -> bool:
+    """Whether `sample_within` will do: the strings within this length have a twentieth of all tokens, or more."""
+    try:
+        _, lengths = _derive_terminals(g, 4 * _chunk_size(g), random_stream(0, "fits often"))
+    except GrammarError:  # it cannot be sampled as it is
+        return False
+    return bool((lengths + 1)[lengths <= longest].sum() > (lengths + 1).sum() / 20)
+
+
+def sample_within(g: Grammar, longest: int, n: int, rng: np.random.Generator) -> list[Array]:
+    """n strings of at most `longest` tokens. The longer ones are dropped, so these keep their odds."""
+    found: list[Array] = []
+    drawn = 0
+    while len(found) < n:
+        enough = 1.05 * (n - len(found)) * (drawn + 1) / (len(found) + 1) + 10  # by the share that has fitted so far
+        terminals, lengths = _derive_terminals(g, min(int(enough), 10 * _chunk_size(g)), rng)
+        drawn += len(lengths)
+        fits = lengths <= longest
+        found += emit(g, terminals[fits.repeat(lengths)], lengths[fits], rng)
+    return found[:n]
+
+
+def _chunk_size(g: Grammar) -> int:
+    """How many strings to draw together. It is bounded in tokens and in nodes."""
+    return max(1, int(min(50_000 / (g.mean_length + 1), 1_000_000 / g.counts.sum())))
 
 
 # ------------------------------------------------------------------------------------------- chart
@@ -1504,21 +1548,23 @@ def _labelled(g: Grammar, string: Array, labels: Labels) -> str:
     return json.dumps(row, ensure_ascii=False)
 
 
-def _chunks(g: Grammar, n: int, length: int | None, rng: np.random.Generator) -> Iterator[list[Array]]:
+def _chunks(s: Settings, g: Grammar, n: int, rng: np.random.Generator) -> Iterator[list[Array]]:
     """n strings in chunks. Whole chunks are drawn, so that more samples extend fewer."""
-    if length is None:
+    if s.length is None and s.max_length is None:
         size = _chunk_size(g)
         draw = partial(sample, g, size, rng)
+    elif s.max_length is not None and fits_often(g, s.max_length):
+        size = _chunk_size(g)
+        draw = partial(sample_within, g, s.max_length, size, rng)
     else:
         from nanocfg import conditional
 
-        size = max(1, 20_000 // (max(length, 0) + 1))
-        draw = partial(conditional.ByLength(g, length).sample, [length] * size, rng)
+        size = max(1, 20_000 // (max(s.length or s.max_length or 0, 0) + 1))
+        if s.length is None:
+            draw = partial(conditional.Source(g, s.max_length).fresh, size, rng)
+        else:
+            draw = partial(conditional.ByLength(g, s.length).sample, [s.length] * size, rng)
     return (draw()[: n - done] for done in range(0, n, size))
-
-
-def _chunk_size(g: Grammar) -> int:
-    return max(1, int(min(50_000 / (g.mean_length + 1), 1_000_000 / g.counts.sum())))  # bounded in tokens and in nodes
 
 
 def _write_ids(g: Grammar, chunks: Iterator[list[Array]], path: Path) -> None:
@@ -1537,8 +1583,8 @@ def sample_command(s: Settings) -> None:
     g = load(s.grammar, s.mean_length, s.notation)
     rng = random_stream(s.seed, "cfg.py sample")
     n = 10 if s.num_samples is None else s.num_samples
-    if s.labels and (s.tokens or s.length is not None):
-        raise GrammarError("--tokens and --length give strings without trees: exact.py parse finds their likeliest")
+    if s.labels and (s.tokens or s.length is not None or s.max_length is not None):
+        raise GrammarError("--tokens, --length and --max_length give no trees: exact.py parse finds the likeliest")
     if s.labels:
         for done in range(0, n, size := _chunk_size(g)):
             strings, trees = sample_trees(g, size, rng)
@@ -1546,9 +1592,9 @@ def sample_command(s: Settings) -> None:
                 print(_labelled(g, string, labels))
     elif s.tokens:
         with replacing_file(Path(s.tokens)) as path:
-            _write_ids(g, _chunks(g, n, s.length, rng), path)
+            _write_ids(g, _chunks(s, g, n, rng), path)
     else:
-        for strings in _chunks(g, n, s.length, rng):
+        for strings in _chunks(s, g, n, rng):
             print("\n".join(map(g.decode, strings)))
 
 
@@ -1557,8 +1603,8 @@ def prepare_command(s: Settings) -> None:
         raise GrammarError("prepare needs a folder and some strings, as in --out_dir data/mine --num_samples 100000")
     g = load(s.grammar, s.mean_length, s.notation)
     n = s.num_samples or 100_000
-    train = _chunks(g, n, s.length, random_stream(s.seed, "train.bin"))
-    val = _chunks(g, max(n // 10, 1000), s.length, random_stream(s.seed, "val.bin"))
+    train = _chunks(s, g, n, random_stream(s.seed, "train.bin"))
+    val = _chunks(s, g, max(n // 10, 1000), random_stream(s.seed, "val.bin"))
 
     # nanoGPT's sample.py prompts with a newline, and prints the `itos` of each id. So it writes a string a line.
     bos = len(g.columns)

@@ -33,7 +33,9 @@ class Settings:
     out_dir: str | None = None  # by default out/ and the grammar's name
     overwrite: bool = False  # send the run that is in out_dir to its earlier/, and start again
     init_from: str = "scratch"  # or the weights of another run, of nanoGPT, or of a Transformers model
-    ids: tuple[str, ...] = ()  # those that the model of init_from was trained on, as in BOS=4 EOS=5 1=0
+    ids: tuple[
+        str, ...
+    ] = ()  # those that the model of init_from was trained on: BOS=4 EOS=5 1=0, or the folder of cfg.py prepare
     seed: int = 0  # for the weights and the data
     max_iters: int = 2400  # steps; raise it to go on with a finished run; 0 only makes the run
 

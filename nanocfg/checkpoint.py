@@ -20,9 +20,8 @@ import torch
 from nanocfg import ROOT, cfg, conditional, configurator, console, contract, data, devices, folders, history, model
 
 FORMAT = 6  # `_migrated` brings the older ones up to it
-_PLAIN = (
-    "id code settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()
-)  # of a Run
+# The fields of a Run that are saved as they are.
+_PLAIN = "id code settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()
 # These change no weight, so they may change when a run is resumed. The first five are compared by their contents.
 FREE = """grammar notation bags train_file blank_lines out_dir overwrite eval_interval eval_samples log_interval
 snapshot_interval figures gradient_accumulation_steps data_workers device dtype compile wandb_log wandb_project
@@ -200,9 +199,18 @@ def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
         tokens = contract.some_tokens(saved["config"]["vocab_size"], logp.size(1))
         rough = {"tolerance": 0.02, "is_rounded": False}
         saved["fingerprint"] = {"tokens": tokens, "columns": list(range(logp.size(2))), "logp": logp, **rough}
-    if saved["format"] >= 5:
-        return saved
+    if saved["format"] < 5:
+        saved = _to_format_5(saved)
 
+    # Since then depth is counted in another way, and json has other weights. A run keeps what it was trained on.
+    if saved["format"] < 6 and saved["settings"].get("max_depth") is not None:
+        saved["settings"]["old_depth"] = True
+    if saved["format"] < 6 and saved["grammar_name"] == "json":
+        saved["kept"] = [*saved["kept"], "grammar"]
+    return saved
+
+
+def _to_format_5(saved: dict[str, Any]) -> dict[str, Any]:
     # Formats 1 to 3 lack the settings that came later. These values are what such a run did.
     then = {"tied": True, "adam_eps": 1e-8, "grams": 1, "root_loss": False}
     kept = [key for key in ("tied", "adam_eps") if key not in saved["settings"]]  # config/paper.py has set them since

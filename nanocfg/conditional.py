@@ -1,11 +1,12 @@
 """A grammar under a condition: strings of one length or depth, bounds on both, and a finite training set.
 
-Depth is nesting: the most nodes on a path from the root that have siblings on both sides, as S has in ( S ).
-So a list does not deepen as it grows, whichever way its rule recurses.
+Depth is centre-embedding: how often a path from the root goes round a recursion that has tokens on both sides, as S does
+in ( S ). So a list does not deepen as it grows, whichever way its rule recurses. `nesting_places` has the rule.
 """
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -38,7 +39,15 @@ class ByLength:
     def __init__(self, g: cfg.Grammar, longest: int) -> None:
         self.g = g
         self.nodes = nodes = cfg.Binarised(g, "sum")
-        limit = min(cfg.MAX_LENGTH, math.isqrt(2_000_000_000 // nodes.size))
+
+        # Prefixes that differ only in their terminals have the same lengths. So one of each shape is worked out.
+        pairs = np.arange(len(g.symbols), nodes.size)
+        shape = [1 if a < g.root else a for a in range(len(g.symbols))]
+        first_of: dict[tuple[int, int], int] = {}
+        for node in pairs.tolist():
+            shape.append(first_of.setdefault((shape[nodes.left[node]], shape[nodes.right[node]]), node))
+        distinct, which = np.unique(np.array(shape)[pairs], return_inverse=True)
+        limit = min(cfg.MAX_LENGTH, math.isqrt(2_000_000_000 // (1 + len(distinct))), 50_000_000 // nodes.size)
         if not 0 <= longest <= limit:
             raise cfg.GrammarError(f"{g.name}: strings of a given length can have from 0 to {limit:,} tokens")
 
@@ -48,15 +57,14 @@ class ByLength:
             lift = cfg.closure(np.repeat(np.arange(nodes.size), lift.count), lift.target, lift.logw, nodes.size)
         self.logp = np.full((longest + 1, nodes.size), -np.inf)
         self.logp[0] = nodes.empty
-        pairs = np.arange(len(g.symbols), nodes.size)
         for n in range(1, longest + 1):
             if n == 1:
                 made = np.arange(1, g.root)
                 logp = np.zeros(g.root - 1)
             else:
-                splits = self.logp[1:n, nodes.left[pairs]] + self.logp[n - 1 : 0 : -1, nodes.right[pairs]]
+                splits = self.logp[1:n, nodes.left[distinct]] + self.logp[n - 1 : 0 : -1, nodes.right[distinct]]
                 made = pairs
-                logp = np.logaddexp.reduce(splits, 0)
+                logp = np.logaddexp.reduce(splits, 0)[which]
             _, lifted, logp = lift.follow(made, logp)
             np.logaddexp.at(self.logp[n], lifted, logp)
 
@@ -104,22 +112,57 @@ class ByLength:
 # ------------------------------------------------------------------------------------------- depth
 
 
-def nesting(trees: cfg.Trees) -> Array:
-    """Each node's depth. A tree's depth is its deepest node's."""
-    parent = trees.parent
-    depth = np.zeros(len(parent), np.int64)
-    before, own, after = parent[:-2], parent[1:-1], parent[2:]
-    depth[1:-1] = (before == own) & (own == after) & (before < np.arange(len(before)))  # no root is a sibling
-    has_children = np.bincount(parent, minlength=len(parent)) > 0
-    is_empty = trees.start == trees.end
-    depth *= has_children | is_empty  # a terminal nests nothing
-    while (parent[parent] != parent).any():  # add up the paths, twice as far each time
-        depth = depth + depth[parent]
-        parent = parent[parent]
-    return depth
+Place = tuple[str, tuple[str, ...], int]  # a rule, and the position of a nonterminal in its right side
 
 
-def with_depth(g: cfg.Grammar, depth: int, exactly: bool = False) -> cfg.Grammar | None:
+def _reached(links: dict[str, Counter[str]], start: str) -> set[str]:
+    """All that the links lead to from `start`, itself included."""
+    found = {start}
+    queue = [start]
+    for a in queue:
+        new = {b for b, count in links[a].items() if count} - found
+        found |= new
+        queue += new
+    return found
+
+
+def _links(places: Iterable[Place]) -> dict[str, Counter[str]]:
+    links: dict[str, Counter[str]] = defaultdict(Counter)
+    for a, rhs, i in places:
+        links[a][rhs[i]] += 1
+    return links
+
+
+def nesting_places(g: cfg.Grammar, old_depth: bool = False) -> set[Place]:
+    """Where a tree gets one deeper: at a B in a rule of A, if something follows it and it can lead back to A after a token.
+
+    In S -> a T, T -> S b, that is the S before b. Each way round counts once, so how rules are split does not matter.
+    Runs of version 0.2 and before have `old_depth`: there it was every nonterminal in the middle of a rule.
+    """
+    places = [(a, rhs, i) for a in g.nonterminals for rhs in g.rules[a] for i, b in enumerate(rhs) if b[0] != "'"]
+    followed = [(a, rhs, i) for a, rhs, i in places if i < len(rhs) - 1]
+    if old_depth:
+        return {(a, rhs, i) for a, rhs, i in followed if i > 0}
+    links = _links(places)
+    first_links = _links(place for place in places if place[2] == 0)
+    under = {a: _reached(links, a) for a in g.nonterminals}
+    begins_with = {a: _reached(first_links, a) for a in g.nonterminals}
+
+    # A way round may pass several such places. Count it at a bracket, sooner than at an item that more of a list follows.
+    def order(place: Place) -> tuple[bool, bool]:
+        a, rhs, i = place
+        return any(a in under.get(b, ()) for b in rhs[i + 1 :]), i == 0
+
+    found = set()
+    for a, rhs, i in sorted(followed, key=order):
+        is_list = i == 0 and a in begins_with[rhs[i]]  # as in Sum -> Sum + Product
+        if not is_list and a in under[rhs[i]] and a in _reached(links, rhs[i]):
+            found.add((a, rhs, i))
+            links[a][rhs[i]] -= 1  # the ways round that pass here are now counted
+    return found
+
+
+def with_depth(g: cfg.Grammar, depth: int, exactly: bool = False, old_depth: bool = False) -> cfg.Grammar | None:
     """The grammar of g's trees of at most this depth, or of exactly this depth, at the same odds. None if it has none.
 
     Its symbols are A<=k and A=k, for an A under which the depth rises by at most k, or by exactly k.
@@ -128,23 +171,24 @@ def with_depth(g: cfg.Grammar, depth: int, exactly: bool = False) -> cfg.Grammar
         most = cfg.MAX_NONTERMINALS // len(g.nonterminals) // (1 + exactly) - 1
         raise cfg.GrammarError(f"{g.name}: with {len(g.nonterminals)} nonterminals, the limit on depth is {most}")
 
-    def marked(rhs: tuple[str, ...], place: int, sign: str, k: int) -> str:
-        b = rhs[place]
-        return b if b[0] == "'" else f"{b}{sign}{k - (0 < place < len(rhs) - 1)}"
+    nests = nesting_places(g, old_depth)
+
+    def marked(a: str, rhs: tuple[str, ...], i: int, sign: str, k: int) -> str:
+        return rhs[i] if rhs[i][0] == "'" else f"{rhs[i]}{sign}{k - ((a, rhs, i) in nests)}"
 
     rules: cfg.Rules = {}
     for a, k in ((a, k) for a in g.nonterminals for k in range(depth + 1)):
         at_most = rules[f"{a}<={k}"] = {}
         for rhs, p in g.rules[a].items():
-            at_most[tuple(marked(rhs, i, "<=", k) for i in range(len(rhs)))] = p
+            at_most[tuple(marked(a, rhs, i, "<=", k) for i in range(len(rhs)))] = p
         if not exactly:
             continue
         rules[f"{a}={k}"] = dict(at_most) if k == 0 else {}
         for rhs, p in g.rules[a].items() if k else ():
             for first in (i for i, b in enumerate(rhs) if b[0] != "'"):  # the first child to get that deep
-                before = [marked(rhs, i, "<=", k - 1) for i in range(first)]
-                after = [marked(rhs, i, "<=", k) for i in range(first + 1, len(rhs))]
-                rules[f"{a}={k}"][(*before, marked(rhs, first, "=", k), *after)] = p
+                before = [marked(a, rhs, i, "<=", k - 1) for i in range(first)]
+                after = [marked(a, rhs, i, "<=", k) for i in range(first + 1, len(rhs))]
+                rules[f"{a}={k}"][(*before, marked(a, rhs, first, "=", k), *after)] = p
     return lengths.conditioned(rules, f"{g.start}{'=' if exactly else '<='}{depth}", g)
 
 
@@ -154,18 +198,21 @@ def in_tokens_of(g: cfg.Grammar, part: cfg.Grammar, strings: Sequence[Array]) ->
     return [ids[string] for string in strings]
 
 
-def of_depth(g: cfg.Grammar, depth: int, n: int, seed: int | np.random.Generator = 0) -> tuple[list[Array], Array]:
+def of_depth(
+    g: cfg.Grammar, depth: int, n: int, seed: int | np.random.Generator = 0, old_depth: bool = False
+) -> tuple[list[Array], Array]:
     """n strings with a tree of exactly this depth, or none; and how many tokens of each come before it is that deep."""
-    deep = with_depth(g, depth, exactly=True)
+    deep = with_depth(g, depth, exactly=True, old_depth=old_depth)
     if deep is None:
         return [], np.zeros(0, np.int64)
     strings, trees = cfg.sample_trees(deep, n, seed)
-    root = trees.parent
-    while (root[root] != root).any():
-        root = root[root]
-    deepest = np.flatnonzero(nesting(trees) == depth)
-    reached = trees.end[:n].copy()
-    np.minimum.at(reached, root[deepest], trees.start[deepest])
+
+    # A tree has one A=0, which is its first node of that depth.
+    marks = [a for a, name in enumerate(deep.symbols) if a >= deep.root and re.search("(?<!<)=0$", name)]
+    (node,) = np.isin(trees.symbol, marks).nonzero()
+    start = trees.start[node]
+    opens_itself = (start == trees.start[trees.parent[node]]) & (start < trees.end[node]) & (depth > 0)  # as S in S b
+    reached = np.sort(start + opens_itself)
     return in_tokens_of(g, deep, strings), reached - trees.start[:n]
 
 
@@ -218,15 +265,17 @@ def _shuffled(size: int, seed: int, number: int) -> Array:
 class Source:
     """A grammar's strings within any bounds. With a `corpus`, training draws from those strings alone."""
 
-    def __init__(self, g: cfg.Grammar, max_length: int | None = None, max_depth: int | None = None) -> None:
+    def __init__(
+        self, g: cfg.Grammar, max_length: int | None = None, max_depth: int | None = None, old_depth: bool = False
+    ) -> None:
         self.g = g
         self.max_length = max_length
         self.corpus: list[Array] = []
         self.shallow = g
         if max_depth is not None:
-            if not any(b >= g.root for rhs in g.rhs for b in rhs[1:-1]):
-                raise cfg.GrammarError(f"{g.name} never nests a nonterminal between two symbols, as in ( S )")
-            if not (shallow := with_depth(g, max_depth)):
+            if not nesting_places(g, old_depth):
+                raise cfg.GrammarError(f"{g.name} never nests: no recursion has tokens on both sides, as in S -> ( S )")
+            if not (shallow := with_depth(g, max_depth, old_depth=old_depth)):
                 raise cfg.GrammarError(f"{g.name} has no tree of depth {max_depth} or less")
             self.shallow = shallow
 
@@ -237,14 +286,15 @@ class Source:
             if self.log_share == -np.inf:
                 raise cfg.GrammarError(f"{g.name} has no string of {max_length} tokens or fewer")
             self.chances = np.exp(self.by_length.log_chances - self.log_share)
+        self.can_redraw = max_length is not None and cfg.fits_often(self.shallow, max_length)
 
     def fix(self, n: int, seed: int) -> None:
-        """Draw the training set."""
+        """Draw the training set. A run does that again whenever it is opened, so these draws must never change."""
         if n * (self.mean_length + 1) > MAX_TRAINING_TOKENS:
             raise cfg.GrammarError(f"{n:,} strings pass the limit of {MAX_TRAINING_TOKENS:,} tokens in a training set")
         rng = cfg.random_stream(seed, "training set")
         chunk = max(1, int(100_000 / (self.mean_length + 1)))  # always whole, so that a larger set extends a smaller
-        self.corpus = [string for _ in range(0, n, chunk) for string in self.fresh(chunk, rng)][:n]
+        self.corpus = [string for _ in range(0, n, chunk) for string in self.fresh(chunk, rng, may_redraw=False)][:n]
         del self.mean_length
 
     @cached_property
@@ -256,9 +306,12 @@ class Source:
             return float(self.chances @ np.arange(len(self.chances)))
         return self.shallow.mean_length
 
-    def fresh(self, n: int, rng: np.random.Generator) -> list[Array]:
+    def fresh(self, n: int, rng: np.random.Generator, may_redraw: bool = True) -> list[Array]:
+        """Both ways to keep within `max_length` are exact. To redraw the longer strings is mostly far faster."""
         if self.max_length is None:
             strings = cfg.sample(self.shallow, n, rng)
+        elif may_redraw and self.can_redraw:
+            strings = cfg.sample_within(self.shallow, self.max_length, n, rng)
         else:
             strings = self.by_length.sample(rng.choice(len(self.chances), n, p=self.chances), rng)
         return in_tokens_of(self.g, self.shallow, strings)
@@ -315,7 +368,7 @@ def source_of(g: cfg.Grammar, settings: dict[str, Any], corpus: list[Array]) -> 
     length, depth, n = (settings.get(key) for key in ("max_length", "max_depth", "train_strings"))
     if length is None and depth is None and not n and not corpus:
         return None
-    source = Source(g, length, depth)
+    source = Source(g, length, depth, settings.get("old_depth", False))
     source.corpus = corpus
     if n:
         source.fix(n, settings["seed"])

@@ -148,10 +148,8 @@ class Batch(NamedTuple):
         """Every `parts`-th row from the k-th, on a device."""
 
         def moved(x: Tensor) -> Tensor:
-            if (
-                torch.device(device).type == "cuda" and torch.cuda.is_initialized()
-            ):  # from pinned memory the host need not wait
-                return x.contiguous().pin_memory().to(device, non_blocking=True)
+            if torch.device(device).type == "cuda" and torch.cuda.is_initialized():
+                return x.contiguous().pin_memory().to(device, non_blocking=True)  # so the host need not wait
             return x.to(device)
 
         return Batch._make(None if field is None else moved(field[k::parts]) for field in self)
@@ -208,8 +206,14 @@ class Stream:
     purpose: str = "train"  # streams for different purposes share no random numbers
     source: conditional.Source | None = None  # where the strings come from, if not from the whole grammar
     labels: bool = False  # give each batch its trees
+    max_length: int | None = None  # only strings of at most this many tokens; it makes the `source`
 
     def __post_init__(self) -> None:
+        if self.max_length is not None:
+            source = self.source or conditional.Source(self.g, self.max_length)
+            if self.gamma or source.max_length != self.max_length:
+                raise configurator.Mistake("max_length goes with neither gamma nor a source of your own")
+            object.__setattr__(self, "source", source)
         if self.exact_targets and self.gamma:
             raise configurator.Mistake("exact targets are undefined after an error: set --exact_targets false")
         if self.exact_targets and self.vocabulary.mask is not None:

@@ -177,9 +177,9 @@ def complete(
     # A row needs its cache, its logits, and the activations of the longest pass: the prompts, or a whole block if that moves on.
     c = run.gpt.config
     longest = c.block_size if limit + 1 > c.block_size else max(map(len, prompts), default=0)
-    batch_mb = run.batch_mb or (
-        500 if run.gpt.device.type == "cpu" else None
-    )  # a step has one token a row, so take more
+    batch_mb = run.batch_mb
+    if batch_mb is None and run.gpt.device.type == "cpu":  # a step has one token a row, so take more than a pass does
+        batch_mb = 500
     size = at_once(run.gpt.cache_bytes(limit + 2) + 16 * v.size + 64 * c.n_embd * longest, run.gpt.device, batch_mb)
     rows, logp = run.gpt.generate(prompts, limit + 2, stop, temperature, generator, size)
 

@@ -208,6 +208,8 @@ class Fitted(NamedTuple):
     windows: list[Window]
     accuracy: float  # on the held-out strings
     majority: float  # the accuracy there of always giving the label that is commonest in the others
+    recall: Tensor  # (classes,) the accuracy there on each class's tokens; NaN if it has none
+    class_means: Tensor  # (classes, width) each class's mean state, on the other strings. Steer with their differences
 
     @torch.no_grad()
     def predict(self, states: Any) -> Tensor:
@@ -289,7 +291,10 @@ def fit(states: Any, labels: Any, mask: str = "diagonal", held_out: float = 0.2,
     linear = solve_nested(cases(fits), cases(checks), [len(classes)], [n * x.size(1) for n in nested])[-1]
     directions = linear.weight.view(len(classes), len(windows), -1) @ matrix.T
     test = cases(tests)
-    accuracy = (linear.predict(test.x) == test.y).float().mean().item()
+    is_right = (linear.predict(test.x) == test.y).float()
     commonest = torch.searchsorted(classes, y[fits]).bincount().argmax()
     majority = (test.y == commonest).float().mean().item()
-    return Fitted(classes, directions, linear.bias[:, 0], mean, windows, accuracy, majority)
+    recall = torch.stack([is_right[test.y == k].mean() for k in range(len(classes))])
+    class_means = torch.stack([x[(y == label) & ~tests].mean(0) for label in classes])
+    scores = (is_right.mean().item(), majority, recall)
+    return Fitted(classes, directions, linear.bias[:, 0], mean, windows, *scores, class_means)

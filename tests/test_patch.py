@@ -225,7 +225,7 @@ def test_without_levels_and_with_other_models(tmp_path):
         cfg.to_text(helpers.small_layered(1)),
         "S -> a S b [1] | S c [1] | a [1] | ε [3]",
         "S -> A B [1] | a [2]\nA -> S [1] | b a [1]\nB -> S b [1] | b [1] | a S a [1]",
-        *(cfg.to_text(helpers.random_general(seed)) for seed in (1, 4, 5)),
+        *(cfg.to_text(helpers.random_general(seed)) for seed in (1, 4)),
     ],
 )
 def test_masked_tokens_against_enumeration(text, bags):

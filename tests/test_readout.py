@@ -175,3 +175,12 @@ def test_copies_of_a_string_are_never_on_both_sides_of_the_split():
         readout.fit(states[which % 8], labels[which % 8])
     with pytest.raises(ValueError, match="negative ones are left out"):
         readout.fit(states, 2 * labels - 1)
+
+
+def test_each_classs_recall_and_mean_state():
+    """Classes 3 and 5 have the same states, so the rarer of them is never named."""
+    rng = np.random.default_rng(0)
+    labels = rng.choice([3, 5, 9], (200, 20), p=[0.5, 0.1, 0.4])
+    found = readout.fit(rng.normal(size=(200, 20, 4)) + 10 * (labels == 9)[..., None], labels)
+    assert found.classes.tolist() == [3, 5, 9] and found.recall.tolist() == pytest.approx([1, 0, 1], abs=0.02)
+    np.testing.assert_allclose(found.class_means, [[0] * 4, [0] * 4, [10] * 4], atol=0.2)

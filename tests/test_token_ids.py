@@ -126,6 +126,15 @@ def test_ids_from_the_flag(tmp_path):
     assert_scores_its_own(imported(tmp_path, "--ids", "BOS=1", "EOS=2", "1=4", "2=5"), own)
 
 
+def test_ids_from_the_folder_of_prepare(tmp_path):
+    gpt, own = taught(start=(3,), first=(1, 2), later=(1, 2), end=0)
+    gpt2_of(gpt).save_pretrained(tmp_path)
+    (tmp_path / "g.cfg").write_text(GRAMMAR)
+    cfg.main(f"prepare --grammar {tmp_path}/g.cfg --num_samples 10 --out_dir {tmp_path}/a=1".split())
+    assert "or a folder with a meta.pkl" in refused(tmp_path, "--ids", tmp_path / "missing")
+    assert_scores_its_own(imported(tmp_path, "--ids", tmp_path / "a=1"), own)
+
+
 def test_terminals_that_always_have_a_space_are_used(tmp_path):
     gpt, own = taught(first=(6, 7), later=(6, 7))
     as_transformers(tmp_path, gpt2_of(gpt))

@@ -108,7 +108,7 @@ def by_depth(run: checkpoint.Run, depths: Sequence[int], n: int, temperature: fl
     longest = (run.source and run.source.max_length) or run.g.max_length - 1
 
     def draw(depth: int, rng: np.random.Generator) -> Cases:
-        strings, cuts = conditional.of_depth(run.g, depth, n, rng)
+        strings, cuts = conditional.of_depth(run.g, depth, n, rng, run.settings.get("old_depth", False))
         return [(string, cut) for string, cut in zip(strings, cuts, strict=True) if len(string) <= longest]
 
     found = {}
@@ -176,6 +176,8 @@ def add_sizes(
         return
     score = by_length if kind == "length" else by_depth
     found = result.details[f"by_{kind}"] = score(run, sizes, n, temperature, seed)
+    if kind == "depth" and run.settings.get("old_depth"):
+        result.notes.append("Depth is counted as when this run began: every nonterminal in the middle of a rule nests.")
     if bound is not None:
         result.rows.append(Row(f"max_{kind}", bound, who="training_strings"))
     for size, x in found.items():

@@ -88,7 +88,7 @@ def _source(
     else:
         old = checkpoint.load(name, models=[origin.model] if origin.model else [], edited=True)
         return old.gpt, *_carried_over(origin, g, old), old.legs
-    v = token_ids.checked(g, gpt, declared, origin.ids, name)
+    v = token_ids.checked(g, gpt, declared, nanogpt.spelt_out(g, origin.ids), name)
     if origin.tokenizer == "gpt2" and v.size <= huggingface.END_OF_TEXT:
         raise configurator.Mistake(f"{name} keeps its own tokenizer: drop --tokenizer")
     return gpt, v, {}, []

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import pickle
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -52,14 +54,14 @@ def _model(saved: dict[str, Any], file: Path, own: str | None, dropout: float) -
     return ours.eval()
 
 
-def _listed(g: cfg.Grammar, meta: Path, size: int) -> token_ids.Declared:
-    """From a meta.pkl: that of `cfg.py prepare`, or one of characters or words."""
+def _listed(g: cfg.Grammar, meta: Path, size: int | None = None) -> token_ids.Declared:
+    """From a meta.pkl: that of `cfg.py prepare`, or one of characters or words. It must suit a model of this `size`."""
     try:
         listed = _PlainUnpickler(io.BytesIO(meta.read_bytes())).load()
         ids = dict(listed["stoi"])
     except (pickle.UnpicklingError, EOFError, KeyError, TypeError) as error:
         return token_ids.Declared({}, [], [], f"has a {meta} with no stoi that we can read ({error})")
-    if not 0 <= size - len(ids) < 128:  # some trainers round the size up
+    if size is not None and not 0 <= size - len(ids) < 128:  # some trainers round the size up
         lack = f"has {size} tokens, so the {len(ids)} of {meta} are another run's. Remove it, give --tokenizer gpt2"
         return token_ids.Declared({}, [], [], lack + ", or else")
     if "grammar" in listed and listed["grammar"] != cfg.to_text(g):
@@ -69,6 +71,21 @@ def _listed(g: cfg.Grammar, meta: Path, size: int) -> token_ids.Declared:
     starts = [marks.get(x) for x in ("<bos>", "<s>", "<sos>", "<start>", "[bos]", "\n")]
     ends = [marks.get(x) for x in ("<eos>", "</s>", "<|endoftext|>", "<end>", "[eos]", "\n")]
     return token_ids.Declared(ids, starts, ends)
+
+
+def spelt_out(g: cfg.Grammar, ids: tuple[str, ...]) -> tuple[str, ...]:
+    """The values of --ids, with the pairs that a folder of `cfg.py prepare` declares in place of that folder."""
+    pairs = []
+    for word in ids:
+        if re.fullmatch(r".+=\d+", word) and not Path(word).exists():
+            pairs.append(word)
+            continue
+        meta = Path(word) if word.endswith(".pkl") else Path(word, "meta.pkl")
+        if not meta.is_file():
+            raise configurator.Mistake(f"--ids takes pairs such as BOS=4, or a folder with a meta.pkl: got {word!r}")
+        v = token_ids.table(g, _listed(g, meta), (), sys.maxsize, word)
+        pairs += map("{}={}".format, ["BOS", "EOS", *g.tokens], [v.bos, *v.ids])
+    return tuple(pairs)
 
 
 def _declaring(g: cfg.Grammar, v: data.Vocabulary) -> token_ids.Declared:

@@ -63,8 +63,11 @@ def _differences(run: checkpoint.Run, asked: Request) -> list[str]:
     """Why that is not the run asked for. It may be asked to be longer."""
     g = asked.g
     same = run.g == g
-    if asked.settings["mean_length"] and (g.symbols, g.rhs, g.bags) == (run.g.symbols, run.g.rhs, run.g.bags):
-        same = np.allclose(g.prob, run.g.prob, rtol=1e-5)  # a tilt's last digits depend on the machine
+    if (g.symbols, g.rhs, g.bags) == (run.g.symbols, run.g.rhs, run.g.bags):  # at most the weights differ
+        if "grammar" in run.kept and g.name == run.g.name:  # a built-in one, as it was when the run began
+            same = True
+        elif asked.settings["mean_length"]:
+            same = np.allclose(g.prob, run.g.prob, rtol=1e-5)  # a tilt's last digits depend on the machine
     found = [] if same else ["another grammar"]
     if len(asked.corpus) != len(run.corpus) or not all(map(np.array_equal, asked.corpus, run.corpus)):
         found.append("other training strings")
@@ -87,11 +90,9 @@ def _differences(run: checkpoint.Run, asked: Request) -> list[str]:
 def note_code(run: checkpoint.Run, today: str, has_work: bool) -> None:
     """Add today's hash of the code to a run that is to be trained, and say if other code has trained it so far."""
     if run.code and run.code[-1] != today and processes.rank() == 0:
-        then = (
-            "It goes on with today's, and is pooled with no other seed"
-            if has_work
-            else "To train today's, give another --out_dir"
-        )
+        then = "To train today's, give another --out_dir"
+        if has_work:
+            then = "It goes on with today's, and is pooled with no other seed"
         console.say(f"note: another train.py or another file of the model has trained {run.folder}. {then}")
     if has_work and run.step and not run.code:
         run.code = ["unrecorded"]

@@ -36,7 +36,7 @@ class _Spelling(NamedTuple):
         return cls([v.bos], list(v.ids[1:]), [[i] for i in v.ids[1:]], v.ids[0])
 
 
-def _table(g: cfg.Grammar, declared: Declared, flags: Sequence[str], size: int, name: str) -> data.Vocabulary:
+def table(g: cfg.Grammar, declared: Declared, flags: Sequence[str], size: int, name: str) -> data.Vocabulary:
     """BOS, EOS and each terminal: from --ids, or else as declared."""
     ends = [i for i in declared.ends if i is not None and i < size] + [None]
     starts = [i for i in declared.starts if i is not None and i < size] + ends
@@ -128,7 +128,7 @@ def checked(g: cfg.Grammar, gpt: Any, declared: Declared, flags: Sequence[str], 
 
     To fit is to be within one nat of the grammar. A general model fits with none.
     """
-    v = _table(g, declared, flags, gpt.config.vocab_size, name)
+    v = table(g, declared, flags, gpt.config.vocab_size, name)
     trial = _Trial(g, gpt)
     best = _Spelling.of(v)
     nats, _ = trial.nats(best)
@@ -140,15 +140,15 @@ def checked(g: cfg.Grammar, gpt: Any, declared: Declared, flags: Sequence[str], 
             to_beat = trial.misfit(nats) - _PLAINER  # the plainer ways come first
 
     found = data.Vocabulary(v.size, (best.end, *best.first), best.start[-1])
-    table = [f"BOS={found.bos}", *map("{}={}".format, ["EOS", *g.tokens], found.ids)]
-    shown = " ".join(table[:14]) + " ..." * (len(table) > 14)
+    pairs = [f"BOS={found.bos}", *map("{}={}".format, ["EOS", *g.tokens], found.ids)]
+    shown = " ".join(pairs[:14]) + " ..." * (len(pairs) > 14)
     if best != _Spelling.of(found):
         spellings = {i: x for x, i in declared.tokens.items()}
         example = [*best.start, best.first[0], *best.later[0], *best.later[-1], best.end]
         tokens = " ".join(repr(spellings.get(i, i)) for i in example)
         raise configurator.Mistake(
             f"{name} was trained on strings such as {tokens}, but here a string has one id before it and one for each "
-            f"terminal. Score its own samples with sample.py --input, or fine-tune it with --ids {' '.join(table[:2])}"
+            f"terminal. Score its own samples with sample.py --input, or fine-tune it with --ids {' '.join(pairs[:2])}"
         )
     ours, floor = np.concatenate(nats).mean(), np.concatenate(trial.floor).mean()
     guessing = np.log(len(g.columns))
