@@ -11,12 +11,14 @@ paper studies what is left:
 
 b_l(i) = 1 if token i is an NT-end at level l, b#(i) is the least such l, and p_l(i) counts the subtrees up to its own.
 Positions are a string's own tokens: BOS is neither key nor query, and A is not renormalised without it.
+
+A grammar without levels also gets the attention to the ends of each symbol (ours).
+For a model of your own that has no checkpoint, call `on_weights`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -25,7 +27,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nanocfg import cfg, checkpoint, configurator, judge, measures, model
+from nanocfg import cfg, checkpoint, configurator, contract, judge, measures, model
 from nanocfg.analysis import driver, figures, interventions, one_string, pictures, tables
 from nanocfg.analysis.tables import Row, Table, distinct, pick
 
@@ -53,48 +55,31 @@ CLAIMS = {
     "c": "(c) the nearest NT-end draws more than farther ones",
 }
 
+MAX_SYMBOLS = 30  # the commonest get a line of their own
+
+# All that the statistics need of a model. For some strings it yields a batch at a time: which of them, and each layer's
+# weights (B, heads, queries, keys). Position 0 is BOS, and the strings are padded on the right to the batch's longest.
+Weights = Callable[[Sequence[Array]], Iterable[tuple[list[int], Iterable[Tensor]]]]
+
 # ------------------------------------------------------------------------ 5.1 attention by distance
 
 
-def mean_by_distance(run: checkpoint.Run, strings: Sequence[Array]) -> tuple[Array, Array]:
+def mean_by_distance(weights: Weights, strings: Sequence[Array]) -> tuple[Array, Array]:
     """The mean of A at each distance, (layers, heads, distances), and the mean weight on BOS, (layers, heads)."""
-    c = run.gpt.config
     lengths = np.array([len(string) for string in strings])
-    total = np.zeros((c.n_layer, c.n_head, lengths.max()))
-    bos = np.zeros((c.n_layer, c.n_head))
-
-    def add(real: Tensor, layer: int, weights: Tensor) -> None:
-        summed = (weights[:, :, 1:] * real[:, None, :, None]).sum(0).cpu().numpy()  # (heads, j, BOS and i)
-        bos[layer] += summed[:, :, 0].sum(1)
-        for distance in range(real.size(1)):  # the pairs at one distance lie on one diagonal
-            total[layer, :, distance] += np.trace(summed[:, :, 1:], -distance, 1, 2)
-
-    for batch, x in judge.batches(run, strings, "by distance"):
-        real = torch.tensor(np.arange(x.size(1) - 1) < lengths[batch, None], device=x.device)  # (strings, j)
-        watch(run.gpt, x, partial(add, real))
+    total: dict[int, Array] = {}
+    bos: dict[int, Array] = {}
+    for batch, layers in weights(strings):
+        T = lengths[batch].max()
+        real = torch.tensor(np.arange(T) < lengths[batch, None])  # (strings, j)
+        for layer, A in enumerate(layers):
+            summed = (A[:, :, 1:] * real.to(A.device)[:, None, :, None]).sum(0).cpu().numpy()  # (heads, j, BOS and i)
+            bos[layer] = bos.get(layer, 0.0) + summed[:, :, 0].sum(1, float)
+            by_distance = total.setdefault(layer, np.zeros((len(summed), lengths.max())))
+            for distance in range(T):  # the pairs at one distance lie on one diagonal
+                by_distance[:, distance] += np.trace(summed[:, :, 1:], -distance, 1, 2)
     pairs = np.array([(lengths - distance).clip(0).sum() for distance in range(lengths.max())])
-    return total / pairs, bos / lengths.sum()
-
-
-def watch(gpt: model.GPT, x: Tensor, read: Callable[[int, Tensor], Any]) -> list[Any]:
-    """What `read` makes of each layer's weights, which are dropped at once."""
-    found = []
-
-    def hook(layer: int, weights: Tensor) -> Tensor:
-        found.append(read(layer, weights))
-        return weights
-
-    for _ in gpt.states(x, hook=hook):
-        pass
-    return found
-
-
-def has_weights(run: checkpoint.Run) -> bool:
-    """Whether the model is our GPT, with a mixer that shows its weights. A recurrence has none."""
-    with torch.no_grad():
-        return not run.is_own and bool(
-            watch(run.gpt, torch.tensor([[run.vocabulary.bos]], device=run.gpt.device), lambda *_: None)
-        )
+    return np.stack(list(total.values())) / pairs, np.stack(list(bos.values())) / lengths.sum()
 
 
 def centre(weights: Tensor, mean: Tensor) -> Tensor:
@@ -121,9 +106,12 @@ class Cells:
     a[l, d]:       b#(i + d) = l, for d = -2 ... 2
     b[l, d1, d2]:  b_l(i + d1) = b_l(j + d2) = 1, for d1 and d2 = -1 ... 1
     c[l', l, r]:   b#(j) = l' and b#(i) = l, and p_l(j) - p_l(i) = r. With `by_query`, p is taken at l' instead
+    ends[a, d]:    token i + d is the last under the symbol a (ours)
     """
 
-    def __init__(self, labels: Sequence[cfg.Labels], r_max: int, by_query: bool, device: torch.device) -> None:
+    def __init__(
+        self, labels: Sequence[cfg.Labels], spans: Sequence[cfg.Spans], r_max: int, by_query: bool, device: torch.device
+    ) -> None:
         indices = _padded([x.indices.T for x in labels]).to(device).long()  # (strings, T, L)
         ends = _padded([x.boundaries[1:-1].T for x in labels]).to(device)  # (strings, T, levels)
         deepest = _padded([x.deepest for x in labels]).to(device).long()  # (strings, T)
@@ -133,6 +121,8 @@ class Cells:
         # (a) and (b) are products with marks that are shifted by each offset.
         is_deepest = deepest[..., None] == torch.arange(2, levels + 2, device=device)
         self.near = shifted(is_deepest.float(), 2).flatten(2)
+        symbol_ends = _padded([x.ends.T for x in spans]).to(device) if spans else ends[..., :0]
+        self.near_symbols = shifted(symbol_ends.float(), 2).flatten(2)
         self.both = (shifted(ends.float(), 1) * self.real[..., None, None]).flatten(2)
 
         # (c) goes through the pairs of NT-ends.
@@ -155,13 +145,14 @@ class Cells:
         queries = torch.cat([self.real[..., None], self.both], 2)  # (n, j, 1 + 3 levels)
         by_key = queries.mT[:, None] @ centred  # (n, heads, 1 + 3 levels, i)
         a = (by_key[:, :, 0] @ self.near).view(n, heads, levels, 5)
+        ends = (by_key[:, :, 0] @ self.near_symbols).unflatten(2, (self.near_symbols.size(2) // 5, 5))
         by_query_offset = by_key[:, :, 1:].unflatten(2, (levels, 3))
         b = torch.einsum("nhlqi,nilk->nhlkq", by_query_offset, self.both.unflatten(2, (levels, 3)))
 
         c = centred.new_zeros(int(np.prod(self.shape)), heads)
         c.index_add_(0, self.cell, centred[self.string, :, self.j, self.i])
         c = c.view(*self.shape, heads).permute(0, 4, 1, 2, 3)
-        return {name: x.cpu().double().numpy() for name, x in {"a": a, "b": b, "c": c}.items()}
+        return {name: x.cpu().double().numpy() for name, x in {"a": a, "b": b, "c": c, "ends": ends}.items()}
 
 
 def peak(name: str, counts: Array) -> Array:
@@ -194,34 +185,40 @@ def effect(sums: Array, counts: Array, at_peak: Array, beside: Array) -> tuple[f
 
 
 @torch.inference_mode()
-def statistics(s: Settings, run: checkpoint.Run, test: judge.Examples, who: str) -> tuple[list[Row], dict[str, Any]]:
-    """Two passes: the mean of A at each distance, then the mean of B in each cell. Returns rows, and the same as arrays."""
-    by_distance, bos = mean_by_distance(run, test.strings)
-    mean = torch.tensor(by_distance, dtype=torch.float32, device=run.gpt.device)
-    by_head: dict[str, Any] = dict.fromkeys("abc", 0)  # summed over the strings
-    at_ends = []  # for each string, each head's sum in panel (a) at d = 0
-    sums: dict[str, list[Array]] = {name: [] for name in "abc"}  # for each string, averaged over layers and heads
-    counts: dict[str, list[Array]] = {name: [] for name in "abc"}
+def statistics(
+    s: Settings, g: cfg.Grammar, weights: Weights, test: judge.Examples, who: str, spans: Sequence[cfg.Spans] = ()
+) -> tuple[list[Row], dict[str, Any]]:
+    """Two passes: the mean of A at each distance, then the mean of B in each cell. Returns rows, and the same as arrays.
 
-    def by_cell(cells: Cells, layer: int, weights: Tensor) -> dict[str, Array]:
-        return cells.sums(centre(weights[:, :, 1:, 1:], mean[layer]))
+    `spans` are the test strings' labels by symbol, for the `common_symbols`.
+    """
+    by_distance, bos = mean_by_distance(weights, test.strings)
+    by_head: dict[str, Any] = dict.fromkeys(("a", "b", "c", "ends"), 0)  # summed over the strings
+    sums: dict[str, list[Array]] = {name: [] for name in by_head}  # for each string, averaged over layers and heads
+    counts: dict[str, list[Array]] = {name: [] for name in by_head}
+    at_ends: dict[str, list[Array]] = {"a": [], "ends": []}  # for each string, each head's sum at d = 0
 
-    for batch, x in judge.batches(run, test.strings, "by boundary"):
-        cells = Cells([test.labels[k] for k in batch], s.r_max, s.r_level == "query", x.device)
-        layers = watch(run.gpt, x, partial(by_cell, cells))
-        for name in "abc":
-            found = np.stack([layer[name] for layer in layers], 1)  # (strings, layers, heads, cells...)
+    for batch, layers in weights(test.strings):
+        by_layer = []
+        for layer, A in enumerate(layers):
+            if layer == 0:
+                labels, its_spans = [test.labels[k] for k in batch], [spans[k] for k in batch if spans]
+                cells = Cells(labels, its_spans, s.r_max, s.r_level == "query", A.device)
+            by_layer.append(cells.sums(centre(A[:, :, 1:, 1:], torch.tensor(by_distance[layer]).to(A))))
+        for name in by_head:
+            found = np.stack([x[name] for x in by_layer], 1)  # (strings, layers, heads, cells...)
             by_head[name] += found.sum(0)
             sums[name] += list(found.mean((1, 2)))
             counts[name] += list(cells.counts[name][:, 0])
-        at_ends += list(np.stack([layer["a"][..., 2] for layer in layers], 1))
+            if name in at_ends:
+                at_ends[name] += list(found[..., 2].copy())
 
     # Each panel's cells, and its effect.
-    levels = range(2, run.g.levels)
+    levels = [measures.level_name(g, level) for level in range(2, g.levels)]
     axes: dict[str, dict[str, Any]] = {
         "a": {"level": levels, "x": range(-2, 3)},
         "b": {"level": levels, "case": ["key -1", "key 0", "key 1"], "x": range(-1, 2)},
-        "c": {"case": [f"query NT{level}" for level in levels], "level": levels, "x": range(s.r_max + 1)},
+        "c": {"case": [f"query {tables.spelt(level)}" for level in levels], "level": levels, "x": range(s.r_max + 1)},
     }
     rows = []
     arrays: dict[str, Any] = {"by_distance": by_distance, "bos_share": bos}
@@ -240,20 +237,35 @@ def statistics(s: Settings, run: checkpoint.Run, test: judge.Examples, who: str)
             query_moved = np.array([[0, 0, 0], [1, 0, 1], [0, 0, 0]], bool).ravel()
             rows.append(Row("effect", *effect(S, C, at_peak, query_moved), who, "b_query"))
 
-    # Each head's B toward the NT-ends of each level is panel (a) at d = 0.
-    if who == "model":
-        means, errors = measures.ratio(np.array(at_ends), np.array(counts["a"])[:, None, None, :, 2])
-        heads = {"layer": range(1, len(bos) + 1), "head": range(1, bos.shape[1] + 1)}
-        rows += tables.grid("head_at_ends", means, errors, **heads, level=levels)
+    # The effect of (a) again, for each symbol.
+    symbols = [g.symbols[a] for a in common_symbols(g)] if spans else []
+    S, C = np.array(sums["ends"]), np.array(counts["ends"])
+    is_end = np.arange(5)[None] == 2
+    for k, symbol in enumerate(symbols):
+        rows.append(Row("effect_at_symbol", *effect(S[:, [k]], C[:, [k]], is_end, ~is_end), who, level=symbol))
+
+    # Each head's B toward the ends of each level, and of each symbol.
+    heads = {"layer": range(1, len(bos) + 1), "head": range(1, bos.shape[1] + 1)}
+    for name, measure, lines in (("a", "head_at_ends", levels), ("ends", "head_at_symbol", symbols)):
+        means, errors = measures.ratio(np.array(at_ends[name]), np.array(counts[name])[:, None, None, :, 2])
+        rows += tables.grid(measure, means, errors, **heads, level=lines) if who == "model" else []
     return rows, arrays
 
 
-def verdict(variant: str, ours: Row, twin: Row) -> str:
+def common_symbols(g: cfg.Grammar) -> list[int]:
+    """Those whose ends are measured, as indices into g.symbols. A grammar with levels has its NT-ends in their place."""
+    by_count = g.root + np.argsort(-g.counts[g.root :], kind="stable")
+    return [] if g.layered else sorted(by_count[:MAX_SYMBOLS].tolist())
+
+
+def verdict(variant: str, ours: Row, twin: Row | None = None) -> str:
     """An effect is shown if it is three standard errors above both 0 and the untrained twin's."""
-    if not model.VARIANTS[variant].content:
+    if not sees_content(variant):
         return "control: no content"
     if math.isnan(ours.value):
         return "no such pairs"
+    if twin is None:
+        return "no twin to judge by"
     beats_twin = ours.value - twin.value > 3 * math.hypot(ours.error, twin.error)
     return "shown" if beats_twin and ours.value > 3 * ours.error else "not shown"
 
@@ -261,55 +273,139 @@ def verdict(variant: str, ours: Row, twin: Row) -> str:
 # --------------------------------------------------------------------------------- the measurement
 
 
+def layers_of(run: checkpoint.Run, x: Tensor) -> Iterator[Tensor]:
+    """Each layer's weights on the ids x. Our GPT, or a copy of it, holds only one layer's at a time."""
+    net = getattr(run.gpt, "net", run.gpt)
+    if not hasattr(net, "next_logits"):
+        yield from net.attention_weights(x) if hasattr(net, "attention_weights") else ()
+        return
+    seen = []
+
+    def hook(_: int, weights: Tensor) -> Tensor:
+        seen.append(weights)
+        return weights
+
+    for _ in net.states(x, hook=hook):
+        while seen:
+            yield seen.pop(0)
+
+
+@torch.inference_mode()
+def has_weights(run: checkpoint.Run) -> bool:
+    """A recurrence has none, and a class of your own may not show them."""
+    return any(True for _ in layers_of(run, torch.tensor([[run.vocabulary.bos]], device=run.gpt.device)))
+
+
+def sees_content(variant: str) -> bool:
+    return variant not in model.VARIANTS or model.VARIANTS[variant].content
+
+
+def checked(theirs: Weights) -> Weights:
+    """Someone else's weights, held to our form. They may also cover the EOS that Vocabulary.pad adds."""
+
+    def cut(layers: Iterable[Tensor], B: int, T: int) -> Iterator[Tensor]:
+        for A in layers:
+            if A.dim() != 4 or len(A) != B or A.shape[2:] not in ((T, T), (T + 1, T + 1)):
+                form = f"(B, heads, T, T) = ({B}, heads, {T}, {T}), where position 0 is BOS"
+                raise configurator.Mistake(f"each layer's attention must be {form}, and not {tuple(A.shape)}")
+            if not A.isfinite().all() or A.triu(1).abs().max() > 1e-6:
+                cure = "give them after the mask and the softmax, as (B, heads, queries, keys)"
+                raise configurator.Mistake(f"the attention weights must be finite, and 0 on later tokens: {cure}")
+            yield A[:, :, :T, :T].float()
+
+    def weights(strings: Sequence[Array]) -> Iterator[tuple[list[int], Iterator[Tensor]]]:
+        for which, layers in theirs(strings):
+            batch = [int(k) for k in which]
+            yield batch, cut(layers, len(batch), 1 + max(len(strings[k]) for k in batch))
+
+    return weights
+
+
+def weights_of(run: checkpoint.Run) -> Weights:
+    def weights(strings: Sequence[Array]) -> Iterator[tuple[list[int], Iterator[Tensor]]]:
+        for batch, x in judge.batches(run, strings, "attention"):
+            yield batch, layers_of(run, x)
+
+    return checked(weights) if run.is_own else weights
+
+
 @torch.inference_mode()
 def strongest_links(run: checkpoint.Run, string: Array, by_distance: Array) -> Array:
     """For one string, the greatest B[j, i] of any head, less the weight that even attention would give."""
-    mean = torch.tensor(by_distance, dtype=torch.float32, device=run.gpt.device)
-    even = 1 / torch.arange(2, len(string) + 2, device=mean.device)[:, None]  # early queries give much to every key
-    x = run.vocabulary.pad([string])[:, :-1].to(mean.device)
-    by_layer = watch(run.gpt, x, lambda layer, w: centre(w[:, :, 1:, 1:] - even, mean[layer])[0].amax(0))
+    means = torch.tensor(by_distance, dtype=torch.float32, device=run.gpt.device)
+    even = 1 / torch.arange(2, len(string) + 2, device=means.device)[:, None]  # early queries give much to every key
+    ((_, layers),) = weights_of(run)([string])
+    by_layer = [centre(A[:, :, 1:, 1:] - even, mean)[0].amax(0) for A, mean in zip(layers, means, strict=True)]
     return torch.stack(by_layer).amax(0).cpu().numpy()
 
 
-def cut_to_block(run: checkpoint.Run, whole: judge.Examples) -> judge.Examples:
-    room = run.gpt.config.block_size - 1
+def cut_to(room: int, whole: judge.Examples) -> judge.Examples:
+    """The strings that have tokens, each with at most `room` of them."""
     test = judge.Examples([], [])
     for string, labels in zip(*whole, strict=True):
         if len(string):
             test.strings.append(string[:room])
-            test.labels.append(cfg.Labels(*(field[..., :room] for field in labels)))
+            test.labels.append(labels._make(field[..., :room] for field in labels))
     if len(test.strings) < 2:
-        raise configurator.Mistake(f"under two of the test strings of {run.g.name} have tokens: raise --num_samples")
+        raise configurator.Mistake("under two of the test strings have tokens: raise --num_samples")
     return test
 
 
+def on_weights(g: cfg.Grammar, weights: Weights, block_size: int | None = None, **settings: Any) -> list[Row]:
+    """The statistics of any causal model. `settings` are those above. For the twin, call it on an untrained copy."""
+    s = Settings(**settings)
+    judge.require_levels(g)
+
+    def test(symbols: Sequence[int] = ()) -> judge.Examples:
+        whole = judge.draw(g, s.num_samples, cfg.random_stream(s.seed, "test"), None, symbols)
+        return cut_to(block_size - 2 if block_size else g.max_length, whole)  # room for BOS and EOS
+
+    spans = () if g.layered else test(common_symbols(g)).labels
+    rows, _ = statistics(s, g, checked(weights), test(), "model", spans)
+    return driver.Result(rows).rows
+
+
 def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
+    g = run.g
     room = run.gpt.config.block_size - 1
-    whole = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
-    test = cut_to_block(run, whole)
+
+    def drawn(symbols: Sequence[int] = ()) -> judge.Examples:
+        return judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"), symbols)
+
+    whole = drawn()
+    test = cut_to(room, whole)
+    spans = () if g.layered else cut_to(room, drawn(common_symbols(g))).labels
 
     # The paper's statistics. Even uniform attention has a B that is not 0, so the untrained twin is the control.
     rows = []
     details: dict[str, Any] = {"strings": len(test.strings)}
     for who, subject in run.with_twin().items():
-        more, details[who] = statistics(s, subject, test, who)
+        more, details[who] = statistics(s, g, weights_of(subject), test, who, spans)
         rows += more
     if run.is_snapshot:
         return driver.Result(rows)
     details["verdicts"] = {claim: verdict(run.variant, *pick(rows, measure="effect", case=claim)) for claim in CLAIMS}
+    at_symbols = pick(rows, measure="effect_at_symbol")
+    details["symbols"] = {a: verdict(run.variant, *pick(at_symbols, level=a)) for a in distinct(at_symbols, "level")}
     notes = [f"On {len(test.strings)} strings. BOS draws {details['model']['bos_share'].mean():.1%}, and is left out."]
+    if not g.layered:
+        stand_in = "the ends of each token's parent, grandparent and great-grandparent stand in for NT-ends"
+        notes.append(f"The paper's claims need levels, and {g.name} has none: {stand_in}. Read the symbols first.")
     if cut_short := sum(len(string) > room for string in whole.strings):
         notes.append(f"{cut_short} strings were longer than the block, and are cut to it.")
 
     # Ours: attention may go to NT-ends, and yet the model may not need it to.
     n = interventions.affordable(run) if s.intervene_samples is None else s.intervene_samples
-    if n >= 2:
-        rows += interventions.measure(run, test.strings[:n], test.labels[:n], s.seed)
+    if run.is_own:
+        notes.append("No interventions: they reach inside today's GPT.")
+    elif n >= 2:
+        found = interventions.measure(run, test.strings[:n], test.labels[:n], s.seed)
+        rows += [row._replace(level=measures.level_name(g, row.level)) for row in found]
         notes.append(f"Blocking is on {len(test.strings[:n])} strings. Above 0, a layer needs the NT-ends more.")
     elif s.intervene_samples != 0:
         notes.append("No interventions, which are slow on a large model: ask with --intervene_samples 2 or more.")
 
-    extras = {}
+    extras: dict[str, Any] = {"levels": [measures.level_name(g, level) for level in range(2, g.levels)]}
     if fitting := [string for string in whole.strings if 0 < len(string) <= room]:
         string = min(fitting, key=lambda x: abs(len(x) - one_string.FITS))
         extras["links"] = (run.g, string, strongest_links(run, string, details["model"]["by_distance"]))
@@ -317,9 +413,13 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
 
 def check(s: Settings, run: checkpoint.Run) -> None:
-    checkpoint.require_our_gpt(run, "attention.py")
     if not has_weights(run):
-        raise configurator.Mistake(f"{run.variant} has no attention weights to read: its mixer never calls `_average`")
+        cause = "its mixer never calls `_average`"
+        if run.is_own:
+            cause = contract.advice(run.gpt, "add a method attention_weights(self, idx), as in docs/models.md")
+        raise configurator.Mistake(f"{run.variant} has no attention weights to read: {cause}")
+    if run.is_own and s.intervene_samples:
+        checkpoint.require_our_gpt(run, "--intervene_samples")
     judge.require_levels(run.g)
 
 
@@ -327,7 +427,8 @@ def check(s: Settings, run: checkpoint.Run) -> None:
 
 
 def headline(rows: list[Row]) -> list[Table]:
-    return [Table("effect on attention", pick(rows, measure="effect"), "%", across="case")]
+    effects = Table("effect on attention", pick(rows, measure="effect"), "%", across="case")
+    return [effects, Table("effect at the ends of each symbol", pick(rows, measure="effect_at_symbol"), "%")]
 
 
 def table_of(rows: list[Row], measure: str) -> Table:
@@ -336,6 +437,7 @@ def table_of(rows: list[Row], measure: str) -> Table:
         "panel_b": ("(b) B at offsets from two NT-ends", "%", 3),
         "panel_c": ("(c) B between NT-ends", "%", 3),
         "head_at_ends": ("B toward NT-ends", "%", 2),
+        "head_at_symbol": ("B toward the ends of each symbol", "%", 2),
         "blocking_difference": ("rise in KL: NT-ends hidden minus others", "nats a token", 4),
         "blocking_ends": ("rise in KL with NT-ends hidden", "nats a token", 4),
         "blocking_control": ("rise in KL with others hidden", "nats a token", 4),
@@ -346,22 +448,29 @@ def table_of(rows: list[Row], measure: str) -> Table:
 
 
 def all_tables(rows: list[Row]) -> list[Table]:
-    return headline(rows) + [table_of(rows, measure) for measure in distinct(rows, "measure") if measure != "effect"]
+    others = [measure for measure in distinct(rows, "measure") if not measure.startswith("effect")]
+    return headline(rows) + [table_of(rows, measure) for measure in others]
 
 
 def summary(result: driver.Result) -> str:
-    (effects,) = headline(result.rows)
-    lines = [["claim", "effect, % of attention", "untrained", "verdict"]]
-    for claim, text in CLAIMS.items():
-        sizes = [effects.cell(effects.lines().get(who, {}).get(claim)) for who in ("model", "untrained")]
-        lines.append([text, *sizes, result.details["verdicts"][claim]])
-    return tables.aligned(lines) + "\n" + tables.text([table_of(result.rows, "blocking_difference")])
+    claims, symbols = headline(result.rows)
+    parts = []
+    for heading, table, verdicts in (("the ends of", symbols, "symbols"), ("claim", claims, "verdicts")):
+        lines = [[heading, "effect, % of attention", "untrained", "verdict"]]
+        for key, word in result.details[verdicts].items():
+            sizes = [table.cell(table.lines().get(who, {}).get(key)) for who in ("model", "untrained")]
+            lines.append([CLAIMS[key] if table is claims else key, *sizes, word])
+        if len(lines) > 1:
+            parts.append(tables.aligned(lines))
+    return "\n".join([*parts, tables.text([table_of(result.rows, "blocking_difference")])])
 
 
 def draw(page: figures.Page, result: driver.Result) -> None:
     rows, details = pick(result.rows, who="model"), result.details
-    panels = {who: {name: details[who][name]["mean"] for name in "abc"} for who in ("model", "untrained")}
-    pictures.nt_ends(page.also("", "B: attention above its mean at that distance"), panels)
+    both: list[str] = [who for who in ("model", "untrained") if who in details]
+    panels = {who: {name: details[who][name]["mean"] for name in "abc"} for who in both}
+    pictures.nt_ends(page.also("", "B: attention above its mean at that distance"), panels, result.extras["levels"])
+    pictures.by_head(page.also("_symbols"), table_of(rows, "head_at_symbol"))
     pictures.by_distance(page.also("_distance", "Mean attention by distance"), details["model"]["by_distance"])
     pictures.by_head(page.also("_heads"), table_of(rows, "head_at_ends"))
     pictures.by_head(page.also("_silencing"), table_of(rows, "silencing"))

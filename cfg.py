@@ -15,7 +15,7 @@ is the end of the string.
     section        what to call
     grammars       Grammar, with its encode, decode, mean_length and entropy
     strings        encoded
-    sampling       sample, sample_within, sample_trees, Trees.labels
+    sampling       sample, sample_within, sample_trees, Trees.labels, Trees.spans
     chart          log2p, valid; Chart and over_charts for more, as in exact.py
     files          load, parse, to_text, read_strings; replacing, to write
     command line   main
@@ -427,6 +427,16 @@ class Labels(NamedTuple):
         return [Labels(*(x[..., a:b] for x in self)) for a, b in pairwise([0, *lengths.cumsum().tolist()])]
 
 
+class Spans(NamedTuple):
+    """Labels that need no levels, for strings laid end to end. Each row is one nonterminal."""
+
+    depths: Array  # (symbols, tokens) how many of it the token lies inside. A list counts once, however long
+    ends: Array  # (symbols, tokens) the token is the last under one
+
+    def split(self, lengths: Array) -> list["Spans"]:
+        return [Spans(*(x[:, a:b] for x in self)) for a, b in pairwise([0, *lengths.cumsum().tolist()])]
+
+
 class Trees(NamedTuple):
     """Parse trees as one table of nodes. The roots come first, and are their own parents."""
 
@@ -457,6 +467,19 @@ class Trees(NamedTuple):
             node = self.parent.take(node) if row > 1 else string
         ends = boundaries[1:-1].sum(0, dtype=np.int32)  # a boundary at one level is one at all below it
         return Labels(symbols, indices, boundaries, deepest=(g.levels - ends) * (ends > 0))
+
+    def spans(self, symbols: Sequence[int]) -> Spans:
+        """For these indices into Grammar.symbols. A node that begins or ends with a like one above it only goes on with that."""
+        steps = np.zeros((len(symbols), self.lengths.sum() + 1), np.int16)
+        ends = np.zeros(steps.shape, bool)
+        for row, a in enumerate(symbols):
+            nodes = np.flatnonzero((self.symbol == a) & (self.start < self.end))  # those above come first
+            start, end = self.start[nodes], self.end[nodes]
+            outermost = np.intersect1d(np.unique(start, return_index=True)[1], np.unique(end, return_index=True)[1])
+            steps[row, start[outermost]] += 1
+            steps[row, end[outermost]] -= 1
+            ends[row, end] = True
+        return Spans(steps.cumsum(1, np.int16)[:, :-1], ends[:, 1:])
 
 
 def derive(g: Grammar, n: int, rng: np.random.Generator) -> list[tuple[Array, Array]]:

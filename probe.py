@@ -13,16 +13,21 @@ The probe is equation 4.2, which is linear in the states, since its weights w de
 Finding 1 (Figure 4): with all k, the probe reads the ancestors at every position.
 Finding 2 (Figure 5): at a boundary, k = i (diagonal) or i - 1 ... i + 1 (tridiagonal) is enough.
 
-There are two ways to fit it. The paper trains all of it by AdamW. By default we fix w, and solve for the rest.
+A grammar without levels has other questions (ours): is the token inside each nonterminal, and in how many of it?
+
+For a model of your own that has no checkpoint, call `on_states`.
+
+There are two ways to fit the probe. The paper trains all of it by AdamW. By default we fix w, and solve for the rest.
 """
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -44,8 +49,8 @@ REACH = {"diagonal": 0, "tridiagonal": 1, "full": math.inf}  # how far k may lie
 class Settings(driver.Settings):
     # What to probe
     layers: tuple[str, ...] = ()  # best, last, all, or numbers: 0 is the embeddings; by default best and last
-    masks: tuple[Mask, ...] = ("full", "tridiagonal", "diagonal")  # any of these three; snapshots take the first
-    target: str = "tree"  # the true ancestors and boundaries; or belief or ending, which are regressed
+    masks: tuple[Mask, ...] = ()  # full, tridiagonal, diagonal; by default all, or for symbols the last
+    target: str | None = None  # tree or symbols, by default as the grammar has levels or none; or belief or ending
     num_samples: int = 1000  # test strings, which no probe is fitted on
     save: str | None = None  # also write the test strings' hidden states and labels to this .npz
 
@@ -68,9 +73,9 @@ class Settings(driver.Settings):
         configurator.require(self, "learning_rate weight_decay", 0)
         if self.save and len(self.ckpt) > 1:
             raise configurator.Mistake("--save takes one run at a time")
-        if self.target not in ("tree", *beliefs.TARGETS):
-            raise configurator.Mistake(f"--target is one of tree, {', '.join(beliefs.TARGETS)}")
-        if self.target != "tree" and (self.solver == "adamw" or self.masks != Settings.masks):
+        if self.target not in (None, "tree", "symbols", *beliefs.TARGETS):
+            raise configurator.Mistake(f"--target is one of tree, symbols, {', '.join(beliefs.TARGETS)}")
+        if self.target in beliefs.TARGETS and (self.solver == "adamw" or self.masks):
             raise configurator.Mistake(f"--target {self.target} is solved on one state: it takes no --masks or adamw")
         for key in "heads position_size batch_size max_iters settle learning_rate weight_decay".split():
             if self.solver == "lbfgs" and getattr(self, key) != getattr(Settings, key):
@@ -81,11 +86,40 @@ class Settings(driver.Settings):
 
 # ------------------------------------------------------------------------------------ the questions
 
+# Each question has two answers at every token: a class s, and a yes or no b.
+#
+#                  s                                         b
+#   at a level     the ancestor                              the token is a boundary
+#   of a symbol    how many of it the token lies inside      that is not 0
+#
+# The code speaks of the first kind, which is the paper's.
+
 Draw = Callable[[int, str, int], judge.Examples]  # from (how many, what for, an index): fresh strings to fit on
+MAX_DEPTH = 5  # it stands for this or more
+MAX_SYMBOLS = 30  # the commonest are asked about
+
+
+class Questions(NamedTuple):
+    g: cfg.Grammar
+    names: list[Any]  # what each is about: a level, or a symbol
+    sizes: list[int]  # how many classes its s has
+    asked: dict[str, Any]  # in the order of `tally`: a measure -> whether each question has it
+    symbols: Sequence[int] = ()  # if they are of symbols: those, as indices into g.symbols
+
+    def answers(self, labels: Any) -> tuple[Array, Array]:
+        """s and b for one string. Each is (questions, tokens)."""
+        if self.symbols:
+            return np.minimum(labels.depths, np.array(self.sizes)[:, None] - 1), labels.depths > 0
+        return labels.symbols[1:-1] - first_symbols(self.g), labels.boundaries[1:-1]
+
+    def all_answers(self, examples: judge.Examples) -> tuple[Array, Array]:
+        """The same for strings laid end to end."""
+        s, b = zip(*map(self.answers, examples.labels), strict=True)
+        return np.concatenate(s, 1), np.concatenate(b, 1)
 
 
 class Guess(NamedTuple):
-    """What the probes of one layer and mask make of one test string. The answers are each (levels, tokens)."""
+    """What the probes of one layer and mask make of one test string. The answers are each (questions, tokens)."""
 
     layer: int
     mask: str
@@ -106,9 +140,55 @@ def first_symbols(g: cfg.Grammar) -> Array:
     return np.array([level[:1] for level in classes(g)])
 
 
-def answers(g: cfg.Grammar, labels: cfg.Labels) -> tuple[Array, Array]:
-    """s, as a class within its level, and b. Each is (levels, tokens)."""
-    return labels.symbols[1:-1] - first_symbols(g), labels.boundaries[1:-1]
+def by_level(g: cfg.Grammar) -> Questions:
+    judge.require_levels(g)
+    names = [measures.level_name(g, level) for level in range(2, g.levels)]
+    return Questions(g, names, [len(level) for level in classes(g)], dict.fromkeys(OF_LEVELS, True))
+
+
+def by_symbol(g: cfg.Grammar) -> Questions:
+    """What a parser has to remember. Whatever the token alone gives away, such as its part of speech, is left out."""
+    n = min(5000, math.ceil(100_000 / (g.mean_length + 1)))
+    strings, trees = cfg.sample_trees(g, n, cfg.random_stream(0, "symbols"), g.max_length)
+    tokens = np.concatenate(strings)
+
+    def is_hidden(tokens: Array, answers: Array) -> bool:
+        return bool((commonest(tokens, answers, len(g.columns))[tokens] != answers).any())
+
+    found: dict[int, tuple[Any, ...]] = {}  # symbol -> its classes, and whether each of the two is asked
+    for a in g.root + np.argsort(-g.counts[g.root :], kind="stable"):
+        (depth,) = trees.spans([a]).depths.clip(max=MAX_DEPTH)
+        inside = depth > 0
+        hidden = (is_hidden(tokens, inside), is_hidden(tokens[inside], depth[inside]))
+        if any(hidden) and len(found) < MAX_SYMBOLS:
+            found[int(a)] = (int(depth.max()) + 1, *hidden)
+
+    symbols = sorted(found)
+    sizes, asks_inside, asks_depth = ([found[a][k] for a in symbols] for k in range(3))
+    asked = dict(zip(OF_SYMBOLS, (False, asks_depth, asks_inside, asks_inside, asks_inside, False), strict=True))
+    return Questions(g, [g.symbols[a] for a in symbols], sizes, asked, symbols)
+
+
+def questions(target: str | None, g: cfg.Grammar) -> Questions:
+    if target == "tree" or (target is None and g.layered):
+        return by_level(g)
+    q = by_symbol(g)
+    if not q.symbols and target:
+        raise configurator.Mistake(f"in {g.name} a token alone says which symbols it lies inside: give --target tree")
+    return q if q.symbols else by_level(g)
+
+
+def with_masks(s: Settings, q: Questions) -> Settings:
+    """By default a symbol is read from the token's own state. A wider mask could work it out from the tokens."""
+    default: Any = ("diagonal",) if q.symbols else ("full", "tridiagonal", "diagonal")
+    return replace(s, masks=s.masks or default)
+
+
+def commonest(keys: Array, answers: Array, size: int) -> Array:
+    """For each key below `size`, the answer that most often goes with it. One that never came gets the commonest of all."""
+    counts = np.zeros((size, 1 + int(answers.max(initial=0))))
+    np.add.at(counts, (keys, answers.astype(int)), 1)
+    return (counts + counts.sum(0) / (1 + len(keys))).argmax(1)
 
 
 # ------------------------------------------------------------------- equation 4.2, as the paper fits it
@@ -184,7 +264,7 @@ class Probes(nn.Module):
 
 
 def labelled_batches(
-    g: cfg.Grammar,
+    q: Questions,
     hidden: States,
     examples: judge.Examples,
     layers: Sequence[int],
@@ -197,17 +277,18 @@ def labelled_batches(
         E = dict(zip(layers, stacked, strict=True))
         for layer, (mean, matrix) in white.items():
             E[layer] = (E[layer] - mean) @ matrix
-        true = [answers(g, examples.labels[k]) for k in batch]
+        true = [q.answers(examples.labels[k]) for k in batch]
         s = pad_sequence([torch.tensor(x.T) for x, _ in true], True, data.IGNORE).to(stacked.device)
         b = pad_sequence([torch.tensor(x.T) for _, x in true], True).to(stacked.device)
         yield batch, E, (s[..., 0] != data.IGNORE).sum(1), s, b
 
 
 def learned_guesses(
-    s: Settings, g: cfg.Grammar, hidden: States, layers: Sequence[int], draw: Draw, test: judge.Examples
+    s: Settings, q: Questions, hidden: States, layers: Sequence[int], draw: Draw, test: judge.Examples
 ) -> Iterator[Guess]:
     """Train probes for each layer and mask by AdamW, on fresh strings at every step. One pass of the model serves all."""
-    like = states.example(hidden)
+    g, sizes = q.g, q.sizes
+    like = states.example(hidden, layers)
     white = {}
     if s.whiten:
         strings = draw(math.ceil(max(4000, 10 * len(like)) / g.mean_length), "whiten", 0).strings
@@ -217,7 +298,6 @@ def learned_guesses(
     heads = s.heads or (16 if len(like) >= 512 else 8)
     shape = (judge.length_limit(g), heads, s.position_size or 4 * heads)  # positions, H and d'
     keys = list(product(layers, s.masks))
-    sizes = [len(level) for level in classes(g)]
     outputs = (sum(sizes), len(sizes), sum(sizes))
     kinds = [[Probe(len(like), n, *shape, REACH[mask]) for _, mask in keys] for n in outputs]
     probes = nn.ModuleList(Probes(sizes, *three) for three in zip(*kinds, strict=True)).to(like.device)
@@ -225,7 +305,7 @@ def learned_guesses(
     def train_on(examples: judge.Examples) -> Array:
         """Add to the gradients. Returns the ancestors that each probe has right, averaged over the levels."""
         hits = np.zeros(len(keys))
-        for _, E, lengths, true_s, true_b in labelled_batches(g, hidden, examples, layers, white):
+        for _, E, lengths, true_s, true_b in labelled_batches(q, hidden, examples, layers, white):
             for k, (layer, _) in enumerate(keys):  # one at a time, so that memory stays bounded
                 loss, (ancestor, _, _) = probes[k](E[layer], lengths, true_s, true_b)
                 (loss / (len(examples.strings) * g.mean_length)).backward()
@@ -237,12 +317,11 @@ def learned_guesses(
         descend(s, probes, size, draw, train_on)
 
     probes.requires_grad_(False)
-    for batch, E, *truth in labelled_batches(g, hidden, test, layers, white):
+    for batch, E, *truth in labelled_batches(q, hidden, test, layers, white):
         for (layer, mask), one in zip(keys, probes, strict=True):
             found = [x.cpu().numpy() for x in one(E[layer], *truth)[1]]
             for row, k in enumerate(batch):
-                ancestor, boundary, at_boundary = (x[row, : len(test.strings[k])].T for x in found)
-                yield Guess(layer, mask, k, ancestor + first_symbols(g), boundary, at_boundary + first_symbols(g))
+                yield Guess(layer, mask, k, *(x[row, : len(test.strings[k])].T for x in found))
 
 
 def descend(
@@ -311,19 +390,18 @@ def chance_everywhere(b: Array, budget: int) -> Array:
     """The same for the fit at all positions. High boundaries are rare, so each level's get a tenth of the budget."""
     chance = np.full(b.shape[1], budget / b.shape[1])
     for ends in b:
-        chance[ends] = np.maximum(chance[ends], budget / 10 / ends.sum())
+        chance[ends] = np.maximum(chance[ends], budget / 10 / max(1, ends.sum()))
     return chance.clip(max=1)
 
 
-def solve(
-    g: cfg.Grammar, pool: states.Pool, labels: cfg.Labels, counts: list[int], budget: int
-) -> list[readout.Linear]:
-    """For each count of features, one regression that gives the three answers of a Guess at every level."""
-    s, b = answers(g, labels)
-    sizes = [len(level) for level in classes(g)]
+def solve(q: Questions, pool: states.Pool, fit: judge.Examples, counts: list[int], budget: int) -> list[readout.Linear]:
+    """For each count of features, one regression that gives the three answers of a Guess to every question."""
+    s, b = q.all_answers(fit)
+    sizes = q.sizes
     at_boundaries = []
     for row, size in enumerate(sizes):
-        cases = pool.split(s[[row]], chance_at_boundaries(b[row], budget))
+        where = b[row] if pool.is_on_both_sides(b[row]) else np.ones_like(b[row])  # a symbol may be too rare
+        cases = pool.split(s[[row]], chance_at_boundaries(where, budget))
         at_boundaries.append(readout.solve_nested(*cases, [size], counts))
 
     cases = pool.split(np.concatenate([s, b]), chance_everywhere(b, budget))
@@ -334,7 +412,7 @@ def solve(
 
 def solved_guesses(
     s: Settings,
-    g: cfg.Grammar,
+    q: Questions,
     hidden: States,
     layers: Sequence[int],
     fit: judge.Examples,
@@ -342,36 +420,37 @@ def solved_guesses(
     budget: int = 0,
 ) -> Iterator[Guess]:
     """Solve the probes of each layer and mask on `fit`. A `budget` of tokens below the usual one is weaker, and sooner."""
-    width = len(states.example(hidden))
-    by_mask = fixed_windows(s.masks, g.mean_length)
+    width = len(states.example(hidden, layers))
+    by_mask = fixed_windows(s.masks, q.g.mean_length)
     *_, windows = by_mask.values()
     counts = [width * len(heads) for heads in by_mask.values()]
     fitting = states.layer_by_layer(hidden, fit.strings, layers)
     solved = []
     for _ in console.progress(layers, "solving"):
         pool = states.Pool(next(fitting), fit.strings, windows, s.seed)
-        linears = solve(g, pool, cfg.Labels.joined(fit.labels), counts, budget or token_budget(g, width))
+        linears = solve(q, pool, fit, counts, budget or token_budget(q.g, width))
         solved.append((pool.mean, pool.matrix, dict(zip(by_mask, linears, strict=True))))
 
     # The test strings are read as they come, so that their number costs no memory.
-    first = first_symbols(g)
     for k, by_layer in states.each(hidden, test, layers):
         for layer, E, (mean, matrix, linear) in zip(layers, by_layer, solved, strict=True):
             features = readout.features_of((E - mean) @ matrix, windows)
             for mask in s.masks:
                 ancestor, boundary, at_boundary = np.split(linear[mask].predict(features).cpu().numpy(), 3)
-                yield Guess(layer, mask, k, ancestor + first, boundary > 0, at_boundary + first)
+                yield Guess(layer, mask, k, ancestor, boundary > 0, at_boundary)
 
 
-def best_layer(g: cfg.Grammar, hidden: States, layers: Sequence[int], fit: judge.Examples, seed: int) -> int:
-    """The layer whose diagonal probe errs least at boundaries, on the part of `fit` that is kept back."""
-    s, b = answers(g, cfg.Labels.joined(fit.labels))
+def best_layer(q: Questions, hidden: States, layers: Sequence[int], fit: judge.Examples, seed: int) -> int:
+    """The layer whose diagonal probe errs least on the part of `fit` that is kept back. By level, only boundaries count."""
+    s, b = q.all_answers(fit)
+    if q.symbols:
+        b = np.ones_like(b)
     errors = dict.fromkeys(layers, 0.0)
     for layer, E in zip(layers, states.layer_by_layer(hidden, fit.strings, layers), strict=True):
         pool = states.Pool(E, fit.strings, [(0, 1)], seed)
-        budget = min(token_budget(g, E.size(1)), 100 * E.size(1))
-        for row, level in enumerate(classes(g)):
-            linear = readout.solve(*pool.split(s[[row]], chance_at_boundaries(b[row], budget)), [len(level)])
+        budget = min(token_budget(q.g, E.size(1)), 100 * E.size(1))
+        for row, size in enumerate(q.sizes):
+            linear = readout.solve(*pool.split(s[[row]], chance_at_boundaries(b[row], budget)), [size])
             ((wrong, _),) = linear.faults(pool.sampled(s[[row]], b[row] * pool.checks))
             errors[layer] += wrong
     return min(reversed(layers), key=errors.__getitem__)  # a tie goes to the later layer
@@ -379,7 +458,7 @@ def best_layer(g: cfg.Grammar, hidden: States, layers: Sequence[int], fit: judge
 
 # -------------------------------------------------------------------------------------- the scores
 
-MEASURES = {
+OF_LEVELS = {
     "ancestor": "ancestors at all positions",
     "ancestor_at_boundary": "ancestors at boundaries",
     "boundary": "boundaries: accuracy",
@@ -387,40 +466,49 @@ MEASURES = {
     "recall": "boundaries: recall",
     "fitted_everywhere": "ancestors at boundaries, if fitted on all positions",
 }
-ACCURACIES = ["ancestor", "ancestor_at_boundary", "boundary"]  # of the three answers of a Guess
+OF_SYMBOLS = {  # the same six, of which the first and the last are not reported
+    "depth_everywhere": "",
+    "depth": "its depth, where it is inside",
+    "inside": "whether a token is inside",
+    "inside_precision": "inside: precision",
+    "inside_recall": "inside: recall",
+    "depth_fitted_everywhere": "",
+}
+MEASURES = OF_LEVELS | OF_SYMBOLS
+ACCURACIES = ["ancestor", "ancestor_at_boundary", "boundary", "depth", "inside"]  # of the three answers of a Guess
 
 
-def tally(labels: cfg.Labels, ancestor: Array, boundary: Array, at_boundary: Array) -> Array:
-    """One string's hits and chances, (2, measures, levels), from the three answers of a Guess."""
-    s = labels.symbols[1:-1]
-    b = labels.boundaries[1:-1]
+def tally(s: Array, b: Array, ancestor: Array, boundary: Array, at_boundary: Array) -> Array:
+    """One string's hits and chances, (2, measures, questions), from the truth and the three answers of a Guess."""
     everywhere = np.ones_like(b)
-    pairs = [  # in the order of MEASURES
+    pairs = [  # in the order of OF_LEVELS
         (ancestor == s, everywhere),
         ((at_boundary == s) & b, b),
         (boundary == b, everywhere),
-        (boundary & b, boundary & everywhere),  # a control's guess may be one column wide
+        (boundary & b, boundary),
         (boundary & b, b),
         ((ancestor == s) & b, b),
     ]
     return np.array(pairs).sum(-1).swapaxes(0, 1)
 
 
-def scored(guesses: Iterable[Guess], test: judge.Examples, who: str) -> list[Row]:
+def scored(q: Questions, guesses: Iterable[Guess], test: judge.Examples, who: str) -> list[Row]:
     """The rows of each layer and mask."""
     tallies = defaultdict(list)
     for layer, mask, k, *three in guesses:
-        tallies[layer, mask].append(tally(test.labels[k], *three))
-    return [row for (layer, mask), found in tallies.items() for row in scores(found, who=who, case=mask, layer=layer)]
-
-
-def scores(tallies: Sequence[Array], **fields: object) -> list[Row]:
-    """The share of hits over all tokens. Its error is taken over strings, since the tokens of one are not independent."""
-    hits, chances = np.stack(tallies, 1)  # each (strings, measures, levels)
-    levels = range(2, 2 + hits.shape[-1])
+        tallies[layer, mask].append(tally(*q.answers(test.labels[k]), *three))
     rows = []
-    for name, means, errors in zip(MEASURES, *measures.ratio(hits, chances), strict=True):
-        rows += tables.grid(name, means, errors, level=levels, **fields)
+    for (layer, mask), found in tallies.items():
+        rows += scores(q, found, who=who, case=mask, layer=layer)
+    return rows
+
+
+def scores(q: Questions, tallies: Sequence[Array], **fields: object) -> list[Row]:
+    """The share of hits over all tokens. Its error is taken over strings, since the tokens of one are not independent."""
+    hits, chances = np.stack(tallies, 1)  # each (strings, measures, questions)
+    rows = []
+    for (name, is_asked), means, errors in zip(q.asked.items(), *measures.ratio(hits, chances), strict=True):
+        rows += tables.grid(name, np.where(is_asked, means, math.nan), errors, level=q.names, **fields)
     return rows
 
 
@@ -430,35 +518,50 @@ def scores(tallies: Sequence[Array], **fields: object) -> list[Row]:
 # Its other control, DeBERTa, is a run of its own, trained with --objective masked.
 
 
-def majority(test: judge.Examples, draw: Draw) -> list[Row]:
-    """The scores of always giving each level's commonest answer."""
-    seen = cfg.Labels.joined(draw(500, "majority", 0).labels)
-    s, b = seen.symbols[1:-1], seen.boundaries[1:-1]  # each (levels, tokens)
-    ancestor = np.array([[np.bincount(row, minlength=1).argmax()] for row in s])
-    boundary = b.mean(1, keepdims=True) > 0.5
-    at_boundary = np.array([[np.bincount(row[ends], minlength=1).argmax()] for row, ends in zip(s, b, strict=True)])
-    rows = scores([tally(labels, ancestor, boundary, at_boundary) for labels in test.labels], who="majority")
-    return pick(rows, measure=[*ACCURACIES, "precision", "recall"])
+def majority(q: Questions, test: judge.Examples, draw: Draw, by_token: bool = False) -> list[Row]:
+    """The scores of always giving the commonest answer; or, `by_token`, the commonest at tokens like this one."""
+    fit = draw(2000 if by_token else 500, "majority", 0)
+    keys = np.concatenate(fit.strings) * by_token
+    size = len(q.g.columns)
+    best = []  # (questions, the three answers, keys)
+    for s, b in zip(*q.all_answers(fit), strict=True):
+        best.append([commonest(keys, s, size), commonest(keys, b, size), commonest(keys[b], s[b], size)])
+    ancestor, boundary, at_boundary = np.swapaxes(best, 0, 1)
+
+    tallies = []
+    for string, labels in zip(*test, strict=True):
+        keys = string * by_token
+        tallies.append(tally(*q.answers(labels), ancestor[:, keys], boundary[:, keys] > 0, at_boundary[:, keys]))
+    rows = scores(q, tallies, who="token_alone" if by_token else "majority")
+    return [row for row in rows if row.measure != "fitted_everywhere"]
 
 
 def best_guesses(g: cfg.Grammar, p: exact.Posterior) -> tuple[Array, Array, Array]:
-    """The three guesses of `tally`, by the exact posterior."""
+    """The three answers of a Guess, by the exact posterior."""
     levels = classes(g)
-    ancestor = np.array([level[p.ancestor[:, level].argmax(1)] for level in levels])
+    ancestor = np.array([p.ancestor[:, level].argmax(1) for level in levels])
     boundary = np.array([p.boundary[:, level].sum(1) > 0.5 for level in levels])
-    at_boundary = np.array([level[p.boundary[:, level].argmax(1)] for level in levels])
+    at_boundary = np.array([p.boundary[:, level].argmax(1) for level in levels])
     return ancestor, boundary, at_boundary
 
 
-def ceiling(g: cfg.Grammar, test: judge.Examples, prefix: bool) -> list[Row]:
+def ceiling(q: Questions, test: judge.Examples, prefix: bool) -> list[Row]:
     """The scores of those guesses: given the whole string, or given the tokens so far."""
     tallies = []
     for first in range(0, len(test.strings), 200):
-        posteriors = exact.posteriors(g, test.strings[first : first + 200], prefix)
+        posteriors = exact.posteriors(q.g, test.strings[first : first + 200], prefix)
         for labels, p in zip(test.labels[first:], posteriors, strict=False):
-            tallies.append(tally(labels, *best_guesses(g, p)))
-    rows = scores(tallies, who="prefix_ceiling" if prefix else "ceiling")
+            tallies.append(tally(*q.answers(labels), *best_guesses(q.g, p)))
+    rows = scores(q, tallies, who="prefix_ceiling" if prefix else "ceiling")
     return pick(rows, measure=ACCURACIES)  # precision and recall trade against each other, so have none
+
+
+def baselines(q: Questions, test: judge.Examples, draw: Draw) -> list[Row]:
+    """The controls that need no model."""
+    rows = majority(q, test, draw)
+    if q.g.layered and not q.symbols:
+        return rows + ceiling(q, test, prefix=False) + ceiling(q, test, prefix=True)
+    return rows + majority(q, test, draw, by_token=True)
 
 
 def margins(rows: list[Row]) -> list[Row]:
@@ -474,7 +577,7 @@ def shortfalls(rows: list[Row]) -> list[str]:
     """A mask contains the narrower ones. If it reads less than they do, its fit has gone wrong."""
     alike = defaultdict(list)
     for row in pick(rows, who=["model", "untrained"], measure=ACCURACIES):
-        alike[f"{row.who}, layer {row.layer}, {row.measure} at NT{row.level}"].append(row)
+        alike[f"{row.who}, layer {row.layer}, {row.measure} at {tables.spelt(row.level)}"].append(row)
     notes = []
     for name, by_mask in alike.items():
         for narrow, wide in combinations(sorted(by_mask, key=lambda row: REACH[str(row.case)]), 2):
@@ -498,27 +601,24 @@ def named_layers(names: Sequence[str], run: checkpoint.Run) -> tuple[list[int], 
     return sorted({layer for word in words for layer in choices[word]}), "best" in words
 
 
-def test_and_draw(
-    run: checkpoint.Run, n: int, seed: int, more: Sequence[Array] = ()
-) -> tuple[judge.Examples, Draw, str]:
-    """Test strings; a way to draw others, which never gives those or `more`; and a caveat if the language has too few."""
-    test = judge.test_strings(run, n, cfg.random_stream(seed, "test"))
-    without = judge.kept_from_fit(run.g, [*test.strings, *more])
+def drawing(q: Questions, seed: int, tested: Sequence[Array]) -> tuple[Draw, str]:
+    """A way to draw strings that never gives those `tested`; and a caveat if the language has too few for that."""
+    without = judge.kept_from_fit(q.g, tested)
 
     def draw(count: int, purpose: str, index: int) -> judge.Examples:
-        return judge.draw(run.g, count, cfg.random_stream(seed, purpose, index), without)
+        return judge.draw(q.g, count, cfg.random_stream(seed, purpose, index), without, q.symbols)
 
     caveat = "Not held out: the language is so small that the probes were fitted on test strings too"
-    return test, draw, "" if without else caveat
+    return draw, "" if without else caveat
 
 
-def chosen_layers(s: Settings, run: checkpoint.Run, draw: Draw) -> tuple[list[int], int | None]:
+def chosen_layers(s: Settings, run: checkpoint.Run, q: Questions, draw: Draw) -> tuple[list[int], int | None]:
     """The layers to probe, and which is the best if that is asked for. The paper reads the last."""
     layers, with_best = named_layers(s.layers or ("best", "last"), run)
     if not with_best or (layers and run.is_snapshot):
         return layers, None
     fit = draw(min(400, s.fit_samples or 400), "best layer", 0)
-    best = best_layer(run.g, states.of_run(run), range(run.gpt.state_shape[0]), fit, s.seed)
+    best = best_layer(q, states.of_run(run), range(run.gpt.state_shape[0]), fit, s.seed)
     return sorted({*layers, best}), best
 
 
@@ -527,34 +627,53 @@ def fit_samples(s: Settings, width: int) -> int:
 
 
 def probed(
-    s: Settings, g: cfg.Grammar, hidden: States, layers: Sequence[int], test: judge.Examples, draw: Draw, who: str
+    s: Settings, q: Questions, hidden: States, layers: Sequence[int], test: judge.Examples, draw: Draw, who: str
 ) -> list[Row]:
     """Fit a probe for each layer and mask on fresh strings, and score it on the test strings."""
     if s.solver == "adamw":
-        return scored(learned_guesses(s, g, hidden, layers, draw, test), test, who)
-    fit = draw(fit_samples(s, len(states.example(hidden))), "probe", 0)
-    return scored(solved_guesses(s, g, hidden, layers, fit, test.strings), test, who)
+        return scored(q, learned_guesses(s, q, hidden, layers, draw, test), test, who)
+    fit = draw(fit_samples(s, len(states.example(hidden, layers))), "probe", 0)
+    return scored(q, solved_guesses(s, q, hidden, layers, fit, test.strings), test, who)
+
+
+def on_states(g: cfg.Grammar, hidden: States, layers: Sequence[int], **settings: Any) -> list[Row]:
+    """The probe on any model, with the baselines. `settings` are those above. For the twin, call it on an untrained copy."""
+    s = Settings(**settings)
+    if s.target in beliefs.TARGETS:
+        raise configurator.Mistake(f"the target {s.target} needs a run: give tree or symbols")
+    q = questions(s.target, g)
+    s = with_masks(s, q)
+    test = judge.draw(g, s.num_samples, cfg.random_stream(s.seed, "test"), None, q.symbols)
+    draw, caveat = drawing(q, s.seed, test.strings)
+    rows = probed(s, q, states.checked(hidden), list(layers), test, draw, "model") + baselines(q, test, draw)
+    for note in filter(None, (caveat, *shortfalls(rows))):
+        warnings.warn(note, stacklevel=2)
+    return driver.Result(rows).rows
 
 
 def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
-    g = run.g
-    test, draw, caveat = test_and_draw(run, s.num_samples, s.seed)
-    layers, best = chosen_layers(s, run, draw)
+    q = questions(s.target, run.g)
+    s = with_masks(s, q)
+    test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"), q.symbols)
+    draw, caveat = drawing(q, s.seed, test.strings)
+    layers, best = chosen_layers(s, run, q, draw)
     if run.is_snapshot:  # one of many, so one layer and one mask
-        return driver.Result(
-            probed(replace(s, masks=s.masks[:1]), g, states.of_run(run), layers[-1:], test, draw, "model")
-        )
+        s = replace(s, masks=s.masks[:1])
+        return driver.Result(probed(s, q, states.of_run(run), layers[-1:], test, draw, "model"))
     if s.save:  # the best layer is our choice, so it is saved only if it is asked for
-        states.save(Path(s.save), run, layers if s.layers else layers[-1:], test)
+        with_trees = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
+        states.save(Path(s.save), run, layers if s.layers else layers[-1:], with_trees)
 
     # The model and its untrained twin get the same probes, on the same strings.
     rows = []
     for who, subject in run.with_twin().items():
-        rows += probed(s, g, states.of_run(subject), layers, test, draw, who)
-    rows += margins(rows) + majority(test, draw)
-    if g.layered:
-        rows += ceiling(g, test, prefix=False) + ceiling(g, test, prefix=True)
+        rows += probed(s, q, states.of_run(subject), layers, test, draw, who)
+    rows += margins(rows) + baselines(q, test, draw)
     result = driver.Result(rows, {"best_layer": best}, notes=shortfalls(rows), caveat=caveat)
+    if not run.g.layered:
+        result.notes += what_is_held(main_findings(result))
+    if not (run.g.layered or q.symbols or s.target):
+        result.notes.append("Nothing to ask of its symbols: a token alone says which of them it lies inside.")
 
     # An encoder has no sample.py to say how well it has learned.
     if not run.gpt.config.causal and (scorer := judge.masked_scorer(run, min(200, s.num_samples), s.seed)):
@@ -566,13 +685,17 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
 def measure_beliefs(s: Settings, run: checkpoint.Run) -> driver.Result:
     """Not in the paper: see beliefs.py. A regression is cheap, so by default it takes every layer."""
-    test, draw, caveat = test_and_draw(run, s.num_samples, s.seed)
-    layers, _ = chosen_layers(replace(s, layers=s.layers or ("all",)), run, draw)
+    q = by_level(run.g)
+    test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
+    draw, caveat = drawing(q, s.seed, test.strings)
+    layers, _ = chosen_layers(replace(s, layers=s.layers or ("all",)), run, q, draw)
     if s.save and not run.is_snapshot:
         states.save(Path(s.save), run, layers, test)
     enough = max(500, math.ceil(200 * run.gpt.state_shape[1] / run.g.mean_length))  # 200 tokens for each weight
     fit = draw(s.fit_samples or enough, "probe", 0)
-    return replace(beliefs.measure(run, beliefs.TARGETS[s.target], layers, fit.strings, test.strings), caveat=caveat)
+    return replace(
+        beliefs.measure(run, beliefs.TARGETS[str(s.target)], layers, fit.strings, test.strings), caveat=caveat
+    )
 
 
 def memory(s: Settings, run: checkpoint.Run, layers: int) -> float:
@@ -588,17 +711,17 @@ def memory(s: Settings, run: checkpoint.Run, layers: int) -> float:
 
 
 def check(s: Settings, run: checkpoint.Run) -> None:
-    judge.require_levels(run.g)
+    q = questions("tree" if s.target in beliefs.TARGETS else s.target, run.g)
     judge.check_layer_0(run)
     layers, with_best = named_layers(s.layers or ("best", "last"), run)
-    if s.target != "tree" and not run.g.layered:
+    if s.target in beliefs.TARGETS and not run.g.layered:
         raise configurator.Mistake(f"beliefs are by level, and {run.g.name} has no levels")
     if run.g.layered:
         cfg.warn_if_slow(run.g, 5 * s.num_samples, "lower --num_samples")  # for the ceilings
     if s.solver == "adamw":
         console.say("note: AdamW can stop far short of what a linear probe reads: check a low figure with the defaults")
-    elif s.target == "tree":
-        size = memory(s, run, len(layers) + with_best)
+    elif s.target not in beliefs.TARGETS:
+        size = memory(with_masks(s, q), run, len(layers) + with_best)
         console.say(f"probing {run.folder} needs about {size / 1e9:.1f} GB of tensors")
 
 
@@ -608,11 +731,39 @@ def check(s: Settings, run: checkpoint.Run) -> None:
 def findings(rows: list[Row]) -> list[Table]:
     """Figure 4 by the first mask, and Figure 5 by each of the others. The baselines have no mask, and stand in all."""
     masks = distinct(rows, "case")
+    shown = [("ancestor", masks[0]), *(("ancestor_at_boundary", mask) for mask in masks[1:] or masks)]
+    if not pick(rows, measure="ancestor"):
+        shown = [(key, mask) for mask in masks for key in ("inside", "depth")]
     found = []
-    for key, mask in [("ancestor", masks[0]), *(("ancestor_at_boundary", mask) for mask in masks[1:] or masks)]:
+    for key, mask in shown:
         some = [row._replace(case=None) for row in pick(rows, measure=key, case=[mask, None])]
         found.append(Table(f"{MEASURES[key]}, {mask}", some, "%", 1))
     return found
+
+
+def main_findings(result: driver.Result) -> list[Table]:
+    """For a grammar without levels: at the best layer alone, with a line for each question."""
+    best = result.details["best_layer"]
+    layer = max(distinct(result.rows, "layer")) if best is None else best
+    found = []
+    for table in only(findings(result.rows)[:2], layer=[None, layer], who=["model", "untrained", "token_alone"]):
+        rows = [row._replace(layer=None) for row in table.rows]
+        found.append(table._replace(title=f"{table.title}, layer {layer}", rows=rows, across="who"))
+    return found
+
+
+def what_is_held(found: list[Table]) -> list[str]:
+    """Where the model beats both its twin and the token alone, by two points and by three standard errors."""
+    notes = []
+    for table in found:
+        held = []
+        for name in distinct(table.rows, "level"):
+            ours, *others = pick(table.rows, level=name)
+            if all(ours.value - x.value > max(0.02, 3 * math.hypot(ours.error, x.error)) for x in others):
+                held.append(name)
+        if held:
+            notes.append(f"The model beats its twin and the token alone at {', '.join(held)} ({table.title}).")
+    return notes or ["Nothing here shows learning: nowhere does the model beat both its twin and the token alone."]
 
 
 def only(tables: list[Table], **wanted: object) -> list[Table]:
@@ -630,7 +781,10 @@ def headline(rows: list[Row]) -> list[Table]:
 
 
 def summary(result: driver.Result) -> str:
-    shown = only(findings(result.rows)[:2], who=["model", "untrained", "majority"])
+    rows = [row for row in result.rows if row.who != "snapshot"]
+    shown = only(findings(rows)[:2], who=["model", "untrained", "majority"])
+    if pick(rows, who="token_alone"):
+        shown = main_findings(result)
     best = result.details["best_layer"]
     return tables.text(shown) + ("" if best is None else f"The best layer is {best}; ± is one standard error\n")
 
@@ -638,7 +792,7 @@ def summary(result: driver.Result) -> str:
 def draw(page: figures.Page, result: driver.Result) -> None:
     layers = distinct(result.rows, "layer")
     main = only(findings(result.rows), layer=[None, result.details["best_layer"], max(layers)])
-    figures.points(page, only(main, who=["model", "untrained", "majority", "ceiling"]))
+    figures.points(page, only(main, who=["model", "untrained", "majority", "token_alone", "ceiling"]))
     figures.points(page.also("_margin", "The model's accuracy minus its twin's"), only(main, who="margin"))
     if len(layers) > 2:
         by_layer = only(findings(result.rows), who=["model", "untrained"])
@@ -647,7 +801,7 @@ def draw(page: figures.Page, result: driver.Result) -> None:
 
 def probe(s: Settings) -> None:
     stage = driver.Stage("probe", measure, all_tables, headline, summary, draw, check, takes_encoders=True)
-    if s.target != "tree":
+    if s.target in beliefs.TARGETS:
         shown = (beliefs.all_tables, beliefs.headline, beliefs.summary, beliefs.draw)
         stage = driver.Stage(f"probe_{s.target}", measure_beliefs, *shown, check, takes_encoders=True)
     stage.run(s)

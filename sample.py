@@ -13,6 +13,8 @@ With p* the grammar's next-token probabilities and p the model's:
     accuracy   the share of true prefixes of c tokens whose completion is in the language; c is the cut
     entropy    the mean over the model's own samples of -sum over i of log2 p(x_i | the tokens before it)
     KL         the mean over true strings, and within each over its positions, of sum over t of p*(t) log(p*(t) / p(t))
+
+For a model of your own that has no checkpoint, call `on_logits`.
 """
 
 import json
@@ -26,11 +28,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nanocfg import cfg, checkpoint, configurator, console, devices, exact, folders, judge, measures
+from nanocfg import cfg, checkpoint, configurator, console, data, devices, exact, folders, judge, measures
 from nanocfg.analysis import driver, extrapolation, figures, given_strings, one_string, pictures, scorecard_rows
 from nanocfg.analysis.tables import Row
 
 Array = np.ndarray
+Drawn = list[tuple[judge.Samples, list[Any]]]  # each chunk's samples, and the faults of the invalid ones
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def chunks(s: Settings, run: checkpoint.Run, given: Sequence[Array]) -> Iterator
             yield *judge.test_strings(run, count, cfg.random_stream(s.seed, "test", done)), count
 
 
-def measure(s: Settings, run: checkpoint.Run, given: Sequence[Array] = ()) -> driver.Result:
+def figure_3(s: Settings, run: checkpoint.Run, given: Sequence[Array] = ()) -> tuple[measures.Scorecard, Drawn]:
     g = run.g
     complete = completer(s, run)
     cuts = [] if run.is_snapshot else sorted(set(s.cuts or [judge.default_cut(g)]) - {0})
@@ -119,7 +122,37 @@ def measure(s: Settings, run: checkpoint.Run, given: Sequence[Array] = ()) -> dr
 
         # Their trees, for measures.birthday and measures.marginals; and where each invalid one went wrong.
         drawn.append((own, card.describe(own.strings, own.ended, judged)))
+    return card, drawn
 
+
+def on_logits(
+    g: cfg.Grammar,
+    logits: Callable[[Any], Any],
+    vocabulary: data.Vocabulary | None = None,
+    block_size: int | None = None,
+    num_samples: int = 200,
+    **settings: Any,
+) -> dict[str, float]:
+    """Figure 3's scores for any function from ids (B, T) to logits (B, T, ids), with `settings` from those above.
+
+    It suits a hook in a training loop: it takes no gradient, uses none of torch's random numbers, and leaves a module in its mode.
+    """
+    from nanocfg.training import own_model
+
+    s = Settings(num_samples=num_samples, **settings)
+    v = vocabulary or data.Vocabulary.compact(g)
+    with own_model.of_function(logits, v, block_size or judge.length_limit(g) + 2, s.device) as gpt:
+        run = checkpoint.Run(g, replace(v, size=gpt.config.vocab_size), gpt, {}, 0, [], batch_mb=s.batch_mb)
+        r = figure_3(s, run)[0].results()
+    scores = {f"accuracy_{cut}" if cut else "accuracy": x for cut, x in r["accuracy"].items()}
+    scores |= {"kl": r["kl"], "kl_error": r["kl_error"]}
+    scores |= {f"kl_{level}": x["mean"] for level, x in r["kl_by_level"].items() if level.isdigit()}
+    scores |= {"entropy": r["entropy"]["model"]["mean"], "grammar_entropy": r["entropy"]["truth"]["mean"]}
+    return {key: float(x) for key, x in scores.items()}
+
+
+def measure(s: Settings, run: checkpoint.Run, given: Sequence[Array] = ()) -> driver.Result:
+    card, drawn = figure_3(s, run, given)
     if run.is_snapshot:
         r = card.results()
         kept = ("accuracy", "accuracy_interval", "kl", "kl_error", "kl_by_level")
@@ -129,10 +162,8 @@ def measure(s: Settings, run: checkpoint.Run, given: Sequence[Array] = ()) -> dr
     return result
 
 
-def with_samples(
-    card: measures.Scorecard, drawn: list[tuple[judge.Samples, list[Any]]], show: int, bos: int
-) -> driver.Result:
-    """The scores, with the first few samples and a line for each invalid one. `drawn` has each chunk's, and their faults."""
+def with_samples(card: measures.Scorecard, drawn: Drawn, show: int, bos: int) -> driver.Result:
+    """The scores, with the first few samples and a line for each invalid one."""
     samples: list[Array] = []
     faults: dict[int, Any] = {}  # by the sample's number
     for own, found in drawn:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanocfg import attention, cfg, checkpoint, configurator, exact, judge, measures, model, probe
+from nanocfg import attention, cfg, checkpoint, configurator, exact, judge, measures, probe
 from nanocfg.analysis import driver, figures, one_string, states, tables
 from nanocfg.analysis.tables import Row, Table, pick
 
@@ -67,7 +67,7 @@ def exact_side(g: cfg.Grammar, string: Array, possible: int) -> dict[str, Any]:
         return {"ancestors": [], "deepest": []}
     (p,) = exact.posteriors(g, [string[:possible]], prefix=True)
     ancestors, ends, _ = probe.best_guesses(g, p)
-    return {"ancestors": ancestors, "deepest": (g.levels - ends.sum(0)) * ends.any(0)}
+    return {"ancestors": ancestors + probe.first_symbols(g), "deepest": (g.levels - ends.sum(0)) * ends.any(0)}
 
 
 def probe_side(
@@ -78,9 +78,14 @@ def probe_side(
     fit = draw(s.fit_samples, "probe", 0)
     asked = probe.Settings(masks=(s.mask,), seed=s.seed)
     strings = [*test.strings, string]
-    guesses = list(probe.solved_guesses(asked, run.g, states.of_run(run), layers, fit, strings, 30 * s.fit_samples))
-    read = {guess.layer: guess.ancestor for guess in guesses if guess.string == len(test.strings)}
-    rows = probe.scored([guess for guess in guesses if guess.string < len(test.strings)], test, "model")
+    q = probe.by_level(run.g)
+    guesses = list(probe.solved_guesses(asked, q, states.of_run(run), layers, fit, strings, 30 * s.fit_samples))
+    read = {
+        guess.layer: guess.ancestor + probe.first_symbols(run.g)
+        for guess in guesses
+        if guess.string == len(test.strings)
+    }
+    rows = probe.scored(q, [guess for guess in guesses if guess.string < len(test.strings)], test, "model")
     rows = [row._replace(case=None) for row in pick(rows, measure="ancestor")]
     accuracy = {layer: [row.value for row in pick(rows, layer=layer)] for layer in layers}
     return rows, [{"layer": layer, "read": read[layer], "accuracy": accuracy[layer]} for layer in layers]
@@ -89,13 +94,15 @@ def probe_side(
 @torch.inference_mode()
 def attention_side(run: checkpoint.Run, string: Array, test: judge.Examples) -> tuple[list[dict[str, Any]], Array]:
     """Each head's weights, from the head that most favours NT-ends on; and the links that attention.py would draw."""
-    _, arrays = attention.statistics(attention.Settings(), run, attention.cut_to_block(run, test), "model")
+    weights = attention.weights_of(run)
+    test = attention.cut_to(run.gpt.config.block_size - 1, test)
+    _, arrays = attention.statistics(attention.Settings(), run.g, weights, test, "model")
     favour = np.nan_to_num(arrays["a"]["by_head"][..., 2]).mean(-1)  # (layers, heads) B at NT-ends, over the levels
 
     # A weight goes on the page as one byte of its square root, which is within 0.004 of it.
     j, i = np.tril_indices(len(string) + 1)
-    x = run.vocabulary.pad([string])[:, :-1].to(run.gpt.device)
-    codes = attention.watch(run.gpt, x, lambda _, w: (255 * w[0].sqrt()).round().byte().cpu().numpy()[:, j, i])
+    ((_, layers),) = weights([string])
+    codes = [(255 * A[0].clamp(0, 1).sqrt()).round().byte().cpu().numpy()[:, j, i] for A in layers]
     heads = []
     for layer, head in sorted(np.ndindex(favour.shape), key=lambda x: -favour[x])[: MAX_WEIGHTS // len(j)]:
         packed = base64.b64encode(zlib.compress(codes[layer][head].tobytes())).decode()
@@ -122,7 +129,8 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
     # A model fills the panels that it can.
     if g.levels > 2 and len(string):
-        test, draw, caveat = probe.test_and_draw(run, s.num_samples, s.seed, [string])
+        test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
+        draw, caveat = probe.drawing(probe.by_level(g), s.seed, [*test.strings, string])
         if not run.is_own or hasattr(run.gpt.net, "states"):
             rows, page["probes"] = probe_side(s, run, string, test, draw)
             result.caveat = caveat
@@ -132,7 +140,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
             in_block = string[: run.gpt.config.block_size - 1]
             page["heads"], links = attention_side(run, in_block, test)
             c = run.gpt.config
-            page |= {"allHeads": c.n_layer * c.n_head, "content": model.VARIANTS[c.attention].content}
+            page |= {"allHeads": c.n_layer * c.n_head, "content": attention.sees_content(run.variant)}
             result.extras["links"] = (g, string, links)
 
     template = Path(one_string.__file__).with_name("view.html").read_text(encoding="utf-8")

@@ -144,6 +144,24 @@ def check_step(gpt: model.LanguageModel, ids: Tensor) -> None:
             raise configurator.Mistake(f"{gpt.name}: a cached step gives other logits than forward: {cure}")
 
 
+@torch.no_grad()
+def check_function(logits: torch.nn.Module, v: data.Vocabulary, length: int, device: torch.device) -> int:
+    """What `check` can ask of a function that cannot be copied, and may run in bfloat16. Returns its number of ids."""
+    idx = v.in_strings[some_tokens(len(v.in_strings), length)].to(device)
+    whole = logits(idx)
+    if not isinstance(whole, Tensor) or whole.shape[:-1] != idx.shape or whole.size(-1) < v.size:
+        found = f"shape {tuple(whole.shape)}" if isinstance(whole, Tensor) else f"a {type(whole).__name__}"
+        raise configurator.Mistake(f"the function must return logits alone, (B, T, {v.size} or more), not {found}")
+    if whole.min() >= 0 and (whole.sum(-1) - 1).abs().max() < 0.01:
+        raise configurator.Mistake("the function returns probabilities: return the logits, or their logarithms")
+    if not _close(whole.float(), logits(idx).float(), 1e-2):
+        raise configurator.Mistake("the function gives other logits each time: turn dropout off, by model.eval()")
+    cut = length // 2
+    if not _close(whole[:, :cut].float(), logits(idx[:, :cut].contiguous()).float(), 0.1):
+        raise configurator.Mistake("the function can see the future: its logits depend on the tokens after them")
+    return whole.size(-1)
+
+
 def advice(gpt: model.LanguageModel, cure: str) -> str:
     """A cure that only the author of the model's code can apply."""
     return cure if gpt.file else "nanoCFG cannot do this with that architecture"

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,15 +37,18 @@ def length_limit(g: cfg.Grammar) -> int:
 
 class Examples(NamedTuple):
     strings: list[Array]
-    labels: list[cfg.Labels]  # from the trees that made them
+    labels: list[Any]  # from the trees that made them: cfg.Labels or, if some `symbols` were asked for, cfg.Spans
 
 
-def draw(g: cfg.Grammar, n: int, rng: np.random.Generator, without: StringSet | None = None) -> Examples:
+def draw(
+    g: cfg.Grammar, n: int, rng: np.random.Generator, without: StringSet | None = None, symbols: Sequence[int] = ()
+) -> Examples:
     """n fresh strings, within the length that the chart can take. With a set to do `without`, it may find fewer."""
 
     def some(count: int) -> Examples:
         strings, trees = cfg.sample_trees(g, count, rng, g.max_length)
-        return Examples(strings, trees.labels(g).split(trees.lengths))
+        labels = trees.spans(symbols) if symbols else trees.labels(g)
+        return Examples(strings, labels.split(trees.lengths))
 
     if not without:
         return some(n)
@@ -63,8 +66,8 @@ def typed_string(g: cfg.Grammar, text: str) -> Array:
     return string
 
 
-def _unseen(run: checkpoint.Run, n: int, rng: np.random.Generator) -> Examples:
-    strings, labels = draw(run.g, max(n, 500), rng, run.seen)  # many at a time, since they may be rare
+def _unseen(run: checkpoint.Run, n: int, rng: np.random.Generator, symbols: Sequence[int] = ()) -> Examples:
+    strings, labels = draw(run.g, max(n, 500), rng, run.seen, symbols)  # many at a time, since they may be rare
     return Examples(strings[:n], labels[:n])
 
 
@@ -73,13 +76,13 @@ def has_seen_all(run: checkpoint.Run) -> bool:
     return bool(run.seen) and not _unseen(run, 1, cfg.random_stream(0, "unseen")).strings
 
 
-def test_strings(run: checkpoint.Run, n: int, rng: np.random.Generator) -> Examples:
+def test_strings(run: checkpoint.Run, n: int, rng: np.random.Generator, symbols: Sequence[int] = ()) -> Examples:
     """What every stage tests on: up to n strings of the whole grammar that are in no training set, if it has any."""
     if not run.seen or has_seen_all(run):
-        return draw(run.g, n, rng)
-    found = _unseen(run, n, rng)
+        return draw(run.g, n, rng, None, symbols)
+    found = _unseen(run, n, rng, symbols)
     if not found.strings:
-        found = _unseen(run, 1, cfg.random_stream(0, "unseen"))
+        found = _unseen(run, 1, cfg.random_stream(0, "unseen"), symbols)
     if len(found.strings) < n:
         cause = f"the training set holds nearly all of {run.g.name}"
         console.say(f"note: {cause}: found {len(found.strings)} of {n} test strings")

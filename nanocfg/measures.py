@@ -280,6 +280,11 @@ def passed(labels: cfg.Labels) -> Array:
     return np.concatenate([[1], labels.deepest])
 
 
+def level_name(g: cfg.Grammar, level: Any) -> Any:
+    """What a Row calls a level. In a grammar that has none, Trees.labels counts up from the token."""
+    return level if g.layered else {4: "parent", 3: "grandparent", 2: "great-grandparent"}.get(level, level)
+
+
 def level_names(g: cfg.Grammar) -> list[Any]:
     """What each value of `passed` stands for."""
     return ["none", "start", *range(2, g.levels)]

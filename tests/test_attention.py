@@ -27,7 +27,8 @@ def examples(n):
 
 def statistics(run, strings, labels, **settings):
     """The arrays, and under "effects" a row for each claim."""
-    rows, found = attention.statistics(attention.Settings(**settings), run, judge.Examples(strings, labels), "model")
+    test = judge.Examples(strings, labels)
+    rows, found = attention.statistics(attention.Settings(**settings), run.g, attention.weights_of(run), test, "model")
     return found | {"rows": rows, "effects": {row.case: row for row in tables.pick(rows, measure="effect")}}
 
 
@@ -333,3 +334,46 @@ def test_attention_prints_no_nan(tmp_path, capsys):
     for n in ("2", "20"):
         attention.main(["--ckpt", str(tmp_path), "--num_samples", n])
         assert "nan" not in capsys.readouterr().out.replace(str(tmp_path), "")
+
+
+# ------------------------------------------------------------------------- other grammars and models
+
+
+def test_attention_to_the_ends_of_one_symbol_has_its_true_size():
+    g = cfg.parse("S -> A S [3] | B S [3] | e e e [1]\nA -> x x x a x x\nB -> x x x b x x | x x x A x x x")
+
+    def weights(strings):  # an A ends two tokens after its a
+        for k, string in enumerate(strings):
+            keys = 0.01 * np.roll(np.append(0, string) == g.ids["a"], 2)
+            yield [k], [torch.tensor(keys).expand(1, 2, len(keys), -1).tril(-1)]
+
+    rows = attention.on_weights(g, weights, num_samples=100)
+    found = helpers.values(rows, "level", measure="effect_at_symbol")
+    assert found["A"] == pytest.approx(0.01, rel=0.1) and found["B"] == pytest.approx(0, abs=0.001)
+    assert tables.distinct(tables.pick(rows, measure="panel_a"), "level")[-1] == "parent"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [(lambda A: A.mT, "0 on later tokens"), (lambda A: A[..., 2:, 2:], "position 0 is BOS")]
+)
+def test_a_function_gets_the_rows_of_the_stage_or_a_refusal(change, cause):
+    run = helpers.run_of(G, helpers.random_gpt("rot", block_size=80))
+
+    def weights(strings, change=lambda A: A):
+        yield range(len(strings)), change(run.gpt.attention_weights(run.vocabulary.pad(strings)))
+
+    staged = attention.measure(attention.Settings(num_samples=5, intervene_samples=0), run).rows
+    values = [row.value for row in attention.on_weights(G, weights, num_samples=5)]
+    assert values == pytest.approx([row.value for row in tables.pick(staged, who="model")], abs=1e-6)
+    with pytest.raises(ValueError, match=cause):
+        attention.on_weights(G, lambda strings: weights(strings, change), num_samples=5)
+
+
+@pytest.mark.slow
+def test_a_class_that_gives_its_weights(tmp_path, capsys, no_pixels):
+    helpers.fit(tmp_path, "--model", "examples/transformer.py:Transformer", "--grammar", "agreement")
+    attention.main(["--ckpt", str(tmp_path), "--num_samples", "20"])
+    out = capsys.readouterr().out
+    assert "ObjectRel" in out and "No interventions" in out and "agreement has none" in out
+    assert helpers.values(tmp_path / "attention.json", "case", measure="effect", who="untrained").keys() >= {"a", "b"}
+    assert "inside our GPT" in helpers.refusal(attention.main, "--ckpt", tmp_path, "--intervene_samples", 5)

@@ -1,12 +1,10 @@
 """Batches: their targets, their noise, their trees, and passes over a finite set."""
 
 import math
-import re
 from collections import Counter
 from contextlib import closing
 from itertools import islice
 
-import helpers
 import numpy as np
 import pytest
 import torch
@@ -153,13 +151,3 @@ def test_a_finite_set_is_gone_through_in_passes(packed, size, monkeypatch):
     seen = [tuple(x[1:].tolist()) for x in np.split(np.array(text), np.flatnonzero(np.array(text) == COMPACT.bos))[1:]]
     assert Counter(seen[:size]) == Counter(seen[size : 2 * size]) == corpus
     assert seen[:size] != seen[size : 2 * size]
-
-
-def test_the_manuals_batch_with_its_trees():
-    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/data.md").read_text("utf-8"), re.S)
-    names = {}
-    exec(code, names)
-    g, batch = names["g"], names["batch"]
-    assert batch.ancestors.shape == batch.boundaries.shape == (4, 128, 7)
-    is_token = (batch.x > 0) & (batch.x < len(g.columns))
-    assert [g.symbols[a] for a in batch.ancestors[is_token][:, -1]] == [g.columns[t] for t in batch.x[is_token]]

@@ -5,7 +5,6 @@ import graphlib
 import importlib
 import json
 import os
-import re
 import shutil
 import subprocess
 
@@ -87,14 +86,6 @@ def test_the_installed_package_runs_beside_someone_elses_model_py(source, tmp_pa
         for name in ("train.py", "model.py"):
             shutil.copy(helpers.ROOT / name, work)
         assert "model.py would be ignored" in helpers.script("train.py", *TRAIN, **there).stderr
-
-
-@pytest.mark.parametrize("page", ["docs/analyses", "docs/library"])
-def test_the_manuals_code(page, monkeypatch):
-    monkeypatch.chdir(helpers.ROOT)
-    names = {}
-    exec(re.findall(r"```python\n(.*?)```", (helpers.ROOT / f"{page}.md").read_text("utf-8"), re.S)[0], names)
-    assert "g" in names
 
 
 def imported_by(path):

@@ -68,7 +68,7 @@ def test_the_examples_go_through_every_stage(name, tmp_path):
     run(robust, "--ckpt", tmp_path, "--num_samples", 2, "--temperatures", 1)
     run(implicit, "--ckpt", tmp_path)
     assert json.loads((tmp_path / "probe.json").read_text())["variant"] == name.split(":")[1]
-    assert "as a variant" in helpers.refusal(attention.main, "--ckpt", tmp_path)
+    assert "add a method attention_weights" in helpers.refusal(attention.main, "--ckpt", tmp_path)
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import json
+import re
 import weakref
 import zlib
 
@@ -30,12 +31,10 @@ def drawing(g):
 
 
 def test_tally():
-    labels = cfg.Labels(
-        np.array([[9] * 4, [5, 5, 6, 6], [1] * 4]), None, np.array([[0, 0, 0, 1], [0, 1, 0, 1], [1] * 4], bool), None
-    )
+    s, b = np.array([[5, 5, 6, 6]]), np.array([[0, 1, 0, 1]], bool)
     ancestor = np.array([[5, 6, 6, 6]])
-    hits, chances = probe.tally(labels, ancestor, np.array([[True, True, True, False]]), ancestor * 0 + 7)[..., 0]
-    assert dict(zip(probe.MEASURES, hits / chances, strict=True)) == {
+    hits, chances = probe.tally(s, b, ancestor, np.array([[True, True, True, False]]), ancestor * 0 + 7)[..., 0]
+    assert dict(zip(probe.OF_LEVELS, hits / chances, strict=True)) == {
         "ancestor": 3 / 4,
         "ancestor_at_boundary": 0,
         "fitted_everywhere": 1 / 2,
@@ -50,16 +49,16 @@ def test_the_baselines_of_a_known_grammar():
     g = cfg.parse("S -> A [3] | B [1]\nA -> x a\nB -> x b")
     test = judge.draw(g, 200, np.random.default_rng(0))
     share = np.mean([x[1] == g.ids["a"] for x in test.strings])
-    rows = probe.majority(test, drawing(g)) + probe.ceiling(g, test, prefix=True) + probe.ceiling(g, test, prefix=False)
+    rows = probe.baselines(probe.by_level(g), test, drawing(g))
     found = [row.value for row in tables.pick(rows, measure="ancestor")]
-    assert found == pytest.approx([share, (1 + share) / 2, 1])
+    assert found == pytest.approx([share, 1, (1 + share) / 2])
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--layers 3", "from 0 to 2"),
-        ("--target beleif", "one of tree, belief, ending"),
+        ("--target beleif", "one of tree, symbols, belief, ending"),
         ("--target belief --masks full", "no --masks"),
         ("--batch_size 8", "add --solver adamw"),
         ("--max_iters 3001", "add --solver adamw"),
@@ -89,7 +88,7 @@ def test_the_stage(trained, tmp_path, capsys):
 
     # The screen and the tables hold those figures.
     out, err = capsys.readouterr()
-    assert len(out.splitlines()) < 20 and f"{100 * ours:.1f} ± " in out and "needs about" in err
+    assert len(out.splitlines()) < 24 and f"{100 * ours:.1f} ± " in out and "needs about" in err
     assert f"{100 * twin:.1f} ± " in (tmp_path / "probe.txt").read_text(encoding="utf-8")
     by_tokens = helpers.values(r, "tokens", who="snapshot", **top)
     tokens = checkpoint.load(trained).tokens
@@ -114,7 +113,9 @@ def test_the_learned_probe_reads_what_the_solved_one_does(trained):
             solver="adamw", masks=("diagonal",), max_iters=300, batch_size=16, learning_rate=0.03, whiten=True
         ),
     )
-    solved, learned = (probe.probed(s, run.g, states.of_run(run), [2], test, drawing(run.g), "model") for s in settings)
+    solved, learned = (
+        probe.probed(s, probe.by_level(run.g), states.of_run(run), [2], test, drawing(run.g), "model") for s in settings
+    )
     for key in ("ancestor", "ancestor_at_boundary", "boundary"):
         assert helpers.values(learned, "level", measure=key) == pytest.approx(
             helpers.values(solved, "level", measure=key), abs=0.03
@@ -127,7 +128,7 @@ def test_one_layers_states_are_freed_before_the_next_pass(trained, monkeypatch):
     test = judge.draw(run.g, 20, np.random.default_rng(0))
     arguments = (
         probe.Settings(fit_samples=60, masks=("diagonal",)),
-        run.g,
+        probe.by_level(run.g),
         states.of_run(run),
         [1, 2],
         test,
@@ -153,7 +154,7 @@ def test_the_papers_size_needs_under_12_gb():
         gpt = model.GPT(model.GPTConfig(block_size=512, n_layer=12, n_head=12, n_embd=768))
     run = helpers.run_of(cfg.load("cfg3f"), gpt)
     run.batch_mb = 4000  # the default on a card of 16 GB
-    assert probe.memory(probe.Settings(), run, 2) / 1e9 == pytest.approx(11.3, abs=0.3)
+    assert probe.memory(probe.Settings(masks=("full",)), run, 2) / 1e9 == pytest.approx(11.3, abs=0.3)
 
 
 @pytest.mark.slow
@@ -337,4 +338,96 @@ def test_the_best_layer_is_the_one_that_holds_the_labels(trained):
         return torch.stack([x[k] if layer == 1 else torch.randn_like(x[k]) for k, layer in enumerate(layers)])
 
     run.gpt.hidden = noisy_but_for_layer_1
-    assert probe.chosen_layers(probe.Settings(), run, drawing(run.g)) == ([1, 2], 1)
+    assert probe.chosen_layers(probe.Settings(), run, probe.by_level(run.g), drawing(run.g)) == ([1, 2], 1)
+
+
+# ---------------------------------------------------------------------------------- without levels
+
+
+@pytest.mark.parametrize("name", ["brackets", "json", "agreement", "arithmetic"])
+def test_spans_against_each_tokens_path(name):
+    g = cfg.load(name)
+    symbols = range(g.root, len(g.symbols))
+    _, trees = cfg.sample_trees(g, 30, 0)
+    spans = trees.spans(symbols)
+    for leaf in np.flatnonzero(trees.symbol < g.root):
+        path, at = [leaf], trees.start[leaf]
+        while trees.parent[path[-1]] != path[-1]:
+            path.append(trees.parent[path[-1]])
+        for row, a in enumerate(symbols):
+            nodes = [(trees.start[k], trees.end[k]) for k in path if trees.symbol[k] == a]
+            new = [all(x[0] < start and end < x[1] for x in nodes[k + 1 :]) for k, (start, end) in enumerate(nodes)]
+            assert spans.depths[row, at] == sum(new) and spans.ends[row, at] == any(end == at + 1 for _, end in nodes)
+
+
+def test_what_the_token_gives_away_is_not_asked():
+    q = probe.questions(None, cfg.load("agreement"))
+    assert {"NP_sg", "ObjectRel", "PP"} <= set(q.names) and not {"S", "N_sg", "Vt_pl", "Prep"} & set(q.names)
+    nested = probe.questions(None, cfg.parse("S -> a S b | c"))  # every token is inside an S
+    assert (nested.names, nested.asked["inside"], nested.asked["depth"]) == (["S"], [False], [True])
+    flat = probe.questions(None, cfg.parse("S -> a S | b"))
+    assert flat.names == ["great-grandparent", "grandparent", "parent"]
+
+
+def counting(g, knows):
+    """States that hold the token and, if it `knows`, the depth of the brackets that it is in or is one of."""
+
+    def hidden(strings, layers):
+        for k, string in enumerate(strings):
+            steps = np.array([(g.columns[t] in "([{") - (g.columns[t] in ")]}") for t in string])
+            depth = (steps.cumsum() + (steps < 0)).clip(max=5) * knows
+            yield [k], torch.tensor(np.hstack([np.eye(7)[string], np.eye(6)[depth]]))[None, None]
+
+    return hidden
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", [{"fit_samples": 300}, {"solver": "adamw", "max_iters": 200, "learning_rate": 0.1}])
+def test_a_planted_depth_is_read_from_any_function(solver):
+    g = cfg.load("brackets")
+    found = {}
+    for knows in (True, False):
+        rows = probe.on_states(g, counting(g, knows), [3], num_samples=200, **solver)
+        found[knows] = helpers.values(rows, "who", who=["model", "token_alone"], measure="depth", level="Pair")
+    assert found[True]["model"] > 0.99 and found[False]["model"] == pytest.approx(found[False]["token_alone"], abs=0.03)
+    assert found[False]["model"] < 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Not held out")
+def test_states_of_the_wrong_form_are_refused():
+    g = cfg.load("demo")
+    v = helpers.data.Vocabulary.compact(g)
+    with pytest.raises(ValueError, match="without the states of BOS and EOS"):
+        probe.on_states(g, lambda x, _: [(range(len(x)), v.pad(x)[None, ..., None])], [0], num_samples=5)
+    with pytest.raises(ValueError, match="each string once"):
+        probe.on_states(g, lambda x, _: [([0], v.pad(x[:1])[None, :, 1:-1, None])], [0], num_samples=5)
+
+
+@pytest.mark.slow
+def test_a_function_gets_the_rows_of_the_stage(trained, tmp_path, no_pixels):
+    run = checkpoint.load(trained)
+    staged = tables.pick(stage(trained, tmp_path, QUICK, "--layers 1"), who=["model", "majority", "ceiling"])
+    rows = probe.on_states(run.g, states.of_run(run), [1], num_samples=40, fit_samples=60, masks=("diagonal",))
+    assert [row.value for row in rows if row.who != "prefix_ceiling"] == [row.value for row in staged]
+
+
+@pytest.mark.slow
+def test_the_stage_says_when_a_question_is_empty(tmp_path, capsys, no_pixels):
+    helpers.fit(tmp_path, "--grammar", helpers.DATA / "agreement.cfg", "--max_iters", 1, "--snapshot_interval", 1)
+    flags = "--num_samples 100 --fit_samples 200 --layers last --masks diagonal"
+    r = stage(tmp_path, tmp_path, flags, f"--snapshots true --save {tmp_path}/s.npz")
+    out = capsys.readouterr().out
+    assert "NP_sg" in out and "Nothing here shows learning" in out and "NT4" not in out
+    assert tables.pick(r, who="snapshot", measure="inside", level="ObjGap")
+    assert np.load(tmp_path / "s.npz")["ancestors"].shape[1] == 5
+
+    stage(tmp_path, tmp_path, flags, "--target tree")
+    out = capsys.readouterr().out
+    assert re.search(r"\ngrandparent .*\nparent ", out) and "cannot show learning" in out
+
+
+def test_a_twin_near_100_is_marked():
+    rows = tables.grid("ancestor", [1, 1, 0.985, 0.97], [0.001] * 4, who=["model", "untrained"], level=[3, 2])
+    *_, model, twin, note = tables.text([tables.Table("", rows, "%", 1)]).splitlines()
+    assert "*" not in model and twin.split()[1:] == "98.5 ± 0.1 * 97.0 ± 0.1".split() and "cannot show learning" in note

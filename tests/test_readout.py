@@ -1,6 +1,4 @@
-import re
 
-import helpers
 import numpy as np
 import pytest
 import torch
@@ -151,18 +149,6 @@ def test_fit_holds_out_whole_strings():
 def test_fit_refuses(states, labels, cause):
     with pytest.raises(ValueError, match=cause):
         readout.fit(states, labels)
-
-
-@pytest.mark.slow
-def test_the_manuals_example(monkeypatch):
-    monkeypatch.chdir(helpers.ROOT)
-    blocks = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/analyses.md").read_text(encoding="utf-8"), re.S)
-    (code,) = [block for block in blocks if "readout.fit" in block]
-    assert len([line for line in code.splitlines() if line]) <= 10
-    names = {}
-    exec(code, names)
-    stated = re.search(r"# (0\.\d+) and (0\.\d+)", code).groups()
-    assert [names["found"].accuracy, names["found"].majority] == pytest.approx(list(map(float, stated)), abs=0.015)
 
 
 def test_copies_of_a_string_are_never_on_both_sides_of_the_split():

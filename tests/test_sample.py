@@ -150,3 +150,35 @@ def test_a_token_outside_the_grammar_is_named():
     run.gpt.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(7), 99))
     notes = sample.measure(sample.Settings(num_samples=6), run).notes
     assert "6 samples drew a token outside the grammar: most often id 7 (6)" in notes
+
+
+# ------------------------------------------------------------------------------------ any function
+
+
+@pytest.mark.slow
+def test_a_function_gets_the_scores_of_the_stage(trained):
+    run = checkpoint.load(trained)
+    staged = sample.measure(sample.Settings(num_samples=100), run).details
+    found = sample.on_logits(run.g, lambda idx: run.gpt(idx), num_samples=100, device="cpu")
+    assert [found["kl"], found["kl_2"]] == pytest.approx([staged["kl"], staged["kl_by_level"]["2"]["mean"]], rel=1e-4)
+    assert found["accuracy"] == pytest.approx(staged["accuracy"][0], abs=0.02) and found["accuracy"] > 0.9
+    assert found["entropy"] == pytest.approx(found["grammar_entropy"], rel=0.1)
+
+
+def test_a_hook_leaves_training_as_it_was():
+    g = cfg.parse("S -> a S b | c")
+    net = helpers.random_gpt("rot", vocab_size=64, dropout=0.5, n_layer=1).train()  # its vocabulary is rounded up
+    net.transformer.ln_f.eval()
+    state = torch.get_rng_state()
+    first, second = (sample.on_logits(g, net, block_size=24, num_samples=20) for _ in range(2))
+    assert first["kl"] == second["kl"] > 1 and torch.equal(state, torch.get_rng_state())
+    assert net.training and not net.transformer.ln_f.training and all(p.grad is None for p in net.parameters())
+
+    for function, cause in [
+        (lambda idx: net(idx), "turn dropout off"),
+        (lambda idx: (net.eval()(idx), None), "logits alone"),
+        (lambda idx: net(idx).softmax(-1), "returns probabilities"),
+        (lambda idx: net(idx.flip(1)).flip(1), "see the future"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            sample.on_logits(g, function, block_size=24, num_samples=20, device="cpu")

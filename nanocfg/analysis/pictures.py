@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nanocfg.analysis import figures
+from nanocfg.analysis import figures, tables
 
 Array = np.ndarray
 
@@ -94,9 +94,9 @@ def simplices(page: figures.Page, points: dict[int, tuple[int, list[str], Array,
 # ------------------------------------------------------------------------------------ attention.py
 
 
-def nt_ends(page: figures.Page, panels: dict[str, dict[str, Array]]) -> None:
+def nt_ends(page: figures.Page, panels: dict[str, dict[str, Array]], levels: list[Any]) -> None:
     """Figure 6, from who -> panel -> the mean B in its cells. Each panel has one scale for the model and its twin."""
-    levels = range(1 + len(panels["model"]["a"]), 1, -1)
+    levels = levels[::-1]
     offsets = ["−1", "0", "+1"]
     values: dict[str, list[Array]] = {"a": [], "b": [], "c": []}
     for cells in panels.values():
@@ -106,9 +106,10 @@ def nt_ends(page: figures.Page, panels: dict[str, dict[str, Array]]) -> None:
     first_r = int(np.isnan(values["c"][0][0]).all())  # at the key's level r is never 0
     values["c"] = [x[first_r:] for x in values["c"]]
     distances = range(first_r, first_r + len(values["c"][0]))
-    pairs = [f"{query}→{key}" for query in levels for key in levels]
+    short = [{"parent": "p", "grandparent": "gp", "great-grandparent": "ggp"}.get(level, level) for level in levels]
+    pairs = [f"{query}→{key}" for query in short for key in short]
     layouts = {  # the title, the rows' labels, the columns', and the names of the y-axis and the x-axis
-        "a": ("to NT-ends", [f"NT{level}" for level in levels], range(-2, 3), "", "NT-end − key"),
+        "a": ("to NT-ends", list(map(tables.spelt, levels)), range(-2, 3), "", "NT-end − key"),
         "b": ("between NT-ends", offsets, offsets, "NT-end − key", "NT-end − query"),
         "c": ("to the nearest NT-end", distances, pairs, "r", "query's → key's level"),
     }
@@ -146,6 +147,7 @@ def by_head(page: figures.Page, table: Any) -> None:
         image = figures.heat_map(ax, values, names, levels, **figures.centred(values))
         ax.figure.colorbar(image, label=table.unit, aspect=30)
         ax.set_ylabel("layer.head")
+        ax.tick_params("x", rotation=90 if sum(map(len, levels)) > 36 else 0)
 
 
 # ------------------------------------------------------------------------------------- implicit.py

@@ -42,9 +42,29 @@ def of_run(run: checkpoint.Run) -> States:
     return states
 
 
-def example(states: States) -> Tensor:
+def checked(theirs: States) -> States:
+    """Someone else's function, held to that form. States that are one token off would give a wrong score in silence."""
+
+    @torch.no_grad()
+    def states(strings: Sequence[Array], layers: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
+        given = []
+        for which, hidden in theirs(strings, list(layers)):
+            batch = [int(k) for k in which]
+            shape = (len(layers), len(batch), max(len(strings[k]) for k in batch))
+            if hidden.dim() != 4 or hidden.shape[:3] != shape:
+                cause = f"states gave the shape {tuple(hidden.shape)} where (layers, B, T) is {shape}"
+                raise configurator.Mistake(f"{cause}: give (layers, B, T, C), without the states of BOS and EOS")
+            given += batch
+            yield batch, hidden.detach().float()
+        if sorted(given) != list(range(len(strings))):
+            raise configurator.Mistake("states must yield each string once, with its number among those it was given")
+
+    return states
+
+
+def example(states: States, layers: Sequence[int]) -> Tensor:
     """One state, which shows their width and their device."""
-    ((_, hidden),) = states([np.ones(1, np.int64)], [0])
+    ((_, hidden),) = states([np.ones(1, np.int64)], layers[:1])
     return hidden[0, 0, 0]
 
 
@@ -58,7 +78,7 @@ def each(states: States, strings: Sequence[Array], layers: Sequence[int]) -> Ite
 def end_to_end(states: States, strings: Sequence[Array], layers: Sequence[int]) -> dict[int, Tensor]:
     """For each layer, the states of all the strings: (tokens, C)."""
     edges = np.cumsum([0, *map(len, strings)]).tolist()
-    like = example(states)
+    like = example(states, layers)
     found = {layer: like.new_empty(edges[-1], len(like), dtype=torch.float32) for layer in layers}
     for k, hidden in each(states, strings, layers):
         for layer, x in zip(layers, hidden, strict=True):
@@ -68,7 +88,7 @@ def end_to_end(states: States, strings: Sequence[Array], layers: Sequence[int]) 
 
 def layer_by_layer(states: States, strings: Sequence[Array], layers: Sequence[int]) -> Iterator[Tensor]:
     """Each layer's `end_to_end` states in turn. It keeps none that it has handed over, so the caller can free them."""
-    layer_bytes = 4 * sum(map(len, strings)) * len(example(states))
+    layer_bytes = 4 * sum(map(len, strings)) * len(example(states, layers))
     together = max(1, int(KEPT / max(1, layer_bytes)))
     for first in range(0, len(layers), together):
         some = layers[first : first + together]
@@ -104,6 +124,10 @@ class Pool:
             torch.tensor(y[:, chosen], dtype=torch.long, device=device),
             torch.tensor(weight / weight.sum(), dtype=torch.float32, device=device),
         )
+
+    def is_on_both_sides(self, marks: Array) -> bool:
+        """Whether some of these tokens are among those to fit, and some among the checks."""
+        return bool(marks[self.checks].any() and marks[~self.checks].any())
 
     def split(self, y: Array, chance: Array) -> tuple[readout.Cases, readout.Cases]:
         """The cases to fit and those that choose the penalty, for the answers y (questions, tokens)."""

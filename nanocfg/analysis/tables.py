@@ -22,7 +22,7 @@ class Row(NamedTuple):
     x: Any = None  # a number that the measure depends on: a cut, a temperature, an offset
     layer: Any = None
     head: int | None = None
-    level: Any = None
+    level: Any = None  # a number, or a name such as that of a symbol
     low: float = math.nan  # a 95% interval, in place of the error
     high: float = math.nan
     n: int | None = None  # how many strings or pairs it rests on
@@ -53,6 +53,14 @@ def distinct(rows: Iterable[Row], field: str) -> list[Any]:
 # ------------------------------------------------------------------------------------------ tables
 
 
+def spelt(level: int | str) -> str:
+    """NT2 for level 2. A name stays as it is."""
+    return f"NT{level}" if isinstance(level, int) else level
+
+
+NO_ROOM = "* The untrained twin is within two points of 100%, so the model's score there cannot show learning.\n"
+
+
 class Table(NamedTuple):
     """Rows to show together, as text or as a figure. It has a line for each way in which they differ, `across` aside."""
 
@@ -76,8 +84,8 @@ class Table(NamedTuple):
     def name(self, field: str, value: Any) -> str:
         if value is None:
             return "all" if field == "level" else ""
-        if field == "level" and isinstance(value, int):
-            return f"NT{value}"
+        if field == "level":
+            return spelt(value)
         if (field, value) == ("layer", "all"):
             return "all layers"
         if field in ("x", "layer", "head", "step"):
@@ -110,7 +118,11 @@ class Table(NamedTuple):
         value, error, low, high = (f"{self.scale * x:z.{self.digits}f}" for x in numbers)
         if not math.isnan(row.low):
             return f"{value} ({low} to {high})"
-        return value if math.isnan(row.error) else f"{value} ± {error}"
+        text = value if math.isnan(row.error) else f"{value} ± {error}"
+        return text + " *" if self.leaves_no_room(row) else text
+
+    def leaves_no_room(self, row: Row) -> bool:
+        return self.unit == "%" and row.who == "untrained" and row.value >= 0.98
 
     def cells(self) -> list[list[str]]:
         """The heading, and then each line."""
@@ -130,7 +142,13 @@ def aligned(cells: Sequence[Sequence[object]]) -> str:
 
 
 def text(tables: Iterable[Table]) -> str:
-    return "\n".join(aligned(table.cells()) for table in tables if table.rows)
+    parts = []
+    for table in tables:
+        if any(map(table.leaves_no_room, table.rows)):
+            parts.append(aligned(table.cells()) + NO_ROOM)
+        elif table.rows:
+            parts.append(aligned(table.cells()))
+    return "\n".join(parts)
 
 
 # ------------------------------------------------------------------------------------------- files

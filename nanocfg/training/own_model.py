@@ -5,6 +5,7 @@
         def forward(self, idx): ...       # (B, T) ids to (B, T, vocab_size) logits
         def states(self, idx): ...        # optional: yields (B, T, C) for each layer, from the embeddings up
         def step(self, idx, cache): ...   # optional: (logits, cache) for the tokens that follow a cache, or None
+        def attention_weights(self, idx): ...   # optional: (B, heads, T, T) for each layer
 
 A dataclass NetConfig beside it gives the class settings of its own, which are flags of train.py.
 A checkpoint names the class, and holds none of its code. The file is run only if you have given it to --model.
@@ -27,7 +28,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanocfg import ROOT, configurator, contract, model
+from nanocfg import ROOT, configurator, contract, data, devices, model
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,32 @@ class _NanoGPT(Hooked):
             raise configurator.Mistake(
                 "this fork has no transformer.h and lm_head to read hidden states from"
             ) from None
+
+
+class _Function(nn.Module):
+    def __init__(self, logits: Callable[[Tensor], Tensor], device: torch.device) -> None:
+        super().__init__()
+        self.place = nn.Parameter(torch.zeros(0, device=device))  # it says where the ids go
+        self.logits = logits
+
+    def forward(self, idx: Tensor) -> Tensor:
+        return self.logits(idx)
+
+
+@contextlib.contextmanager
+def of_function(
+    logits: Callable[[Tensor], Tensor], v: data.Vocabulary, block_size: int, device: str
+) -> Iterator[Wrapper]:
+    """Any function from ids to logits as a model, to be judged. A module says its own device, and gets its mode back."""
+    modes = {part: part.training for part in logits.modules()} if isinstance(logits, nn.Module) else {}
+    weights = [p for part in modes for p in part.parameters(recurse=False)]
+    net = _Function(logits, weights[0].device if weights else devices.pick(device))
+    try:
+        size = contract.check_function(net.eval(), v, min(block_size, 32), net.place.device)
+        yield Wrapper(lambda _: net, Config(size, block_size, 4, 4, 128), "the function")  # a shape to size batches by
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def _same_in_both(a: Wrapper, b: Wrapper) -> dict[str, Tensor]:
