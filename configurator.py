@@ -18,9 +18,10 @@ import typing
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NewType, TypeVar
 
 S = TypeVar("S")
+Text = NewType("Text", str)  # the type of a setting that holds tokens, where "none" is a word like any other
 _Assignment = tuple[str, str, Any]  # (where it was made, key, value)
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -60,7 +61,8 @@ def convert(value: Any, kind: Any) -> Any:
     options = typing.get_args(kind)
     word = str(value).lower()
     if origin in (types.UnionType, typing.Union):  # X | None
-        return None if word == "none" else convert(value, options[0])
+        is_none = value is None if options[0] is Text else word == "none"
+        return None if is_none else convert(value, options[0])
     if origin is tuple:
         values = value if isinstance(value, list | tuple) else [value]
         if options[0] is not str:  # a path may hold a comma; a number may not
@@ -75,7 +77,7 @@ def convert(value: Any, kind: Any) -> Any:
         if word not in BOOLEANS:
             raise Mistake(f"expected true or false, got {value!r}")
         return BOOLEANS[word]
-    if kind is str:
+    if kind in (str, Text):
         if not isinstance(value, str | Path | int | float):
             raise Mistake(f"expected text, got {value!r}")
         return str(value)

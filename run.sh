@@ -59,12 +59,9 @@ paper)
     ;;
 depth)
     install requirements.txt
-    for seed in 0 1; do
-        python train.py config/depth.py --seed $seed --out_dir out/depth/rot$seed "$@"
-        python train.py config/depth.py --seed $seed --out_dir out/depth/abs$seed --attention abs "$@"
-        python train.py config/depth.py --seed $seed --out_dir out/depth/lstm$seed --model examples/lstm.py:LSTM "$@"
-    done
-    python sample.py --ckpt out/depth/{rot,abs,lstm}{0,1} --num_samples 200 --out_dir out/depth/results "$@"
+    python sweep.py config/depth.py --seed 0 1 --num_samples 200 --attention rot abs "$@"
+    python sweep.py config/depth.py --seed 0 1 --num_samples 200 --model examples/lstm.py:LSTM "$@"
+    python sample.py --ckpt out/depth/*seed=? --num_samples 200 --out_dir out/depth/results "$@"
     ;;
 test)
     install tests/requirements.txt

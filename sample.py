@@ -42,7 +42,7 @@ class Settings(driver.Settings):
     num_samples: int | None = None  # 2000; 200 for a snapshot, and 10 with --prompt; the paper takes 20000
     cuts: tuple[int, ...] = ()  # prefix lengths beside 0; by default 50, or less on a short grammar
     temperature: float = 1.0  # of generation; 0 is greedy
-    prompt: str | None = None  # only print completions of this prefix
+    prompt: configurator.Text | None = None  # only print completions of this prefix
     show: int = 3  # samples to print above the report
     edits: bool = False  # also find the fewest substitutions that mend each invalid sample (slow)
     max_length: int | None = None  # a longer sample is wrong; by default see judge.length_limit
@@ -167,7 +167,9 @@ def with_samples(card: measures.Scorecard, drawn: Drawn, show: int, bos: int) ->
     samples: list[Array] = []
     faults: dict[int, Any] = {}  # by the sample's number
     for own, found in drawn:
-        faults |= {len(samples) + fault.pop("index"): fault for fault in found}
+        for fault in found:
+            k = fault.pop("index")
+            faults[len(samples) + k] = fault | {"ended": bool(own.ended[k])}
         samples += own.strings
     errors = [{"sample": k + 1, **fault, "string": card.g.decode(samples[k])} for k, fault in faults.items()]
     result = scorecard_rows.result_of(card, [json.dumps(error, ensure_ascii=False) for error in errors])

@@ -33,9 +33,7 @@ class Settings:
     out_dir: str | None = None  # by default out/ and the grammar's name
     overwrite: bool = False  # send the run that is in out_dir to its earlier/, and start again
     init_from: str = "scratch"  # or the weights of another run, of nanoGPT, or of a Transformers model
-    ids: tuple[
-        str, ...
-    ] = ()  # those that the model of init_from was trained on: BOS=4 EOS=5 1=0, or the folder of cfg.py prepare
+    ids: tuple[str, ...] = ()  # those of the model of init_from, as in BOS=4 EOS=5 1=0; or cfg.py prepare's folder
     seed: int = 0  # for the weights and the data
     max_iters: int = 2400  # steps; raise it to go on with a finished run; 0 only makes the run
 
@@ -147,8 +145,9 @@ OF_OUR_GPT = {key for key in vars(model.GPTConfig) if hasattr(Settings, key)}
 SHAPES = {"tiny": (4, 4, 64), "paper": (12, 12, 768), "tiny uni": (4, 8, 64), "paper uni": (12, 8, 1024)}
 
 
-def with_model_settings(name: str | None) -> type[Settings]:
+def settings_for(words: Sequence[str]) -> type[Settings]:
     """Settings, and a flag for each further field of the model's config: GPTConfig, or that of the class of --model."""
+    name = configurator.peek(Settings, words, "model")
     kind, is_like_ours = model.GPTConfig, True
     if name:
         from nanocfg.training import own_model
@@ -395,7 +394,7 @@ def train(s: Settings) -> checkpoint.Run:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    configurator.run(lambda words: with_model_settings(configurator.peek(Settings, words, "model")), train, argv)
+    configurator.run(settings_for, train, argv)
 
 
 if __name__ == "__main__":

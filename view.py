@@ -24,11 +24,13 @@ from nanocfg.analysis.tables import Row, Table, pick
 
 Array = np.ndarray
 MAX_WEIGHTS = 20_000_000  # of attention on a page. Each takes 4/3 of a byte at most
+LISTED = 5  # tokens in the readout of one row
+LISTED_AT_AN_ERROR = 60
 
 
 @dataclass(frozen=True)
 class Settings(driver.Settings):
-    string: str | None = None  # its tokens, with spaces between; by default one is drawn from the grammar
+    string: configurator.Text | None = None  # its tokens, with spaces between; by default one is drawn from the grammar
     error: int | None = None  # or this line of sample_errors.jsonl, in the run's folder
     layers: tuple[str, ...] = ("last",)  # to probe: last, all, or numbers
     mask: probe.Mask = "full"  # the states that the probe reads
@@ -43,24 +45,83 @@ class Settings(driver.Settings):
             raise configurator.Mistake("a page has one string and one step: give --string or --error, no --snapshots")
 
 
-def chosen_string(s: Settings, run: checkpoint.Run) -> tuple[Array, str]:
-    """The string, and what to add to the title."""
+def chosen_string(s: Settings, run: checkpoint.Run) -> tuple[Array, bool, str]:
+    """The string; whether it ended, as a sample that drew a special token did not; and what to call it."""
     if s.error:
         path = run.folder / "sample_errors.jsonl"
         lines = list(cfg.read_lines(path)) if path.exists() else []
         if s.error > len(lines):
             raise configurator.Mistake(f"{path} has no line {s.error}: sample.py writes one for each invalid sample")
         error = json.loads(lines[s.error - 1])
-        return judge.typed_string(run.g, error["string"]), f", invalid sample {s.error}: {error['cause']}"
+        ended = error.get("ended", error["cause"] != "special token or no end")
+        return judge.typed_string(run.g, error["string"]), ended, f"invalid sample {s.error}"
     if s.string is not None:
-        return judge.typed_string(run.g, s.string), ""
+        words = run.g.split(s.string)
+        return judge.typed_string(run.g, s.string), True, f"the string “{' '.join(words[:8])}{' …' * (len(words) > 8)}”"
     drawn = judge.test_strings(run, 9, cfg.random_stream(s.seed, "view")).strings
-    return sorted(drawn, key=len)[len(drawn) // 2], ""  # of middling length
+    return sorted(drawn, key=len)[len(drawn) // 2], True, f"a test string of seed {s.seed}"  # of middling length
 
 
-def exact_side(g: cfg.Grammar, string: Array, possible: int) -> dict[str, Any]:
+def verdict(string: Array, ended: bool, true: Array) -> tuple[int | None, str]:
+    """The position of the impossible token, from 1, if there is one; and a sentence on the whole string."""
+    n = len(string)
+    if len(true) <= n:
+        return len(true), f"Invalid: token {len(true)} of {n} is impossible after those before it."
+    if not ended:
+        return n + 1, f"Invalid: after {n} possible tokens, it drew a special token or reached the limit on length."
+    if not true[-1, 0]:
+        return n + 1, f"Invalid: these {n} tokens begin a valid string, but none can end here."
+    return None, f"These {n} tokens are a valid string."
+
+
+def readout(g: cfg.Grammar, row: Array, came: int | None, most: int) -> dict[str, Any]:
+    """From a whole row: its likeliest tokens, how many more it allows, and the probability of what came.
+
+    None for `came` is any token outside the grammar.
+    """
+    order = np.argsort(-row, kind="stable")[: np.count_nonzero(row)]
+    likeliest = [(g.columns[t], row[t]) for t in order[:most]]
+    outside = 1 - row.sum() if row.sum() < 1 - 1e-6 else 0.0
+    return {"likeliest": likeliest, "more": len(order[most:]), "came": outside if came is None else row[came]}
+
+
+def probabilities(g: cfg.Grammar, string: Array, ended: bool, true: Array, logp: Array) -> dict[str, Any]:
+    """The verdict, both sets of rows as the panels show them, and each position's readout."""
+    impossible, sentence = verdict(string, ended, true)
+    readouts = []
+    for k, (came, row) in enumerate(zip([*string, 0 if ended else None], np.exp(logp), strict=True)):
+        found = {"model": readout(g, row, came, LISTED)}
+        if k < len(true):
+            found["grammar"] = readout(g, true[k], came, LISTED_AT_AN_ERROR if k + 1 == impossible else LISTED)
+        readouts.append(found)
+
+    lines, (grammar, model) = one_string.in_lines(g, [true, np.exp(logp)], 24)
+    about = "A line is all the tokens that are in the same bags." if g.bags else ""
+    page = {"impossible": impossible, "verdict": sentence, "readouts": readouts, "lines": lines, "aboutLines": about}
+    return page | {"grammar": grammar.round(5), "model": model.round(5)}
+
+
+def lacking(run: checkpoint.Run, string: Array, is_valid: bool) -> dict[str, str]:
+    """For each panel that does not apply, why."""
+    why = {}
+    if not attention.has_weights(run):
+        why["attention"] = f"{run.variant} shows no attention weights."
+    if run.is_own and not hasattr(run.gpt.net, "states"):
+        why["probe"] = f"{run.variant} shows no hidden states: it has no method `states`."
+    if run.g.levels < 3:
+        flat = f"{run.g.name} has no level between the root and the tokens"
+        why = {
+            "attention": f"{flat}, so no NT-ends to choose a head by.",
+            "probe": f"{flat}, so nothing to read.",
+        } | why
+    if not len(string):
+        why = dict.fromkeys(("tree", "attention", "probe"), "The string has no tokens.") | why
+    return why if is_valid else why | {"tree": "An invalid string has none."}
+
+
+def exact_side(g: cfg.Grammar, string: Array, ended: bool, possible: int) -> dict[str, Any]:
     """The likeliest tree and its labels. With no tree, the likeliest labels given the tokens so far, while there are any."""
-    if trees := one_string.likeliest_tree(g, string):
+    if ended and (trees := one_string.likeliest_tree(g, string)):
         labels = trees.labels(g)
         return {"tree": trees._asdict(), "ancestors": labels.symbols[1:-1], "deepest": labels.deepest}
     if not g.layered or g.levels < 3:
@@ -92,8 +153,8 @@ def probe_side(
 
 
 @torch.inference_mode()
-def attention_side(run: checkpoint.Run, string: Array, test: judge.Examples) -> tuple[list[dict[str, Any]], Array]:
-    """Each head's weights, from the head that most favours NT-ends on; and the links that attention.py would draw."""
+def attention_side(run: checkpoint.Run, string: Array, test: judge.Examples) -> tuple[list[Any], int, Array]:
+    """The weights of the heads that fit, from the one that most favours NT-ends on; how many there are; and the links to draw."""
     weights = attention.weights_of(run)
     test = attention.cut_to(run.gpt.config.block_size - 1, test)
     _, arrays = attention.statistics(attention.Settings(), run.g, weights, test, "model")
@@ -108,40 +169,36 @@ def attention_side(run: checkpoint.Run, string: Array, test: judge.Examples) -> 
         packed = base64.b64encode(zlib.compress(codes[layer][head].tobytes())).decode()
         heads.append({"layer": layer + 1, "head": head + 1, "favour": favour[layer, head], "weights": packed})
     by_distance = measures.added(np.zeros((*favour.shape, len(string))), arrays["by_distance"])  # 0 past the longest
-    return heads, attention.strongest_links(run, string, by_distance)
+    return heads, favour.size, attention.strongest_links(run, string, by_distance)
 
 
 def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     g = run.g
-    string, about = chosen_string(s, run)
+    string, ended, name = chosen_string(s, run)
     (true,) = exact.next_rows(g, [string])  # they stop at an impossible token
     (logp,) = judge.log_rows(run, [string])
     kl = exact.divergence(true, logp[: len(true)])
     result = driver.Result([Row("kl", x, x=k) for k, x in enumerate(kl.tolist(), 1)], {"string": g.decode(string)})
+    result.title = f"{run.folder}: {driver.title_of(run)}; {name}"
     result.extras["rows"] = (g, string, logp)
 
-    shown = one_string.shown_columns(string, true, logp)
-    page: dict[str, Any] = {"title": driver.title_of(run) + about, "mask": s.mask, "allColumns": len(g.columns)}
-    page |= {"symbols": g.symbols, "root": g.root, "levels": g.levels, "colours": figures.LEVEL_COLOURS}
-    page |= {"tokens": [g.columns[t] for t in string], "columns": [g.columns[t] for t in shown], "kl": kl.round(6)}
-    page |= {"grammar": true[:, shown].round(5), "model": np.exp(logp[:, shown]).round(5)}
-    page |= exact_side(g, string, len(true) - 1)
+    page: dict[str, Any] = {"title": result.title, "tokens": [g.columns[t] for t in string], "ended": ended, "kl": kl}
+    page |= {"symbols": g.symbols, "root": g.root, "layered": g.layered, "colours": figures.LEVEL_COLOURS}
+    page["levels"] = [tables.spelt(measures.level_name(g, level)) for level in range(2, g.levels)]
+    page |= probabilities(g, string, ended, true, logp) | exact_side(g, string, ended, len(true) - 1)
+    page["lacking"] = lacking(run, string, "tree" in page)
 
-    # A model fills the panels that it can.
-    if g.levels > 2 and len(string):
-        test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
-        draw, caveat = probe.drawing(probe.by_level(g), s.seed, [*test.strings, string])
-        if not run.is_own or hasattr(run.gpt.net, "states"):
-            rows, page["probes"] = probe_side(s, run, string, test, draw)
-            result.caveat = caveat
-            page["title"] += f". {caveat}" if caveat else ""
-            result.rows += rows
-        if attention.has_weights(run):
-            in_block = string[: run.gpt.config.block_size - 1]
-            page["heads"], links = attention_side(run, in_block, test)
-            c = run.gpt.config
-            page |= {"allHeads": c.n_layer * c.n_head, "content": attention.sees_content(run.variant)}
-            result.extras["links"] = (g, string, links)
+    test = judge.test_strings(run, s.num_samples, cfg.random_stream(s.seed, "test"))
+    if "probe" not in page["lacking"]:
+        draw, result.caveat = probe.drawing(probe.by_level(g), s.seed, [*test.strings, string])
+        rows, page["probes"] = probe_side(s, run, string, test, draw)
+        page |= {"mask": s.mask, "caveat": result.caveat}
+        result.rows += rows
+    if "attention" not in page["lacking"]:
+        in_block = string[: run.gpt.config.block_size - 1]
+        page["heads"], page["allHeads"], links = attention_side(run, in_block, test)
+        page |= {"inBlock": len(in_block), "content": attention.sees_content(run.variant)}
+        result.extras["links"] = (g, string, links)
 
     template = Path(one_string.__file__).with_name("view.html").read_text(encoding="utf-8")
     contents = json.dumps(tables.plain(page)).replace("<", "\\u003c")  # so that no token can end the script

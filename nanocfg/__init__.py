@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import attention, cfg, configurator, exact, model, probe, train  # noqa: F401
+    import attention, cfg, configurator, exact, model, probe, sample, train  # noqa: F401
 
 ROOT = Path(__file__).resolve().parent  # of the scripts, config/, grammars/ and pretrained/
 

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-STAGES = "cfg exact train sample probe attention view implicit robust patch gpt2 bench".split()
+STAGES = "cfg exact train sweep sample probe attention view implicit robust patch gpt2 bench".split()
 
 
 def main() -> None:

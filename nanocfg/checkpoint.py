@@ -20,6 +20,7 @@ import torch
 from nanocfg import ROOT, cfg, conditional, configurator, console, contract, data, devices, folders, history, model
 
 FORMAT = 6  # `_migrated` brings the older ones up to it
+DIVERGED = "lower the learning rate"  # the last words of a run that has, by which sweep.py knows it
 # The fields of a Run that are saved as they are.
 _PLAIN = "id code settings kept step log optimizer seconds sums extended job parent wandb_id wandb_sent".split()
 # These change no weight, so they may change when a run is resumed. The first five are compared by their contents.
@@ -162,7 +163,7 @@ def require_finite(run: Run) -> None:
     logits = run.gpt.eval()(torch.tensor([[run.vocabulary.bos, run.vocabulary.ids[-1]]], device=run.gpt.device))
     run.gpt.train(training)
     if not all(x.isfinite().all() for x in (logits, *run.gpt.parameters())):
-        raise configurator.Mistake(f"step {run.step} diverged; the last checkpoint is kept: lower the learning rate")
+        raise configurator.Mistake(f"step {run.step} diverged; the last checkpoint is kept: {DIVERGED}")
 
 
 def save(run: Run, path: Path, half: bool = False) -> None:

@@ -183,7 +183,8 @@ def complete(
     batch_mb = run.batch_mb
     if batch_mb is None and run.gpt.device.type == "cpu":  # a step has one token a row, so take more than a pass does
         batch_mb = 500
-    size = at_once(run.gpt.cache_bytes(limit + 2) + 16 * v.size + 64 * c.n_embd * longest, run.gpt.device, batch_mb)
+    floats = 64 * c.n_embd * longest + 4 * v.size  # as in `pass_size`
+    size = at_once(run.gpt.cache_bytes(limit + 2) + 4 * floats, run.gpt.device, batch_mb)
     rows, logp = run.gpt.generate(prompts, limit + 2, stop, temperature, generator, size)
 
     strings = [v.to_grammar[row[1:]] for row in rows]

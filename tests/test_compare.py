@@ -1,6 +1,7 @@
 """Comparing runs: a sweep of two widths by two seeds."""
 
 import csv
+import importlib
 import json
 import statistics
 
@@ -80,3 +81,29 @@ def test_a_run_with_no_record_of_either_is_a_seed_of_todays_default(tmp_path):
     del old.settings["grams"], old.settings["root_loss"], old.settings["ids"]
     groups = compare.groups([old, new, helpers.fit(tmp_path / "grams", "--grams", 2)])
     assert [(group.members, group.settings) for group in groups] == [([0, 1], {"grams": 1}), ([2], {"grams": 2})]
+
+
+@pytest.mark.parametrize(
+    ("stage", "flags"),
+    [
+        ("sample", "--num_samples 5"),
+        ("probe", "--num_samples 5 --fit_samples 20 --layers last --masks diagonal"),
+        ("attention", "--num_samples 3 --intervene_samples 0"),
+    ],
+)
+def test_the_snapshots_of_several_runs_are_drawn_together(stage, flags, tmp_path, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, **_: drawn.update({path.name: figure}))
+    runs = [tmp_path / name for name in ("rot0", "rot1", "abs0")]
+    for run in runs:
+        helpers.fit(run, "--attention", run.name[:3], "--seed", run.name[3], "--snapshot_interval", 2)
+    importlib.import_module(stage).main(["--ckpt", *map(str, runs), "--snapshots", *flags.split()])
+    ax = drawn[f"{stage}_compare_snapshots.png"].axes[0]
+    lines = {line.get_label(): line for line in ax.lines}
+    ours, other = (next(x for label, x in lines.items() if label.startswith(name)) for name in ("rot, 2 seeds", "abs"))
+    assert len(ours.get_xdata()) == 3 and ours.get_color() != other.get_color()
+
+    wanted = {"sample": {"measure": "accuracy"}, "probe": {"measure": "ancestor", "level": 4}}
+    wanted = wanted.get(stage, {"measure": "effect", "case": "a"})
+    seeds = [list(helpers.values(run / f"{stage}.json", "step", who="snapshot", **wanted).values()) for run in runs[:2]]
+    assert ours.get_ydata() == pytest.approx([50 * (a + b) for a, b in zip(*seeds, strict=True)])

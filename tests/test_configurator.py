@@ -17,6 +17,7 @@ STAGES = [
     "cfg",
     "exact",
     "train",
+    "sweep",
     "sample",
     "probe",
     "attention",

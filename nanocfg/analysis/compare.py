@@ -150,6 +150,18 @@ def side_by_side(found: Sequence[Group], names: Sequence[str], by_run: Sequence[
     return [table for table in merged if table.rows]
 
 
+def by_level(curves: Sequence[Table]) -> list[Table]:
+    """A panel for each level of each table, so that colours are free to tell the runs apart."""
+    panels = []
+    for table in curves:
+        for level in table._replace(across="level").columns():
+            title = table.title if level is None else f"{table.title}: {table.name('level', level)}"
+            panels.append(
+                table._replace(title=title, rows=[row._replace(level=None) for row in pick(table.rows, level=level)])
+            )
+    return panels
+
+
 def draw(page: figures.Page, found: Sequence[Group], runs: Sequence[checkpoint.Run], tables: Sequence[Table]) -> None:
     """Curves along the one number in which the runs differ, with a row of panels for each kind of model. Or else points."""
     if not (sweep := swept(found, runs)):

@@ -56,7 +56,7 @@ class Result:
 
 def title_of(run: checkpoint.Run) -> str:
     tested = ", tested on training strings" if judge.has_seen_all(run) else ""
-    return f"{run.variant} on {run.g.name}, step {run.step}{tested}"
+    return f"{run.variant} on {run.g.name}{' with bags' * bool(run.g.bags)}, step {run.step}{tested}"
 
 
 def _by_measure(rows: list[Row]) -> list[Table]:
@@ -82,6 +82,7 @@ class Stage:
             folders.require_writable(folder)
 
         results = []
+        curves = []  # each run's headline over its snapshots
         for run, folder in zip(runs, places, strict=True):
             run.gpt.to(devices.pick(s.device))
             result = self._measured(s, run)
@@ -90,8 +91,9 @@ class Stage:
             run.gpt.cpu()
             self.report(s, result, folder, _about(run), over_time)
             results.append(result)
+            curves.append(over_time)
         if len(runs) > 1:
-            self._compare(s, runs, results, top)
+            self._compare(s, runs, results, curves, top)
 
     def open(self, s: Settings) -> list[checkpoint.Run]:
         """All the runs are opened and checked at the start, so that a bad one is refused at once."""
@@ -160,11 +162,15 @@ class Stage:
         console.show(f"{result.title}\n{shown}{notes}")
         console.say(f"every table is in {folder / self.name}.txt, .csv and .json; the figures are beside them")
 
-    def _compare(self, s: Settings, runs: list[checkpoint.Run], results: list[Result], folder: Path) -> None:
+    def _compare(
+        self, s: Settings, runs: list[checkpoint.Run], results: list[Result], curves: list[list[Table]], folder: Path
+    ) -> None:
         """The headline, with a line for each group of seeds; and all the rows of all the runs in one CSV."""
         groups = compare.groups(runs)
         headlines = [self.headline([row for row in result.rows if row.who != "snapshot"]) for result in results]
-        merged = compare.side_by_side(groups, compare.labels(groups, runs), headlines)
+        names = compare.labels(groups, runs)
+        merged = compare.side_by_side(groups, names, headlines)
+        over_time = compare.by_level(compare.side_by_side(groups, names, curves))
         along = [table for table in merged if table.is_curve]
         others = [table for table in merged if not table.is_curve]
 
@@ -184,10 +190,11 @@ class Stage:
 
         name = f"{self.name}_compare"
         with folders.results(folder, name, {"settings": tables.plain(asdict(s)), "title": title}) as new:
-            (new / f"{name}.txt").write_text(f"{title}\n\n{tables.text(merged)}", encoding="utf-8")
+            (new / f"{name}.txt").write_text(f"{title}\n\n{tables.text(merged + over_time)}", encoding="utf-8")
             tables.write_csv(new / f"{self.name}_runs.csv", records)
             page = figures.Page(new / f"{name}.{s.figures}", title)
             compare.draw(page, groups, runs, others)
+            figures.curves(page.also("_snapshots", "At 0 tokens: the untrained twin"), over_time)
             for axis in dict.fromkeys(table.x for table in along):
                 figures.curves(page.also(f"_{axis}"), [table for table in along if table.x == axis])
         console.show(f"{title}\n{tables.text(others)}")

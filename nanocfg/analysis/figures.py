@@ -50,7 +50,8 @@ class Page(NamedTuple):
             width = max(3.3, size[0] * shape[1])
             lines = [part for line in self.title.splitlines() for part in textwrap.wrap(line, int(14.5 * width))]
             figure = Figure(figsize=(width, size[1] * shape[0] + 0.2 * len(lines)), dpi=150, layout="constrained")
-            figure.suptitle("\n".join(lines), fontsize=9)
+            if lines:
+                figure.suptitle("\n".join(lines), fontsize=9)
             yield figure.subplots(*shape, squeeze=False, **options)
             figure.savefig(self.path, metadata=_UNDATED.get(self.path.suffix))
 
@@ -137,6 +138,8 @@ class _Styles:
             colour = self.colours.setdefault(model, f"C{len(self.colours) % 10}")
         marker = self.markers.setdefault(row.who, "sD^vPX"[(len(self.markers) - 2) % 6])
         style = {"color": colour, "marker": marker, "label": label}
+        if model in list(self.colours)[10:]:  # the colours have come round again
+            style["linestyle"] = "--"
         if row.who != "model":  # in a comparison, the legend names it once for all the runs
             style |= {"markerfacecolor": "white", "linestyle": ":", "label": who if row.run else label}
         return style

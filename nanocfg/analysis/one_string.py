@@ -16,31 +16,43 @@ def likeliest_tree(g: cfg.Grammar, string: Array) -> cfg.Trees | None:
     return exact.over_trees(g, [string], lambda trees: iter([trees]))[0]
 
 
-def shown_columns(string: Array, true: Array, logp: Array | None) -> Array:
-    """The 12 columns that are likeliest in the grammar's rows or the model's, or commonest in the string."""
-    weight = true.sum(0) + np.bincount(string, minlength=true.shape[1])
-    if logp is not None:
-        weight += np.exp(logp).sum(0)
-    return np.sort(np.argsort(-weight, kind="stable")[:12])
+def in_lines(g: cfg.Grammar, sets: list[Array], most: int) -> tuple[list[str], list[Array]]:
+    """Sets of rows for a picture: the names of at most so many lines, and the probability on each, (rows, lines).
+
+    A line is a token or, with bags, all the tokens that are in the same ones. The least likely share the last line.
+    """
+    names = g.columns
+    if g.bags:
+        names = [cfg.EOS, *("bag " + " & ".join(t for t in g.bags if token in g.bags[t]) for token in g.tokens)]
+    lines = list(dict.fromkeys(names))
+    if g.bags:
+        lines[1:] = sorted(lines[1:], key=cfg.natural)
+    number = {name: k for k, name in enumerate(lines)}
+    line_of = np.array([number[name] for name in names])
+    sets = [np.array([np.bincount(line_of, row) for row in rows]) for rows in sets]
+    if len(lines) <= most:
+        return lines, sets
+
+    order = np.argsort(-sum(rows.sum(0) for rows in sets), kind="stable")
+    kept, others = np.sort(order[: most - 1]), order[most - 1 :]
+    sets = [np.column_stack([rows[:, kept], rows[:, others].sum(1)]) for rows in sets]
+    return [*(lines[k] for k in kept), f"{len(others):,} others"], sets
 
 
 def draw_rows(page: figures.Page, g: cfg.Grammar, string: Array, logp: Array | None) -> None:
     """Each row under the token that it predicts. `logp` are the model's rows."""
-    true = np.full((len(string) + 1, len(g.columns)), math.nan)  # they stop where the string becomes impossible
-    (rows,) = exact.next_rows(g, [string])
+    names, (rows, *model) = in_lines(g, exact.next_rows(g, [string]) + ([] if logp is None else [np.exp(logp)]), 12)
+    true = np.full((len(string) + 1, len(names)), math.nan)  # they stop where the string becomes impossible
     true[: len(rows)] = rows
-    shown = shown_columns(string, rows, logp)
-    names = [g.columns[t] for t in shown]
     grey: dict[str, Any] = {"vmin": 0, "vmax": 1, "cmap": "Greys"}
     panels = [("grammar", true, grey)]
-    if logp is not None:
-        gap = np.exp(logp) - true
-        panels += [("model", np.exp(logp), grey), ("difference", gap, figures.centred(gap))]
+    for p in model:
+        panels += [("model", p, grey), ("difference", p - true, figures.centred(p - true))]
 
     ratios = [1.6] + [1] * len(panels)
-    with page.grid((len(ratios), 1), (6.9, 0.65 + 0.08 * len(shown)), sharex=True, height_ratios=ratios) as axes:
+    with page.grid((len(ratios), 1), (6.9, 0.65 + 0.08 * len(names)), sharex=True, height_ratios=ratios) as axes:
         for ax, (name, values, options) in zip(axes[1:, 0], panels, strict=True):
-            values = values[: FITS + 1, shown].T
+            values = values[: FITS + 1].T
             image = figures.heat_map(ax, values, names, range(1, values.shape[1] + 1), **options)
             ax.figure.colorbar(image, label=name, pad=0.01, aspect=8)
         ax.set_xlabel("position")

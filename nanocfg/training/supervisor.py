@@ -205,7 +205,7 @@ class Supervisor(ExitStack):
         has_exploded = loss > 2 * max(guessing, self.saved_loss)
         if not math.isfinite(loss) or (has_exploded and self.saved_step):
             kept = f"the checkpoint of step {self.saved_step} is kept"
-            raise configurator.Mistake(f"{rise}; {kept}: lower the learning rate")
+            raise configurator.Mistake(f"{rise}; {kept}: {checkpoint.DIVERGED}")
         if has_exploded:  # step 0 can be made again, and without a warm-up the first steps do overshoot
             console.say(f"note: {rise}. If it stays high, lower the learning rate")
         if self.saved_step and loss > 1.25 * self.saved_loss + 0.1:  # it may yet recover
