@@ -3,8 +3,8 @@
 grammar = "cfg3f_mini"
 out_dir = "out/race"
 batch_size = 16
-max_iters = 3000
+max_iters = 4000
 weight_decay = 0.02
 decay_fraction = 0.9
-eval_interval = 300
+eval_interval = 400
 dtype = "float32"
