@@ -28,7 +28,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nanocfg import cfg, checkpoint, configurator, contract, judge, measures, model
-from nanocfg.analysis import driver, figures, interventions, one_string, pictures, tables
+from nanocfg.analysis import driver, figures, interventions, one_string, pictures, states, tables
 from nanocfg.analysis.tables import Row, Table, distinct, pick
 
 Array = np.ndarray
@@ -214,7 +214,7 @@ def statistics(
                 at_ends[name] += list(found[..., 2].copy())
 
     # Each panel's cells, and its effect.
-    levels = [measures.level_name(g, level) for level in range(2, g.levels)]
+    levels = measures.inner_levels(g)
     axes: dict[str, dict[str, Any]] = {
         "a": {"level": levels, "x": range(-2, 3)},
         "b": {"level": levels, "case": ["key -1", "key 0", "key 1"], "x": range(-1, 2)},
@@ -300,23 +300,23 @@ def sees_content(variant: str) -> bool:
     return variant not in model.VARIANTS or model.VARIANTS[variant].content
 
 
-def checked(theirs: Weights) -> Weights:
-    """Someone else's weights, held to our form. They may also cover the EOS that Vocabulary.pad adds."""
+def checked(theirs: Weights, marks: int) -> Weights:
+    """Someone else's weights, held to our form. Beside a string's tokens they cover 1 mark, BOS, or 2 with EOS."""
 
-    def cut(layers: Iterable[Tensor], B: int, T: int) -> Iterator[Tensor]:
+    def cut(layers: Iterable[Tensor], B: int, longest: int) -> Iterator[Tensor]:
+        T = longest + marks
         for A in layers:
-            if A.dim() != 4 or len(A) != B or A.shape[2:] not in ((T, T), (T + 1, T + 1)):
-                form = f"(B, heads, T, T) = ({B}, heads, {T}, {T}), where position 0 is BOS"
+            if A.dim() != 4 or len(A) != B or A.shape[2:] != (T, T):
+                form = f"(B, heads, T, T) = ({B}, heads, {T}, {T}), over all the ids, where position 0 is BOS"
                 raise configurator.Mistake(f"each layer's attention must be {form}, and not {tuple(A.shape)}")
             if not A.isfinite().all() or A.triu(1).abs().max() > 1e-6:
                 cure = "give them after the mask and the softmax, as (B, heads, queries, keys)"
                 raise configurator.Mistake(f"the attention weights must be finite, and 0 on later tokens: {cure}")
-            yield A[:, :, :T, :T].float()
+            yield A[:, :, : longest + 1, : longest + 1].float()
 
     def weights(strings: Sequence[Array]) -> Iterator[tuple[list[int], Iterator[Tensor]]]:
-        for which, layers in theirs(strings):
-            batch = [int(k) for k in which]
-            yield batch, cut(layers, len(batch), 1 + max(len(strings[k]) for k in batch))
+        for batch, layers in states.each_once(theirs(strings), len(strings)):
+            yield batch, cut(layers, len(batch), max(len(strings[k]) for k in batch))
 
     return weights
 
@@ -326,7 +326,7 @@ def weights_of(run: checkpoint.Run) -> Weights:
         for batch, x in judge.batches(run, strings, "attention"):
             yield batch, layers_of(run, x)
 
-    return checked(weights) if run.is_own else weights
+    return checked(weights, marks=1) if run.is_own else weights
 
 
 @torch.inference_mode()
@@ -352,8 +352,11 @@ def cut_to(room: int, whole: judge.Examples) -> judge.Examples:
 
 
 def on_weights(g: cfg.Grammar, weights: Weights, block_size: int | None = None, **settings: Any) -> list[Row]:
-    """The statistics of any causal model. `settings` are those above. For the twin, call it on an untrained copy."""
-    s = Settings(**settings)
+    """The statistics of any causal model. `settings` are those above. For the twin, call it on an untrained copy.
+
+    Its weights are on the ids of Vocabulary.pad, so they cover EOS too.
+    """
+    s = configurator.from_python(Settings, settings, "num_samples r_level r_max seed")
     judge.require_levels(g)
 
     def test(symbols: Sequence[int] = ()) -> judge.Examples:
@@ -361,7 +364,7 @@ def on_weights(g: cfg.Grammar, weights: Weights, block_size: int | None = None, 
         return cut_to(block_size - 2 if block_size else g.max_length, whole)  # room for BOS and EOS
 
     spans = () if g.layered else test(common_symbols(g)).labels
-    rows, _ = statistics(s, g, checked(weights), test(), "model", spans)
+    rows, _ = statistics(s, g, checked(weights, marks=2), test(), "model", spans)
     return driver.Result(rows).rows
 
 
@@ -405,7 +408,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     elif s.intervene_samples != 0:
         notes.append("No interventions, which are slow on a large model: ask with --intervene_samples 2 or more.")
 
-    extras: dict[str, Any] = {"levels": [measures.level_name(g, level) for level in range(2, g.levels)]}
+    extras: dict[str, Any] = {"levels": measures.inner_levels(g)}
     if fitting := [string for string in whole.strings if 0 < len(string) <= room]:
         string = min(fitting, key=lambda x: abs(len(x) - one_string.FITS))
         extras["links"] = (run.g, string, strongest_links(run, string, details["model"]["by_distance"]))

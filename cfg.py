@@ -620,6 +620,8 @@ def sample(g: Grammar, n: int, seed: int | np.random.Generator = 0, longest: int
 
 def fits_often(g: Grammar, longest: int) -> bool:
     """Whether `sample_within` will do: the strings within this length have a twentieth of all tokens, or more."""
+    if g.growth > 0.995:  # now and then one tree would pass MAX_NODES
+        return False
     try:
         _, lengths = _derive_terminals(g, 4 * _chunk_size(g), random_stream(0, "fits often"))
     except GrammarError:  # it cannot be sampled as it is

@@ -224,6 +224,20 @@ def parse(cls: type[S], argv: Sequence[str]) -> S:
     return settings
 
 
+def from_python(cls: type[S], values: dict[str, Any], allowed: str) -> S:
+    """Settings from a call's keyword arguments, checked as flags are. `allowed` names those that the call uses."""
+    kinds = typing.get_type_hints(cls)
+    converted = {}
+    for key, value in values.items():
+        if key not in allowed.split():
+            raise Mistake(f"this call takes no {key}, only {', '.join(allowed.split())}")
+        try:
+            converted[key] = convert(value, kinds[key])
+        except Mistake as error:
+            raise Mistake(f"{key}: {error}") from None
+    return cls(**converted)
+
+
 def typed(settings: Any) -> set[str]:
     """The keys that were given as flags. For settings that were made in Python, those that are not at their defaults."""
     changed = {field.name for field in dataclasses.fields(settings) if getattr(settings, field.name) != field.default}

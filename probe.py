@@ -103,7 +103,7 @@ class Questions(NamedTuple):
     g: cfg.Grammar
     names: list[Any]  # what each is about: a level, or a symbol
     sizes: list[int]  # how many classes its s has
-    asked: dict[str, Any]  # in the order of `tally`: a measure -> whether each question has it
+    asked: dict[str, Any]  # each measure -> the names of the questions that have it
     symbols: Sequence[int] = ()  # if they are of symbols: those, as indices into g.symbols
 
     def answers(self, labels: Any) -> tuple[Array, Array]:
@@ -142,8 +142,8 @@ def first_symbols(g: cfg.Grammar) -> Array:
 
 def by_level(g: cfg.Grammar) -> Questions:
     judge.require_levels(g)
-    names = [measures.level_name(g, level) for level in range(2, g.levels)]
-    return Questions(g, names, [len(level) for level in classes(g)], dict.fromkeys(OF_LEVELS, True))
+    names = measures.inner_levels(g)
+    return Questions(g, names, [len(level) for level in classes(g)], dict.fromkeys(OF_LEVELS, names))
 
 
 def by_symbol(g: cfg.Grammar) -> Questions:
@@ -155,18 +155,20 @@ def by_symbol(g: cfg.Grammar) -> Questions:
     def is_hidden(tokens: Array, answers: Array) -> bool:
         return bool((commonest(tokens, answers, len(g.columns))[tokens] != answers).any())
 
-    found: dict[int, tuple[Any, ...]] = {}  # symbol -> its classes, and whether each of the two is asked
+    sizes: dict[int, int] = {}
+    asks_inside, asks_depth = set(), set()
     for a in g.root + np.argsort(-g.counts[g.root :], kind="stable"):
         (depth,) = trees.spans([a]).depths.clip(max=MAX_DEPTH)
-        inside = depth > 0
-        hidden = (is_hidden(tokens, inside), is_hidden(tokens[inside], depth[inside]))
-        if any(hidden) and len(found) < MAX_SYMBOLS:
-            found[int(a)] = (int(depth.max()) + 1, *hidden)
+        if is_hidden(tokens, depth > 0):
+            asks_inside.add(g.symbols[a])
+        if is_hidden(tokens[depth > 0], depth[depth > 0]):
+            asks_depth.add(g.symbols[a])
+        if g.symbols[a] in asks_inside | asks_depth and len(sizes) < MAX_SYMBOLS:
+            sizes[int(a)] = int(depth.max()) + 1
 
-    symbols = sorted(found)
-    sizes, asks_inside, asks_depth = ([found[a][k] for a in symbols] for k in range(3))
-    asked = dict(zip(OF_SYMBOLS, (False, asks_depth, asks_inside, asks_inside, asks_inside, False), strict=True))
-    return Questions(g, [g.symbols[a] for a in symbols], sizes, asked, symbols)
+    symbols = sorted(sizes)
+    asked = dict.fromkeys(OF_SYMBOLS, asks_inside) | {"depth": asks_depth}
+    return Questions(g, [g.symbols[a] for a in symbols], [sizes[a] for a in symbols], asked, symbols)
 
 
 def questions(target: str | None, g: cfg.Grammar) -> Questions:
@@ -466,13 +468,11 @@ OF_LEVELS = {
     "recall": "boundaries: recall",
     "fitted_everywhere": "ancestors at boundaries, if fitted on all positions",
 }
-OF_SYMBOLS = {  # the same six, of which the first and the last are not reported
-    "depth_everywhere": "",
+OF_SYMBOLS = {  # the middle four of those, by other names
     "depth": "its depth, where it is inside",
     "inside": "whether a token is inside",
     "inside_precision": "inside: precision",
     "inside_recall": "inside: recall",
-    "depth_fitted_everywhere": "",
 }
 MEASURES = OF_LEVELS | OF_SYMBOLS
 ACCURACIES = ["ancestor", "ancestor_at_boundary", "boundary", "depth", "inside"]  # of the three answers of a Guess
@@ -506,9 +506,11 @@ def scored(q: Questions, guesses: Iterable[Guess], test: judge.Examples, who: st
 def scores(q: Questions, tallies: Sequence[Array], **fields: object) -> list[Row]:
     """The share of hits over all tokens. Its error is taken over strings, since the tokens of one are not independent."""
     hits, chances = np.stack(tallies, 1)  # each (strings, measures, questions)
+    if q.symbols:
+        hits, chances = hits[:, 1:-1], chances[:, 1:-1]
     rows = []
-    for (name, is_asked), means, errors in zip(q.asked.items(), *measures.ratio(hits, chances), strict=True):
-        rows += tables.grid(name, np.where(is_asked, means, math.nan), errors, level=q.names, **fields)
+    for (measure, names), means, errors in zip(q.asked.items(), *measures.ratio(hits, chances), strict=True):
+        rows += [row for row in tables.grid(measure, means, errors, level=q.names, **fields) if row.level in names]
     return rows
 
 
@@ -521,7 +523,11 @@ def scores(q: Questions, tallies: Sequence[Array], **fields: object) -> list[Row
 def majority(q: Questions, test: judge.Examples, draw: Draw, by_token: bool = False) -> list[Row]:
     """The scores of always giving the commonest answer; or, `by_token`, the commonest at tokens like this one."""
     fit = draw(2000 if by_token else 500, "majority", 0)
-    keys = np.concatenate(fit.strings) * by_token
+
+    def keys_of(string: Array) -> Array:
+        return string if by_token else np.zeros_like(string)
+
+    keys = keys_of(np.concatenate(fit.strings))
     size = len(q.g.columns)
     best = []  # (questions, the three answers, keys)
     for s, b in zip(*q.all_answers(fit), strict=True):
@@ -530,7 +536,7 @@ def majority(q: Questions, test: judge.Examples, draw: Draw, by_token: bool = Fa
 
     tallies = []
     for string, labels in zip(*test, strict=True):
-        keys = string * by_token
+        keys = keys_of(string)
         tallies.append(tally(*q.answers(labels), ancestor[:, keys], boundary[:, keys] > 0, at_boundary[:, keys]))
     rows = scores(q, tallies, who="token_alone" if by_token else "majority")
     return [row for row in rows if row.measure != "fitted_everywhere"]
@@ -638,7 +644,8 @@ def probed(
 
 def on_states(g: cfg.Grammar, hidden: States, layers: Sequence[int], **settings: Any) -> list[Row]:
     """The probe on any model, with the baselines. `settings` are those above. For the twin, call it on an untrained copy."""
-    s = Settings(**settings)
+    of_adamw = "heads position_size batch_size max_iters settle whiten learning_rate weight_decay"
+    s = configurator.from_python(Settings, settings, f"masks target num_samples seed solver fit_samples {of_adamw}")
     if s.target in beliefs.TARGETS:
         raise configurator.Mistake(f"the target {s.target} needs a run: give tree or symbols")
     q = questions(s.target, g)
@@ -670,7 +677,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
         rows += probed(s, q, states.of_run(subject), layers, test, draw, who)
     rows += margins(rows) + baselines(q, test, draw)
     result = driver.Result(rows, {"best_layer": best}, notes=shortfalls(rows), caveat=caveat)
-    if not run.g.layered:
+    if pick(rows, who="token_alone") and pick(rows, who="untrained"):
         result.notes += what_is_held(main_findings(result))
     if not (run.g.layered or q.symbols or s.target):
         result.notes.append("Nothing to ask of its symbols: a token alone says which of them it lies inside.")

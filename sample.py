@@ -139,7 +139,8 @@ def on_logits(
     """
     from nanocfg.training import own_model
 
-    s = Settings(num_samples=num_samples, **settings)
+    allowed = "num_samples cuts temperature max_length seed device batch_mb"
+    s = configurator.from_python(Settings, settings | {"num_samples": num_samples}, allowed)
     v = vocabulary or data.Vocabulary.compact(g)
     with own_model.of_function(logits, v, block_size or judge.length_limit(g) + 2, s.device) as gpt:
         run = checkpoint.Run(g, replace(v, size=gpt.config.vocab_size), gpt, {}, 0, [], batch_mb=s.batch_mb)

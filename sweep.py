@@ -21,7 +21,7 @@ from statistics import mean
 from typing import Any, NamedTuple, get_origin, get_type_hints
 from urllib.parse import quote
 
-from nanocfg import ROOT, cfg, checkpoint, configurator, console, folders, measures, sample, train
+from nanocfg import ROOT, cfg, checkpoint, configurator, console, contract, folders, measures, sample, train
 from nanocfg.analysis import compare, figures, scorecard_rows, tables
 from nanocfg.analysis.tables import Row, Table, pick
 from nanocfg.training import jobs, logbook
@@ -44,7 +44,8 @@ RATES = ("muon_rate", "learning_rate")
 TERMS = """batch_size packed block_size max_iters init_from objective exact_targets root_loss gamma
 train_strings train_file max_length max_depth""".split()
 # These say where a run goes and how it is logged, and so are no part of its name.
-UNNAMED = {*checkpoint.FREE} - {"grammar", "notation", "bags", "train_file", "blank_lines", "dtype"}
+UNNAMED = """out_dir overwrite eval_interval eval_samples log_interval snapshot_interval figures device compile
+gradient_accumulation_steps data_workers wandb_log wandb_project wandb_run_name""".split()
 
 # ---------------------------------------------------------------------------------------- the grid
 
@@ -75,12 +76,14 @@ def split(words: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
 def grid(configs: list[str], flags: dict[str, list[str]]) -> list[Point]:
     """Every combination. All are parsed now, so that a mistake shows before any training."""
     kinds = get_type_hints(train.Settings)
-    options = []
+    options = []  # for each flag, the ways to give it
     for key, values in flags.items():
-        takes_one = bool(values) and get_origin(kinds.get(key)) is not tuple
         if key in UNNAMED and len(values) > 1:
             raise configurator.Mistake(f"--{key} changes no result, so it cannot be an axis: give it one value")
-        options.append([[f"--{key}={x}"] for x in values] if takes_one else [[f"--{key}", *values]])
+        if values and get_origin(kinds.get(key)) is not tuple:
+            options.append([[f"--{key}={x}"] for x in values])
+        else:  # a switch, or a flag that takes several values anyway
+            options.append([[f"--{key}", *values]])
 
     points = {}
     for chosen in product(*options):
@@ -90,8 +93,8 @@ def grid(configs: list[str], flags: dict[str, list[str]]) -> list[Point]:
             raise configurator.Mistake(
                 "a sweep reads the KL in each run's log: it needs steps, --eval_samples, and no encoder"
             )
-        named = {key: getattr(s, key) for key in sorted(flags.keys() - UNNAMED)}
-        name = ",".join(f"{key}={quote(spelt(x), safe='')}" for key, x in named.items()) or "default"
+        named = {key: getattr(s, key) for key in sorted(flags) if key not in UNNAMED}
+        name = ",".join(f"{key}={quote(as_text(x), safe='')}" for key, x in named.items()) or "default"
         if len(name) > 200:  # for the file system
             name = f"{name[:190]}~{zlib.crc32(name.encode()):08x}"
         folder = Path(s.out_dir or "out/sweep") / name
@@ -100,8 +103,10 @@ def grid(configs: list[str], flags: dict[str, list[str]]) -> list[Point]:
     return list(points.values())
 
 
-def spelt(value: Any) -> str:
-    return " ".join(map(str, value)) if isinstance(value, tuple) else "none" if value in ("", None) else str(value)
+def as_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    return "none" if value in ("", None) else str(value)
 
 
 def grouped(points: Sequence[Point], but_for: Sequence[str]) -> list[list[Point]]:
@@ -160,30 +165,54 @@ def measure(s: Settings, run: checkpoint.Run) -> list[Row]:
     return [row._replace(level=measures.level_name(run.g, row.level)) for row in rows if not math.isnan(row.value)]
 
 
-def compared(s: Settings, name: str, runs: list[checkpoint.Run]) -> list[Row]:
-    """One entrant's rows: the mean over its seeds, and their spread."""
-    groups = compare.groups(runs)
-    if len(groups) > 1:
-        cause = f"the seeds of {name} were not all trained by the same train.py and model"
-        raise configurator.Mistake(f"{cause}: give another --out_dir, or --overwrite true")
-    (table,) = compare.side_by_side(groups, [name], [[Table("", measure(s, run))] for run in runs])
-    return [row._replace(n=len(runs)) for row in table.rows]
+class Entrant(NamedTuple):
+    name: str
+    runs: list[checkpoint.Run]  # the seeds of its best rate
+    notes: list[str]
 
 
-def name_of(run: checkpoint.Run, point: Point, points: Sequence[Point]) -> str:
-    """Such as "rot, canon=AC". It leaves out the terms that all the runs share."""
-    shared = [key for key in ("grammar", *TERMS) if len({other.flags.get(key) for other in points}) == 1]
-    hidden = {"seed", "attention", "model", *RATES, *shared}
-    if len({other.flags.get("model") for other in points}) > len(
-        {str(x.flags.get("model")).split(":")[-1] for x in points}
-    ):
-        hidden.remove("model")  # two files have a class of one name
-    return ", ".join([run.variant, *(f"{key}={spelt(x)}" for key, x in point.flags.items() if key not in hidden)])
+def name_of(point: Point, variant: str, points: Sequence[Point]) -> str:
+    """Such as "rot, canon=AC". It leaves out what the variant says, and the terms that all the runs share."""
+    words = [variant]
+    for key, value in point.flags.items():
+        values = {other.flags[key] for other in points}
+        is_shared_term = key in ("grammar", *TERMS) and len(values) == 1
+        is_said = key == "attention" and value == variant
+        if key == "model":  # unless two files have a class of this name
+            is_said = value is None or sum(str(x).endswith(f":{variant}") for x in values) == 1
+        if key not in ("seed", *RATES) and not is_shared_term and not is_said:
+            words.append(f"{key}={as_text(value)}")
+    return ", ".join(words)
+
+
+def entrant_of(own: Sequence[Point], points: Sequence[Point], diverged: set[Path]) -> Entrant:
+    """From its `own` runs among all the `points`. It has no runs if some seed diverged at every rate."""
+    best = best_seeds(own, diverged)
+    runs = [checkpoint.load(point.folder, point.settings.device) for point in best or own[:1]]
+    name = name_of(own[0], runs[0].variant, points)
+    notes = edges(own, best[0]) if best else []
+    if lost := [point.folder.name for point in own if point.folder in diverged]:
+        notes.append(f"these diverged, so their rates are out: {'; '.join(lost)}")
+    if any(run.code != [contract.code_hash(train.__file__, run.gpt.file)] for run in runs):
+        notes.append("it was trained by another train.py or file of the model than today's")
+    if any(run.extended for run in runs):
+        notes.append("it was extended from fewer steps, so its rates fell and rose again")
+    if len(compare.groups(runs)) > 1:
+        cause = f"the seeds of {name} differ in more than the seed ({'; '.join(notes)})"
+        raise configurator.Mistake(f"{cause}: give another --out_dir")
+    return Entrant(name, runs if best else [], notes)
+
+
+def over_seeds(s: Settings, entrant: Entrant) -> list[Row]:
+    """The mean of each number and its spread, by the comparison that the stages have."""
+    by_run = [[Table("", measure(s, run))] for run in entrant.runs]
+    (table,) = compare.side_by_side(compare.groups(entrant.runs), [entrant.name], by_run)
+    return [row._replace(n=len(entrant.runs)) for row in table.rows]
 
 
 def terms_of(run: checkpoint.Run) -> str:
     """A checksum of what must be the same for two runs to be in one race."""
-    terms = [cfg.to_text(run.g), *(run.settings[key] for key in TERMS)]
+    terms = [cfg.to_text(run.g), run.extended, *(run.settings[key] for key in TERMS)]
     return f"terms {zlib.crc32(repr(terms).encode()):08x}"
 
 
@@ -225,38 +254,28 @@ def the_curves(rows: list[Row]) -> list[Table]:
     return compare.by_level(curves)
 
 
-def report(s: Settings, points: Sequence[Point], diverged: set[Path]) -> None:
-    rows: list[Row] = []
-    notes = []
-    about = {}  # each entrant's name -> its terms, its code, and the runs that it is scored by
-    for entrant in grouped(points, ["seed", *RATES]):
-        best = best_seeds(entrant, diverged)
-        runs = [checkpoint.load(point.folder, point.settings.device) for point in best or entrant[:1]]
-        name = name_of(runs[0], entrant[0], points)
-        if lost := [point.folder.name for point in entrant if point.folder in diverged]:
-            notes.append(f"{name}: these diverged, so their rates are out: {'; '.join(lost)}")
-        if best:
-            rows += compared(s, name, runs)
-            notes += [f"{name}: {edge}" for edge in edges(entrant, best[0])]
-            about[name] = {"terms": terms_of(runs[0]), "code": runs[0].code, "runs": [str(x.folder) for x in best]}
-    if not rows:
+def report(s: Settings, entrants: Sequence[Entrant], folder: Path, kind: str) -> None:
+    """Write the table and the figure, whose format is `kind`."""
+    scored = [entrant for entrant in entrants if entrant.runs]
+    if not scored:
         raise configurator.Mistake("every entrant diverged at every rate: try lower ones")
-    if len({tuple(x["code"]) for x in about.values()}) > 1:
-        notes.append("Not all these entrants were trained by the same train.py and the same file of the model.")
-    records = [row._asdict() | {"terms": about[str(row.run)]["terms"]} for row in rows]
-    if s.shipped:
-        rows += shipped_rows({str(x["terms"]) for x in about.values()})
+    terms = {entrant.name: terms_of(entrant.runs[0]) for entrant in scored}
+    own = [row for entrant in scored for row in over_seeds(s, entrant)]
+    rows = own + (shipped_rows(set(terms.values())) if s.shipped else [])
 
-    spread = f"{compare.SPREAD}. With one, it is the standard error over strings."
-    text = "\n".join([the_table(rows), f"KL is in nats a token, on {s.num_samples:,} strings. {spread}", *notes])
-    folder, kind = points[0].folder.parent, points[0].settings.figures
-    ckpt = [path for x in about.values() for path in x["runs"]]
-    with folders.results(folder, "sweep", {"settings": asdict(s) | {"ckpt": ckpt}, "entrants": about}) as new:
-        (new / "sweep.txt").write_text(text + "\n", encoding="utf-8")
-        tables.write_csv(new / "sweep.csv", records)
-        title = "Each entrant at its best rate. A band is one standard deviation between seeds" * (kind == "png")
-        figures.curves(figures.Page(new / f"sweep.{kind}", title), the_curves(rows))
-    console.show(text)
+    lines = [
+        the_table(rows),
+        f"KL is in nats a token. Each of this sweep's runs is scored on {s.num_samples:,} strings.",
+    ]
+    lines.append(f"{compare.SPREAD}. With one, it is the standard error over strings.")
+    lines += [f"{entrant.name}: {note}" for entrant in entrants for note in entrant.notes]
+    title = "Each entrant at its best rate. A band is one standard deviation between seeds"
+    chosen = [str(run.folder) for entrant in scored for run in entrant.runs]
+    with folders.results(folder, "sweep", {"settings": asdict(s) | {"ckpt": chosen}}) as new:
+        (new / "sweep.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        tables.write_csv(new / "sweep.csv", [row._asdict() | {"terms": terms[str(row.run)]} for row in own])
+        figures.curves(figures.Page(new / f"sweep.{kind}", title if kind == "png" else ""), the_curves(rows))
+    console.show("\n".join(lines))
     console.say(f"the table and the figure are in {folder / 'sweep'}.txt, .csv and .{kind}")
 
 
@@ -272,14 +291,17 @@ def sweep(configs: list[str], flags: dict[str, list[str]], s: Settings) -> None:
         raise configurator.Mistake(
             f"{len(broken)} of {len(points)} runs failed. {broken[0]} ended with: {failed[broken[0]]}"
         )
-    report(s, points, diverged)
+    entrants = [entrant_of(own, points, diverged) for own in grouped(points, ["seed", *RATES])]
+    report(s, entrants, points[0].folder.parent, points[0].settings.figures)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     configs, flags = split(words)
-    own = [word for key in (*vars(Settings()), "help") if key in flags for word in (f"--{key}", *flags.pop(key))]
-    configurator.run(Settings, partial(sweep, configs, flags), own + ["-h"] * ("-h" in words))
+    own = ["--help"] if "-h" in words or "--help" in words else []
+    for key in vars(Settings()).keys() & flags.keys():
+        own += [f"--{key}", *flags.pop(key)]
+    configurator.run(Settings, partial(sweep, configs, flags), own)
 
 
 if __name__ == "__main__":

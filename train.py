@@ -20,7 +20,20 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from nanocfg import cfg, checkpoint, configurator, console, contract, data, devices, judge, measures, model, muon
+from nanocfg import (
+    cfg,
+    checkpoint,
+    conditional,
+    configurator,
+    console,
+    contract,
+    data,
+    devices,
+    judge,
+    measures,
+    model,
+    muon,
+)
 from nanocfg.grammar import families
 from nanocfg.training import processes, resume, supervisor
 
@@ -328,6 +341,8 @@ def announce(s: Settings, run: checkpoint.Run, dtype: torch.dtype) -> None:
     if paper := measures.in_the_paper(run.g, run.variant):
         scores = f"{paper[0]:.1%} valid samples and a KL of {paper[1]:.5f}"
         console.say(f"the paper's {run.variant}, at its full size and after 4.9B tokens, has {scores}")
+    if s.max_depth is not None:
+        console.say(conditional.about_depth(run.g, run.settings.get("old_depth", False)))
     if s.snapshot_interval:
         count = math.ceil(s.max_iters / s.snapshot_interval)
         console.say(f"snapshots: {count}, which will take {count * 4 * size / 1e6:,.1f} MB of disk")

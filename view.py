@@ -184,7 +184,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
 
     page: dict[str, Any] = {"title": result.title, "tokens": [g.columns[t] for t in string], "ended": ended, "kl": kl}
     page |= {"symbols": g.symbols, "root": g.root, "layered": g.layered, "colours": figures.LEVEL_COLOURS}
-    page["levels"] = [tables.spelt(measures.level_name(g, level)) for level in range(2, g.levels)]
+    page["levels"] = [tables.spelt(level) for level in measures.inner_levels(g)]
     page |= probabilities(g, string, ended, true, logp) | exact_side(g, string, ended, len(true) - 1)
     page["lacking"] = lacking(run, string, "tree" in page)
 

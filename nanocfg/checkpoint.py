@@ -206,7 +206,7 @@ def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
     # Since then depth is counted in another way, and json has other weights. A run keeps what it was trained on.
     if saved["format"] < 6 and saved["settings"].get("max_depth") is not None:
         saved["settings"]["old_depth"] = True
-    if saved["format"] < 6 and saved["grammar_name"] == "json":
+    if saved["format"] < 6 and str(saved["settings"].get("grammar")).lower() == "json":
         saved["kept"] = [*saved["kept"], "grammar"]
     return saved
 

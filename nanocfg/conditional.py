@@ -136,7 +136,7 @@ def _links(places: Iterable[Place]) -> dict[str, Counter[str]]:
 def nesting_places(g: cfg.Grammar, old_depth: bool = False) -> set[Place]:
     """Where a tree gets one deeper: at a B in a rule of A, if something follows it and it can lead back to A after a token.
 
-    In S -> a T, T -> S b, that is the S before b. Each way round counts once, so how rules are split does not matter.
+    In S -> a T, T -> S b, that is the S before b. A place is left out if every way round from it passes one that counts.
     Runs of version 0.2 and before have `old_depth`: there it was every nonterminal in the middle of a rule.
     """
     places = [(a, rhs, i) for a in g.nonterminals for rhs in g.rules[a] for i, b in enumerate(rhs) if b[0] != "'"]
@@ -159,7 +159,19 @@ def nesting_places(g: cfg.Grammar, old_depth: bool = False) -> set[Place]:
         if not is_list and a in under[rhs[i]] and a in _reached(links, rhs[i]):
             found.add((a, rhs, i))
             links[a][rhs[i]] -= 1  # the ways round that pass here are now counted
-    return found
+
+    # The outermost brackets may have a rule of their own, to which nothing leads back.
+    nested = {rhs[i] for _, rhs, i in found}
+    return found | {(a, rhs, i) for a, rhs, i in followed if i > 0 and rhs[i] in nested and a not in under[rhs[i]]}
+
+
+def about_depth(g: cfg.Grammar, old_depth: bool = False) -> str:
+    """Which places those are, since a grammar may nest in ways that its author did not mean."""
+    rules = []
+    for a, rhs, i in sorted(nesting_places(g, old_depth)):
+        rules.append(" ".join([a, "->", *(f"*{b}*" if k == i else b.removeprefix("'") for k, b in enumerate(rhs))]))
+    more = f"; and {len(rules) - 4} more" if len(rules) > 4 else ""
+    return f"depth rises at the starred symbol of {'; '.join(rules[:4]) or 'no rule'}{more}"
 
 
 def with_depth(g: cfg.Grammar, depth: int, exactly: bool = False, old_depth: bool = False) -> cfg.Grammar | None:

@@ -285,6 +285,11 @@ def level_name(g: cfg.Grammar, level: Any) -> Any:
     return level if g.layered else {4: "parent", 3: "grandparent", 2: "great-grandparent"}.get(level, level)
 
 
+def inner_levels(g: cfg.Grammar) -> list[Any]:
+    """Those between the root and the terminals, by that name."""
+    return [level_name(g, level) for level in range(2, g.levels)]
+
+
 def level_names(g: cfg.Grammar) -> list[Any]:
     """What each value of `passed` stands for."""
     return ["none", "start", *range(2, g.levels)]

@@ -344,7 +344,7 @@ def test_attention_to_the_ends_of_one_symbol_has_its_true_size():
 
     def weights(strings):  # an A ends two tokens after its a
         for k, string in enumerate(strings):
-            keys = 0.01 * np.roll(np.append(0, string) == g.ids["a"], 2)
+            keys = 0.01 * np.roll(np.pad(string, 1) == g.ids["a"], 2)
             yield [k], [torch.tensor(keys).expand(1, 2, len(keys), -1).tril(-1)]
 
     rows = attention.on_weights(g, weights, num_samples=100)
@@ -354,7 +354,7 @@ def test_attention_to_the_ends_of_one_symbol_has_its_true_size():
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [(lambda A: A.mT, "0 on later tokens"), (lambda A: A[..., 2:, 2:], "position 0 is BOS")]
+    ("change", "cause"), [(lambda A: A.mT, "0 on later tokens"), (lambda A: A[..., 1:, 1:], "position 0 is BOS")]
 )
 def test_a_function_gets_the_rows_of_the_stage_or_a_refusal(change, cause):
     run = helpers.run_of(G, helpers.random_gpt("rot", block_size=80))

@@ -113,6 +113,7 @@ def test_a_training_set_is_all_that_is_seen_and_none_of_what_is_tested(tmp_path)
         "S -> '(' T [1] | ε [2]\nT -> S U\nU -> ')' S",
         "S -> Pair S [1] | ε [2]\nPair -> '(' T\nT -> S ')'",
         "S -> S Pair [1] | ε [2]\nPair -> T ')'\nT -> '(' S",
+        "S -> '(' R ')' R [1] | ε [1]\nR -> '(' R ')' R [1] | ε [2]",
         "S -> S S [1] | '(' T [2] | ε [4]\nT -> S ')'",
         "S -> '(' T [2] | '[' U [1] | S 'x' [1] | 'x' S [1] | ε [6]\nT -> S ')'\nU -> S ']'",
     ],
@@ -135,6 +136,7 @@ def test_depth_is_centre_embedding_and_neither_lists_nor_tail_recursion():
     for line, depth in depths.items():
         fits = [conditional.Source(g, max_depth=most).log2p([g.encode(line)])[0] > -np.inf for most in range(3)]
         assert fits.index(True) == depth
+    assert conditional.about_depth(g).endswith("ObjGap -> *NP_pl* Vt_pl; ObjGap -> *NP_sg* Vt_sg")
     for text in ("S -> a S [1] | S b [1] | c [3]", "S -> a B c\nB -> b | b b"):
         with pytest.raises(cfg.GrammarError, match="never nests"):
             conditional.Source(cfg.parse(text), max_depth=1)
@@ -181,6 +183,7 @@ def test_a_heavy_tail_is_bounded_for_other_trainers(tmp_path):
     [
         "S -> a S [3] | b S [3] | ε [2]",
         "S -> a S [1] | b S S [9] | ε [2]",  # it has no mean length
+        "S -> a S b S [0.4999] | ε [0.5001]",  # a rare tree is too large to draw
         "S -> A A [1] | A A A A A [200]\nA -> a | b b",  # few strings fit
         "S -> A A A\nA -> a | b b",
     ],

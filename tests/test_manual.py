@@ -4,6 +4,7 @@ The diffs, and the Python of docs/forking.md, are applied and checked in test_fo
 """
 
 import importlib
+import itertools
 import os
 import re
 import shlex
@@ -141,7 +142,7 @@ SMALLER = {
 }
 # These need GPUs, a network, other people's files or minutes. Ours among them have their flags checked, and tests of their own.
 ELSEWHERE = re.compile(
-    r"^(torchrun|nohup|sbatch|pip|source|bash|SEEDS|SCALE)|bench.py|-m examples|(config|out)/cfg3[fb]\b|nanoGPT|--dataset"
+    r"^(torchrun|nohup|sbatch|parallel|pip|source|bash|SEEDS|SCALE)|bench.py|-m examples|(config|out)/cfg3[fb]\b|nanoGPT|--dataset"
     r"|--out_dir=out-mine|out/theirs|distil|--tokenizer|treebank|\.ptb|theirs\.txt|samples\.txt|rows\.npz"
 )
 
@@ -168,6 +169,10 @@ def test_its_commands(page, tmp_path, monkeypatch, capsys):
         script = next((word for word in words if re.fullmatch(r"\w+\.py", word)), "")
         stage, flags = script.removesuffix(".py"), words[words.index(script) + 1 :] if script else []
         before = helpers.contents(tmp_path)
+        if stage == "sweep":  # its grid, without the training
+            importlib.import_module(stage).main([*itertools.takewhile(lambda word: word != ">", flags), "--commands"])
+            assert capsys.readouterr().out.count("train.py") >= 3
+            continue
         if "--help" in words:
             assert "--max_iters" in helpers.script(*words[1:]).stdout
             continue

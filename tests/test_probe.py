@@ -364,7 +364,7 @@ def test_what_the_token_gives_away_is_not_asked():
     q = probe.questions(None, cfg.load("agreement"))
     assert {"NP_sg", "ObjectRel", "PP"} <= set(q.names) and not {"S", "N_sg", "Vt_pl", "Prep"} & set(q.names)
     nested = probe.questions(None, cfg.parse("S -> a S b | c"))  # every token is inside an S
-    assert (nested.names, nested.asked["inside"], nested.asked["depth"]) == (["S"], [False], [True])
+    assert (nested.names, nested.asked["inside"], nested.asked["depth"]) == (["S"], set(), {"S"})
     flat = probe.questions(None, cfg.parse("S -> a S | b"))
     assert flat.names == ["great-grandparent", "grandparent", "parent"]
 
@@ -400,6 +400,9 @@ def test_states_of_the_wrong_form_are_refused():
     v = helpers.data.Vocabulary.compact(g)
     with pytest.raises(ValueError, match="without the states of BOS and EOS"):
         probe.on_states(g, lambda x, _: [(range(len(x)), v.pad(x)[None, ..., None])], [0], num_samples=5)
+    for settings, cause in (({"solver": "adam"}, "expected one of lbfgs"), ({"save": "x.npz"}, "takes no save")):
+        with pytest.raises(ValueError, match=cause):
+            probe.on_states(g, None, [0], **settings)
     with pytest.raises(ValueError, match="each string once"):
         probe.on_states(g, lambda x, _: [([0], v.pad(x[:1])[None, :, 1:-1, None])], [0], num_samples=5)
 

@@ -119,6 +119,17 @@ def test_limited_data_goes_by_its_held_out_loss_and_another_failure_is_no_result
 
 
 @pytest.mark.slow
+def test_entrants_never_share_a_name_and_an_extended_one_is_marked(tmp_path, capsys, in_this_process):
+    (tmp_path / "fork.py").write_bytes((helpers.ROOT / "model.py").read_bytes())
+    words = f"--model {tmp_path}/fork.py:GPT --attention rot abs --num_samples 5 --out_dir {tmp_path}".split()
+    for steps in (2, 3):
+        (tmp_path / "budget.py").write_text(f"max_iters = {steps}\nn_layer = 1\neval_samples = 4")
+        sweep.main([str(tmp_path / "budget.py"), *words])
+        assert ("GPT, attention=abs: it was extended" in capsys.readouterr().out) == (steps == 3)
+    assert {key[0] for key in scores(tmp_path)} == {"GPT, attention=rot", "GPT, attention=abs"}
+
+
+@pytest.mark.slow
 def test_shipped_entrants_are_shown_only_on_the_same_terms(tmp_path, capsys, monkeypatch, in_this_process):
     def table(*flags):
         sweep.main([*TINY, "--out_dir", str(tmp_path), "--num_samples", "5", *flags])

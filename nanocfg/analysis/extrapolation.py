@@ -176,8 +176,8 @@ def add_sizes(
         return
     score = by_length if kind == "length" else by_depth
     found = result.details[f"by_{kind}"] = score(run, sizes, n, temperature, seed)
-    if kind == "depth" and run.settings.get("old_depth"):
-        result.notes.append("Depth is counted as when this run began: every nonterminal in the middle of a rule nests.")
+    if kind == "depth":
+        result.notes.append(conditional.about_depth(run.g, run.settings.get("old_depth", False)))
     if bound is not None:
         result.rows.append(Row(f"max_{kind}", bound, who="training_strings"))
     for size, x in found.items():

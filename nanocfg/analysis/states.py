@@ -42,22 +42,28 @@ def of_run(run: checkpoint.Run) -> States:
     return states
 
 
+def each_once(batches: Iterable[tuple[Any, Any]], n: int) -> Iterator[tuple[list[int], Any]]:
+    """Someone else's batches, which must cover n strings."""
+    given = []
+    for which, found in batches:
+        batch = [int(k) for k in which]
+        given += batch
+        yield batch, found
+    if sorted(given) != list(range(n)):
+        raise configurator.Mistake("the function must yield each string once, by its number among those it was given")
+
+
 def checked(theirs: States) -> States:
     """Someone else's function, held to that form. States that are one token off would give a wrong score in silence."""
 
     @torch.no_grad()
     def states(strings: Sequence[Array], layers: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
-        given = []
-        for which, hidden in theirs(strings, list(layers)):
-            batch = [int(k) for k in which]
+        for batch, hidden in each_once(theirs(strings, list(layers)), len(strings)):
             shape = (len(layers), len(batch), max(len(strings[k]) for k in batch))
             if hidden.dim() != 4 or hidden.shape[:3] != shape:
                 cause = f"states gave the shape {tuple(hidden.shape)} where (layers, B, T) is {shape}"
                 raise configurator.Mistake(f"{cause}: give (layers, B, T, C), without the states of BOS and EOS")
-            given += batch
             yield batch, hidden.detach().float()
-        if sorted(given) != list(range(len(strings))):
-            raise configurator.Mistake("states must yield each string once, with its number among those it was given")
 
     return states
 

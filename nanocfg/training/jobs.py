@@ -66,5 +66,5 @@ def run(commands: dict[Path, list[str]], device: str, jobs: int | None) -> dict[
         for process, _ in running.values():
             process.wait()
     if signals:
-        raise SystemExit("stopped, and every run is saved: the same command resumes")
+        raise SystemExit("stopped, and every run is saved: the same command, without any --overwrite, resumes")
     return failed
