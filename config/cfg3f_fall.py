@@ -1,4 +1,4 @@
-# A third leg: one long fall of the rates. pretrained/cfg3f_unfinished is its snapshot of step 5,500, in float16.
+# A third leg: one long fall of the rates. It was stopped at step 5,500, and cfg3f_fall2.py goes on from there.
 extends = "cfg3f_more.py"
 out_dir = "out/cfg3f_fall"
 init_from = "out/cfg3f_more"

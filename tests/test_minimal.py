@@ -61,7 +61,7 @@ def test_attention_to_ends_is_panel_a_of_attention(run):
     strings, trees = cfg.sample_trees(run.g, 30, 0)
     labels = trees.labels(run.g)
     test = judge.Examples(strings, labels.split(trees.lengths))
-    panel = attention.statistics(attention.Settings(), run, test, "model")[1]["a"]["mean"]
+    panel = attention.statistics(attention.Settings(), run.g, attention.weights_of(run), test, "model")[1]["a"]["mean"]
     ours = minimal.attention_to_ends(run.g, run.gpt, strings, labels)
     assert list(ours.values()) == pytest.approx(panel[:, 2], abs=1e-6)
 
