@@ -254,8 +254,7 @@ def statistics(
 
 def common_symbols(g: cfg.Grammar) -> list[int]:
     """Those whose ends are measured, as indices into g.symbols. A grammar with levels has its NT-ends in their place."""
-    by_count = g.root + np.argsort(-g.counts[g.root :], kind="stable")
-    return [] if g.layered else sorted(by_count[:MAX_SYMBOLS].tolist())
+    return [] if g.layered else sorted(judge.by_count(g)[:MAX_SYMBOLS])
 
 
 def verdict(variant: str, ours: Row, twin: Row | None = None) -> str:

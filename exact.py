@@ -591,14 +591,18 @@ def _edits(g: cfg.Grammar, strings: list[Array]) -> list[dict[str, Any]]:
     return [{"edits": int(n) if n < math.inf else None} for n in substitutions(g, strings)]
 
 
+def _lines_at_once(g: cfg.Grammar) -> int:
+    return max(16, 4096 // len(g.columns))
+
+
 def _command(results: Callable[..., list[dict[str, Any]]], s: Settings) -> None:
     g = cfg.load(s.grammar, s.mean_length, s.notation)
-    cfg.answer_lines(g, s.input, max(16, 4096 // len(g.columns)), partial(results, g))
+    cfg.answer_lines(g, s.input, _lines_at_once(g), partial(results, g))
 
 
 def _masked_command(s: Settings) -> None:
     g = cfg.load(s.grammar, s.mean_length, s.notation)
-    for rows in cfg.in_chunks(g, s.input, max(16, 4096 // len(g.columns))):
+    for rows in cfg.in_chunks(g, s.input, _lines_at_once(g)):
         for (number, line, string), probs in zip(rows, masked_rows(g, [x for _, _, x in rows]), strict=True):
             _require_tokens_or_masks(g, line, f"{s.input}:{number}")
             places = (1 + np.flatnonzero(string == 0)).tolist()

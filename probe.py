@@ -157,14 +157,14 @@ def by_symbol(g: cfg.Grammar) -> Questions:
 
     sizes: dict[int, int] = {}
     asks_inside, asks_depth = set(), set()
-    for a in g.root + np.argsort(-g.counts[g.root :], kind="stable"):
+    for a in judge.by_count(g):
         (depth,) = trees.spans([a]).depths.clip(max=MAX_DEPTH)
         if is_hidden(tokens, depth > 0):
             asks_inside.add(g.symbols[a])
         if is_hidden(tokens[depth > 0], depth[depth > 0]):
             asks_depth.add(g.symbols[a])
         if g.symbols[a] in asks_inside | asks_depth and len(sizes) < MAX_SYMBOLS:
-            sizes[int(a)] = int(depth.max()) + 1
+            sizes[a] = int(depth.max()) + 1
 
     symbols = sorted(sizes)
     asked = dict.fromkeys(OF_SYMBOLS, asks_inside) | {"depth": asks_depth}

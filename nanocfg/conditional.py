@@ -298,7 +298,11 @@ class Source:
             if self.log_share == -np.inf:
                 raise cfg.GrammarError(f"{g.name} has no string of {max_length} tokens or fewer")
             self.chances = np.exp(self.by_length.log_chances - self.log_share)
-        self.can_redraw = max_length is not None and cfg.fits_often(self.shallow, max_length)
+
+    @cached_property
+    def can_redraw(self) -> bool:
+        """It takes a trial draw, which a run that is only opened does not need."""
+        return self.max_length is not None and cfg.fits_often(self.shallow, self.max_length)
 
     def fix(self, n: int, seed: int) -> None:
         """Draw the training set. A run does that again whenever it is opened, so these draws must never change."""

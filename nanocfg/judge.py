@@ -56,6 +56,11 @@ def draw(
     return Examples([string for string, _ in pairs[:n]], [labels for _, labels in pairs[:n]])
 
 
+def by_count(g: cfg.Grammar) -> list[int]:
+    """The nonterminals as indices into g.symbols, the commonest first."""
+    return (g.root + np.argsort(-g.counts[g.root :], kind="stable")).tolist()
+
+
 def typed_string(g: cfg.Grammar, text: str) -> Array:
     """A string from the command line. It need not be valid, but the model must be able to read it."""
     string = g.encode(text)
