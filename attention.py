@@ -230,12 +230,16 @@ def statistics(
         rows += tables.grid(f"panel_{name}", means, errors, who=who, **axes[name])
 
         at_peak = peak(name, C.sum(0))
-        rows.append(Row("effect", *effect(S, C, at_peak, ~at_peak), who, name))
-
-        # (a) alone gives (b) an effect, but not if the key stays at its NT-end and only the query moves.
-        if name == "b":
-            query_moved = np.array([[0, 0, 0], [1, 0, 1], [0, 0, 0]], bool).ravel()
-            rows.append(Row("effect", *effect(S, C, at_peak, query_moved), who, "b_query"))
+        controls = {name: ~at_peak}
+        if (
+            name == "b"
+        ):  # (a) alone gives (b) an effect, but not if the key stays at its NT-end and only the query moves
+            controls["b_query"] = np.array([[0, 0, 0], [1, 0, 1], [0, 0, 0]], bool).ravel()
+        for claim, beside in controls.items():
+            rows.append(Row("effect", *effect(S, C, at_peak, beside), who, claim))
+            for k, level in enumerate(levels):  # the key's level is each panel's last axis but one
+                only = np.arange(len(levels))[:, None] == k
+                rows.append(Row("effect_by_level", *effect(S, C, at_peak & only, beside), who, claim, level=level))
 
     # The effect of (a) again, for each symbol.
     symbols = [g.symbols[a] for a in common_symbols(g)] if spans else []
@@ -267,6 +271,11 @@ def verdict(variant: str, ours: Row, twin: Row | None = None) -> str:
         return "no twin to judge by"
     beats_twin = ours.value - twin.value > 3 * math.hypot(ours.error, twin.error)
     return "shown" if beats_twin and ours.value > 3 * ours.error else "not shown"
+
+
+def verdicts(variant: str, rows: list[Row]) -> dict[Any, str]:
+    """For each level or symbol that these effects have."""
+    return {level: verdict(variant, *pick(rows, level=level)) for level in distinct(rows, "level")}
 
 
 # --------------------------------------------------------------------------------- the measurement
@@ -387,8 +396,9 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     if run.is_snapshot:
         return driver.Result(rows)
     details["verdicts"] = {claim: verdict(run.variant, *pick(rows, measure="effect", case=claim)) for claim in CLAIMS}
-    at_symbols = pick(rows, measure="effect_at_symbol")
-    details["symbols"] = {a: verdict(run.variant, *pick(at_symbols, level=a)) for a in distinct(at_symbols, "level")}
+    by_level = pick(rows, measure="effect_by_level")
+    details["by_level"] = {claim: verdicts(run.variant, pick(by_level, case=claim)) for claim in CLAIMS}
+    details["symbols"] = verdicts(run.variant, pick(rows, measure="effect_at_symbol"))
     notes = [f"On {len(test.strings)} strings. BOS draws {details['model']['bos_share'].mean():.1%}, and is left out."]
     if not g.layered:
         stand_in = "the ends of each token's parent, grandparent and great-grandparent stand in for NT-ends"
@@ -435,6 +445,7 @@ def headline(rows: list[Row]) -> list[Table]:
 
 def table_of(rows: list[Row], measure: str) -> Table:
     title, unit, digits = {
+        "effect_by_level": ("effect on attention, by the key's level", "%", 3),
         "panel_a": ("(a) B at an offset d from NT-ends", "%", 3),
         "panel_b": ("(b) B at offsets from two NT-ends", "%", 3),
         "panel_c": ("(c) B between NT-ends", "%", 3),
@@ -450,21 +461,29 @@ def table_of(rows: list[Row], measure: str) -> Table:
 
 
 def all_tables(rows: list[Row]) -> list[Table]:
-    others = [measure for measure in distinct(rows, "measure") if not measure.startswith("effect")]
+    others = [measure for measure in distinct(rows, "measure") if measure not in ("effect", "effect_at_symbol")]
     return headline(rows) + [table_of(rows, measure) for measure in others]
 
 
 def summary(result: driver.Result) -> str:
     claims, symbols = headline(result.rows)
+
+    def sizes(table: Table, key: str) -> list[str]:
+        return [table.cell(table.lines().get(who, {}).get(key)) for who in ("model", "untrained")]
+
     parts = []
-    for heading, table, verdicts in (("the ends of", symbols, "symbols"), ("claim", claims, "verdicts")):
-        lines = [[heading, "effect, % of attention", "untrained", "verdict"]]
-        for key, word in result.details[verdicts].items():
-            sizes = [table.cell(table.lines().get(who, {}).get(key)) for who in ("model", "untrained")]
-            lines.append([CLAIMS[key] if table is claims else key, *sizes, word])
-        if len(lines) > 1:
-            parts.append(tables.aligned(lines))
-    return "\n".join([*parts, tables.text([table_of(result.rows, "blocking_difference")])])
+    if result.details["symbols"]:
+        lines = [[a, *sizes(symbols, a), word] for a, word in result.details["symbols"].items()]
+        parts.append(tables.aligned([["the ends of", "effect, % of attention", "untrained", "verdict"], *lines]))
+
+    lines = [["claim", "effect, % of attention", "untrained", "all levels pooled", "shown at", "not shown at"]]
+    for claim, text in CLAIMS.items():
+        line = [text, *sizes(claims, claim), result.details["verdicts"][claim]]
+        for wanted in ("shown", "not shown"):
+            levels = [level for level, word in result.details["by_level"][claim].items() if word == wanted]
+            line.append(" ".join(map(tables.spelt, reversed(levels))) or "-")
+        lines.append(line)
+    return "\n".join([*parts, tables.aligned(lines), tables.text([table_of(result.rows, "blocking_difference")])])
 
 
 def draw(page: figures.Page, result: driver.Result) -> None:

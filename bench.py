@@ -45,8 +45,8 @@ class Settings:
     n_layer: int = 4  # of the models that are timed
     n_head: int = 8  # of the models that are timed
     n_embd: int = 128  # of the models that are timed
-    block_size: int = 256  # tokens in a row of a training step
-    batch_size: int = 8  # rows in a training step
+    block_size: int = 256  # tokens in a sequence of a training step
+    batch_size: int = 8  # sequences in a training step
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the training steps
     device: str = "auto"  # cpu, cuda or mps
     our_steps: tuple[int, ...] = (300, 400, 500, 600, 800, 1200)  # the runs that `learn` tries, until one reaches 99%

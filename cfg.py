@@ -55,10 +55,11 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Settings:
-    grammar: str = "demo"  # a built-in name, or the path of a grammar file
-    input: tuple[str, ...] = ("-",)  # check: a file of strings; induce: treebank files; - is standard input
+    # A comment begins with the commands that take the setting, unless all do. A command's --help goes by that.
+    grammar: str = "demo"  # show, sample, check, prepare, bags: a built-in name, or the path of a grammar file
+    input: tuple[str, ...] = ("-",)  # check, induce: a file of strings, or treebank files; - is standard input
     seed: int = 0  # sample, prepare, random, bags: the same seed gives the same output
-    num_samples: int | None = None  # how many strings: by default 10 for sample, and 100,000 for prepare
+    num_samples: int | None = None  # sample, prepare: how many strings; by default 10, or 100,000 to prepare
     labels: bool = False  # sample: JSON Lines with each string's ancestors and boundaries
     tokens: str | None = None  # sample: write BOS, string, EOS, ... to this file as uint16
     sizes: tuple[int, ...] = (1, 3, 3, 3, 3, 3, 3)  # random: symbols at each level, from root to terminals
@@ -70,12 +71,12 @@ class Settings:
     min_count: int = 1  # induce: drop rules seen fewer times than this
     bags: str = "disjoint"  # bags: disjoint, overlap, drawn, or a file with lines such as `1: cat dog`
     bag_tokens: int = 300  # bags: how many tokens to deal out
-    bag_weights: Literal["uniform", "rank", "linear"] = "uniform"  # bags: the k-th token has weight 1, 1/k or k
+    bag_weights: Literal["uniform", "rank", "linear"] = "uniform"  # bags: uniform, rank (1/k for the k-th), linear (k)
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
-    length: int | None = None  # sample: only strings of this many tokens, drawn exactly; any mean length will do
+    length: int | None = None  # sample, prepare: only strings of this many tokens, whatever the mean length
     max_length: int | None = None  # sample, prepare: only strings of at most this many tokens, at the same odds
     rhm: tuple[int, ...] = ()  # random: the Random Hierarchy Model's v m s L: symbols, rules each, their length, levels
-    notation: str | None = None  # of the grammar file, if that is in doubt: nltk, plain, gbnf, lark, iso, w3c or ebnf
+    notation: str | None = None  # show, sample, check, prepare, bags: of a file that could be read in two ways
     out_dir: str | None = None  # prepare: the folder for train.bin, val.bin and meta.pkl
 
     def __post_init__(self) -> None:
@@ -1724,12 +1725,34 @@ def _switch(word: str) -> bool:
     return ["false", "true", "no", "yes", "0", "1"].index(word.lower()) % 2 == 1
 
 
+def _help(settings: Any, commands: Iterable[str], command: str | None) -> str:
+    """The file's docstring and every flag. For one command, only its example and its flags."""
+    lines = str(sys.modules[settings.__module__].__doc__).strip().splitlines()
+    if command:
+        lines = [line.strip() for line in lines if f".py {command} " in line]
+    lines += ["", "Settings, with their defaults:"]
+    for key, comment in re.findall(r"(\w+): .*?  # (.*)", inspect.getsource(settings)):
+        head, _, rest = comment.partition(": ")
+        takers = head.split(", ")
+        if command and set(takers) <= set(commands):
+            if command not in takers:
+                continue
+            comment = rest
+        default = getattr(settings, key)
+        flag = f"--{key} {' '.join(map(str, default)) if isinstance(default, tuple) else default}"
+        lines.append(f"  {flag:26} {comment}")
+    return "\n".join(lines)
+
+
 def _flags(settings: Any, commands: Iterable[str], argv: Sequence[str] | None) -> dict[str, Any]:
     """The command, and a value for each field of the dataclass."""
-    about = sys.modules[settings.__module__].__doc__
-    parser = _Parser(None, argparse.SUPPRESS, about, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
+    words = sys.argv[1:] if argv is None else argv
+    if "--help" in words or "-h" in words:
+        print(_help(settings, commands, words[0] if words[0] in commands else None))
+        raise SystemExit(0)
+
+    parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("command", choices=list(commands))
-    comments = dict(re.findall(r"(\w+): .*  # (.*)", inspect.getsource(settings)))
     for field in fields(settings):
         kind = (get_args(field.type) or [field.type])[0]  # int for int | None, and for tuple[int, ...]
         options: dict[str, Any] = {"type": _whole if kind is int else kind}
@@ -1739,12 +1762,11 @@ def _flags(settings: Any, commands: Iterable[str], argv: Sequence[str] | None) -
             options = {"choices": get_args(field.type)}
         elif get_origin(field.type) is tuple:
             options["nargs"] = "+"
-        about = f"{comments[field.name]} (%(default)s)"
-        parser.add_argument(f"--{field.name}", default=field.default, metavar="X", help=about, **options)
+        parser.add_argument(f"--{field.name}", default=field.default, **options)
 
-    flags, unknown = parser.parse_known_args(argv)
+    flags, unknown = parser.parse_known_args(words)
     if unknown:
-        nearest = difflib.get_close_matches(unknown[0].strip("-").partition("=")[0], comments, 1, 0.75)
+        nearest = difflib.get_close_matches(unknown[0].strip("-").partition("=")[0], vars(flags), 1, 0.75)
         parser.error(f"unknown setting {unknown[0]}: " + (f"did you mean --{nearest[0]}?" if nearest else "see --help"))
     return {key: tuple(x) if isinstance(x, list) else x for key, x in vars(flags).items()}
 

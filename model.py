@@ -4,7 +4,7 @@ The file needs torch alone. Its weights are named as in nanoGPT.
 To add a kind of attention, give it an entry in VARIANTS and a method `_NAME_scores` in Attention.
 A method `_NAME_mix` in its place also gets the states and the cache, as a gate or a recurrence needs.
 To change what a token may see, edit `GPT._mask`. A new field of GPTConfig is a flag of train.py.
-Shapes: B rows, T tokens, C = n_embd = heads * size. A query is at position j, and a key at i.
+Shapes: B sequences, T tokens, C = n_embd = heads * size. A query is at position j, and a key at i.
 """
 
 import math
@@ -102,7 +102,7 @@ class Cache:
         self.turn = 0
         self.store: dict[Any, Tensor] = {}
         self.buffers: set[int] = set()  # the turns of `append`, whose tensors are filled only up to `length`
-        self.own: Any = None  # another model's cache. If we cannot pick out its rows, it is made again
+        self.own: Any = None  # another model's cache. If we cannot pick out its sequences, it is made again
 
     def append(self, x: Tensor) -> Tensor:
         """Add x (B, heads, T, size) to a preallocated buffer, and return all that the buffer holds."""
@@ -125,15 +125,15 @@ class Cache:
         self.length += tokens
         self.turn = 0
 
-    def keep(self, rows: Tensor) -> None:
-        """Go on with these rows alone. It works in place, and a row that keeps its place is not copied."""
-        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+    def keep(self, kept: Tensor) -> None:
+        """Go on with these sequences alone. It works in place, and one that keeps its place is not copied."""
+        moved = (kept != torch.arange(len(kept), device=kept.device)).nonzero()[:, 0]
         for key, x in self.store.items():
             filled = x[:, :, : self.length] if key in self.buffers else x
-            filled.index_copy_(0, moved, filled[rows[moved]])
-            self.store[key] = x[: len(rows)]
+            filled.index_copy_(0, moved, filled[kept[moved]])
+            self.store[key] = x[: len(kept)]
         if type(self.own).__name__ == "Cache" and hasattr(self.own, "keep"):  # that of a copy of this file
-            self.own.keep(rows)
+            self.own.keep(kept)
         else:
             self.own = None
 
@@ -300,7 +300,7 @@ class Attention(nn.Module):
             weights = now.hook(now.layer, weights.expand(len(v), -1, -1, -1))
         drops = self.training and self.config.attention != "uni"  # as in `running_mean`
         weights = F.dropout(weights, self.config.dropout, drops).to(v.dtype)
-        if weights.dim() == 3:  # all rows share them, so make one product and no copies
+        if weights.dim() == 3:  # all sequences share them, so make one product and no copies
             return torch.einsum("hji,bhid->bhjd", weights, v)
         return weights @ v[:, :, :keys]
 
@@ -376,8 +376,8 @@ class Attention(nn.Module):
     def rel_for_one_query(self, q: Tensor, k: Tensor, q_rel: Tensor, k_rel: Tensor) -> Tensor:
         """The scores of a cached step, whose keys lie at the distances past ... 0. It reads each key only once."""
         q_rel, k_rel = q_rel.flip(1), k_rel.flip(1)
-        rows = 16 if q.is_cpu else len(q)  # as many as a CPU's cache holds
-        pieces = zip(q.split(rows), k.split(rows), strict=True)
+        n = 16 if q.is_cpu else len(q)  # as many sequences as a CPU's cache holds
+        pieces = zip(q.split(n), k.split(n), strict=True)
         with_keys = torch.cat([(query + q_rel).mul_(keys).sum(-1) for query, keys in pieces])  # (B, heads, keys)
         return (with_keys[:, :, None] + torch.einsum("bhjd,hid->bhji", q, k_rel)) / math.sqrt(3 * q.size(3))
 
@@ -475,12 +475,12 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """Generation, and passes over rows of any length. A subclass gives `forward`, `states` and `next_logits`."""
+    """Generation, and passes over sequences of any length. A subclass gives `forward`, `states` and `next_logits`."""
 
     config: Any  # with vocab_size, block_size, n_layer, n_head, n_embd and causal
     name: str  # as --model would give it
     file: str | None  # that has its code
-    drop_at = 0.97  # `generate` drops the finished rows when this share is left
+    drop_at = 0.97  # `generate` drops the finished sequences when this share is left
     states: Callable[..., Iterator[Tensor]]
     next_logits: Callable[[Tensor, Cache], Tensor]
 
@@ -503,7 +503,7 @@ class LanguageModel(nn.Module):
 
     @torch.inference_mode()
     def cache_bytes(self, tokens: int) -> int:
-        """What one row takes in a cache with room for this many tokens."""
+        """What one sequence takes in a cache with room for this many tokens."""
         cache = Cache(min(self.config.block_size, tokens))
         self.next_logits(torch.zeros(1, 1, dtype=torch.long, device=self.device), cache)
         return sum(x.nbytes for x in cache.store.values())
@@ -517,7 +517,7 @@ class LanguageModel(nn.Module):
         return ((position - size) // hop + 1) * hop
 
     def _contexts(self, idx: Tensor) -> Iterator[tuple[int, int, Tensor]]:
-        """Cover rows of any length: (where a context starts, how much of it is covered already, its tokens)."""
+        """Cover sequences of any length: (where a context starts, how much of it is covered already, its tokens)."""
         done = 0
         while done < idx.size(1):
             start = self.context_start(done)
@@ -526,7 +526,7 @@ class LanguageModel(nn.Module):
             done = start + window.size(1)
 
     def logits(self, idx: Tensor) -> Tensor:
-        """Logits (B, T, vocab_size) for rows of any length, each from the context that `generate` would give it."""
+        """Logits (B, T, vocab_size) for sequences of any length, each from the context that `generate` would give it."""
         return torch.cat([self(window)[:, covered:] for _, covered, window in self._contexts(idx)], 1)
 
     def hidden(self, idx: Tensor, layers: Sequence[int], lengths: Tensor | None = None) -> Tensor:
@@ -559,7 +559,7 @@ class LanguageModel(nn.Module):
     ) -> tuple[list[list[int]], list[float]]:
         """Continue each prompt until it draws a token in `stop`, which is kept, or has `max_length` tokens.
 
-        Returns the rows, prompts included, and the log probability of what was drawn. Temperature 0 is greedy.
+        Returns the sequences, prompts included, and the log probability of what was drawn. Temperature 0 is greedy.
         `batch_size` prompts are run at a time, which sets the memory; by default all are.
         """
         if not self.config.causal:
@@ -568,20 +568,20 @@ class LanguageModel(nn.Module):
             size = math.ceil(len(prompts) / math.ceil(len(prompts) / batch_size))  # even, since a small batch is slow
             batches = [prompts[first : first + size] for first in range(0, len(prompts), size)]
             parts = [self.generate(batch, max_length, stop, temperature, generator) for batch in batches]
-            return [row for rows, _ in parts for row in rows], [x for _, logp in parts for x in logp]
+            return [ids for sequences, _ in parts for ids in sequences], [x for _, logp in parts for x in logp]
         if not len(prompts):
             return [], []
         device = self.device
         is_stop = torch.zeros(self.config.vocab_size, dtype=torch.bool, device=device)
         is_stop[list(stop)] = True
 
-        # One row a prompt.
+        # One sequence a prompt.
         tokens = nn.utils.rnn.pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
         tokens = F.pad(tokens, (0, max(0, max_length - tokens.size(1)))).to(device)  # (B, max_length or more)
         given = torch.tensor([len(prompt) for prompt in prompts], device=device)  # (B,)
-        lengths = given.clamp(min=max_length)  # (B,) until a row stops
+        lengths = given.clamp(min=max_length)  # (B,) until a sequence stops
         logp = torch.zeros(len(prompts), device=device)  # (B,)
-        rows = torch.arange(len(prompts), device=device)  # those that the model is still run on
+        live = torch.arange(len(prompts), device=device)  # those that the model is still run on
 
         cache = None
         for t in range(min(map(len, prompts)), max_length):
@@ -589,28 +589,28 @@ class LanguageModel(nn.Module):
             start = self.context_start(t - 1)
             if cache is None or start + cache.length != t - 1:
                 cache = Cache(min(self.config.block_size, max_length))
-            logits = self.next_logits(tokens[rows, start + cache.length : t], cache).float()  # (rows, vocab_size)
+            logits = self.next_logits(tokens[live, start + cache.length : t], cache).float()  # (live, vocab_size)
 
-            # Draw it, for the rows that are past their prompt and have not stopped.
+            # Draw it, for the sequences that are past their prompt and have not stopped.
             logprobs = (logits / max(temperature, 1e-10)).log_softmax(-1)
             waits = torch.empty_like(logprobs).exponential_(generator=generator)  # the first of a race wins
             drawn = (logprobs.exp() / waits.clamp(min=1e-30)).argmax(1)  # multinomial has no clamp, and a wait can be 0
-            free = (given[rows] <= t) & (lengths[rows] > t)
-            tokens[rows, t] = torch.where(free, drawn, tokens[rows, t])
-            logp[rows] += torch.where(free, logprobs.gather(1, drawn[:, None])[:, 0], 0)
-            lengths[rows] = torch.where(free & is_stop[drawn], t + 1, lengths[rows])
+            free = (given[live] <= t) & (lengths[live] > t)
+            tokens[live, t] = torch.where(free, drawn, tokens[live, t])
+            logp[live] += torch.where(free, logprobs.gather(1, drawn[:, None])[:, 0], 0)
+            lengths[live] = torch.where(free & is_stop[drawn], t + 1, lengths[live])
 
-            # Drop the finished rows, once there are enough. The last live rows take their places, so that few move.
-            is_alive = lengths[rows] > t + 1
+            # Drop the finished ones, once there are enough. The last live ones take their places, so that few move.
+            is_alive = lengths[live] > t + 1
             count = int(is_alive.sum())
             if count == 0:
                 break
-            if count <= self.drop_at * len(rows):
+            if count <= self.drop_at * len(live):
                 kept = torch.arange(count, device=device)
                 kept[~is_alive[:count]] = count + is_alive[count:].nonzero()[:, 0]
-                rows = rows[kept]
+                live = live[kept]
                 cache.keep(kept)
-        return [row[:n] for row, n in zip(tokens.tolist(), lengths.tolist(), strict=True)], logp.tolist()
+        return [ids[:n] for ids, n in zip(tokens.tolist(), lengths.tolist(), strict=True)], logp.tolist()
 
 
 # ----------------------------------------------------------------------------------------- the GPT
@@ -687,7 +687,7 @@ class GPT(LanguageModel):
     ) -> Iterator[Tensor]:
         """The hidden states (B, T, C) of layers 0 ... n_layer: the embeddings first, and the last after the final norm.
 
-        Rows are padded on the right. Only an encoder needs their `lengths`.
+        Sequences are padded on the right. Only an encoder needs their `lengths`.
         """
         c = self.config
         T = idx.size(1)

@@ -239,7 +239,7 @@ def check(s: Settings, run: checkpoint.Run) -> None:
     for level in s.levels:
         _require_level(run.g, level)
 
-    # With all of another row's states at one layer, a model must give that row's logits. Else it goes round the patch.
+    # With all of another string's states at one layer, a model must give its logits. Else it goes round the patch.
     gpt = run.gpt
     v = run.vocabulary
     receiver, donor = torch.tensor([[[v.bos, v.ids[-1]]], [[v.bos, v.ids[0]]]], device=gpt.device)

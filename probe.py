@@ -221,7 +221,7 @@ class Probe(nn.Module):
         self.P = nn.Parameter((angle + phase).cos() * math.sqrt(12 / size))  # (heads, positions, d')
 
     def forward(self, E: Tensor, lengths: Tensor) -> Tensor:
-        """G (B, T, outputs) from hidden states E (B, T, width), of which each row's first `lengths` are real."""
+        """G (B, T, outputs) from hidden states E (B, T, width), of which each string's first `lengths` are real."""
         if self.reach == 0:
             return self.f(E)
         places = torch.arange(E.size(1), device=E.device)

@@ -89,7 +89,7 @@ class Settings:
 
     # The loss
     objective: Literal["next", "masked"] = "next"  # masked trains an encoder to fill in tokens
-    exact_targets: bool | None = None  # learn the exact row; on by default where it is defined and gives nothing away
+    exact_targets: bool | None = None  # learn the true probabilities; on by default, unless that gives data away
     root_loss: bool = False  # learn from the square root of each position's KL; the log keeps the cross-entropy
 
     # The optimizers

@@ -44,9 +44,9 @@ IGNORE = -1  # a target that is only padding
 Strings = list[np.ndarray]
 
 
-def padded(rows: list[np.ndarray], fill: int) -> Tensor:
-    """Rows of several lengths as one tensor (B, T), filled up on the right."""
-    return pad_sequence([torch.tensor(row).long() for row in rows], batch_first=True, padding_value=fill)
+def padded(sequences: list[np.ndarray], fill: int) -> Tensor:
+    """Sequences of several lengths as one tensor (B, T), filled up on the right."""
+    return pad_sequence([torch.tensor(x).long() for x in sequences], batch_first=True, padding_value=fill)
 
 
 def inputs(g: cfg.Grammar, strings: Strings) -> Tensor:
@@ -125,8 +125,8 @@ def probability(g: cfg.Grammar, string: np.ndarray) -> float:
 def accuracy(g: cfg.Grammar, gpt: model.GPT) -> float:
     """The share of the model's samples that the grammar can derive. One wrong token spoils a whole string."""
     bos = len(g.columns)
-    rows, _ = gpt.generate([[bos]] * NUM_SAMPLES, gpt.config.block_size, stop=[EOS, bos])
-    ended = [np.array(row[1:-1], int) for row in rows if row[-1] == EOS]  # the others are wrong already
+    drawn, _ = gpt.generate([[bos]] * NUM_SAMPLES, gpt.config.block_size, stop=[EOS, bos])
+    ended = [np.array(ids[1:-1], int) for ids in drawn if ids[-1] == EOS]  # the others are wrong already
     return sum(probability(g, string) > 0 for string in ended) / NUM_SAMPLES
 
 
@@ -137,7 +137,7 @@ def accuracy(g: cfg.Grammar, gpt: model.GPT) -> float:
 def states(g: cfg.Grammar, gpt: model.GPT, strings: Strings) -> Tensor:
     """The last layer's state at each token, with the strings laid end to end: (tokens, C)."""
     *_, last = gpt.states(inputs(g, strings))  # (B, 1 + T, C)
-    return torch.cat([row[1 : 1 + len(string)] for row, string in zip(last, strings, strict=True)])
+    return torch.cat([E[1 : 1 + len(string)] for E, string in zip(last, strings, strict=True)])
 
 
 def linear_probe(x: Tensor, y: Tensor) -> float:

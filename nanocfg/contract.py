@@ -23,7 +23,7 @@ from nanocfg import cfg, configurator, data, model
 
 
 def some_tokens(vocab_size: int, length: int) -> Tensor:
-    """Two rows of arbitrary ids, the same on every machine."""
+    """Two sequences of arbitrary ids, the same on every machine."""
     places = torch.arange(2 * length).view(2, -1)
     return places * (places + 3) // 2 % vocab_size
 
@@ -116,7 +116,7 @@ def check(gpt: model.LanguageModel, ids: Tensor) -> None:
             for cut in sorted({1, min(c.block_size // 2 | 1, c.block_size - 1), c.block_size - 1}):
                 changed = torch.cat([idx[:, :cut], others[:, cut:]], 1)
                 leaks = not _close(whole[:, :cut], outputs(changed)[:, :cut], 1e-4)
-                if mode == "eval":  # a row's length would give away when its string ends
+                if mode == "eval":  # a sequence's length would give away when its string ends
                     leaks = leaks or not _close(whole[:, :cut], outputs(idx[:, :cut].contiguous()), 3e-3)
                 if leaks:
                     cause = f"in {mode} mode, its first {cut} of {c.block_size} outputs depend on the tokens after them"

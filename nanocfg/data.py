@@ -69,13 +69,13 @@ class Vocabulary:
         return logits.float().log_softmax(-1).cpu().numpy()[..., self.to_model].astype(float)
 
     def pad(self, strings: Sequence[Array]) -> Tensor:
-        """BOS, a string and EOS on each row, filled up with more EOS: (strings, longest + 2)."""
+        """BOS, a string and EOS in each sequence, filled up with more EOS: (strings, longest + 2)."""
         strings = cfg.token_ids(strings, len(self.ids) - 1)
-        rows = np.full((len(strings), max(map(len, strings)) + 2), self.ids[0])
-        rows[:, 0] = self.bos
-        for row, string in zip(rows, strings, strict=True):
-            row[1 : len(string) + 1] = self.to_model[string]
-        return torch.from_numpy(rows)
+        idx = np.full((len(strings), max(map(len, strings)) + 2), self.ids[0])
+        idx[:, 0] = self.bos
+        for sequence, string in zip(idx, strings, strict=True):
+            sequence[1 : len(string) + 1] = self.to_model[string]
+        return torch.from_numpy(idx)
 
 
 def randomise(string: Array, g: cfg.Grammar, rate: float, rng: np.random.Generator) -> Array:
@@ -145,7 +145,7 @@ class Batch(NamedTuple):
     boundaries: Any = None  # (B, T, levels) the token is the last under that ancestor
 
     def share(self, k: int, parts: int, device: torch.device) -> "Batch":
-        """Every `parts`-th row from the k-th, on a device."""
+        """Every `parts`-th sequence from the k-th, on a device."""
 
         def moved(x: Tensor) -> Tensor:
             if torch.device(device).type == "cuda" and torch.cuda.is_initialized():
@@ -229,8 +229,8 @@ class Stream:
     @property
     def tokens(self) -> float:
         """The mean number of tokens in a batch."""
-        row = self.block_size if self.packed else self.mean_length + 1
-        return self.batch_size * row
+        length = self.block_size if self.packed else self.mean_length + 1
+        return self.batch_size * length
 
     @property
     def scale(self) -> float:
@@ -252,7 +252,7 @@ class Stream:
         """One process's share of some of the steps of a pool."""
         rng = cfg.random_stream(self.seed, self.purpose, index)
         text, starts, ends = self._windows(index, rng) if self.packed else self._whole_strings(index, rng)
-        starts = starts[steps, rank::world]  # (steps, this process's rows)
+        starts = starts[steps, rank::world]  # (steps, this process's sequences)
         ends = ends[steps, rank::world]
         targets = _exact_targets(text, starts, ends, next_rows) if self.exact_targets else None
         return [self._batch(text, *step, targets) for step in zip(starts, ends, strict=True)]
@@ -346,7 +346,7 @@ class Stream:
         return _Text(strings, firsts, spans, x, y, tree)
 
     def _batch(self, text: _Text, starts: Array, ends: Array, targets: tuple[Array, Array] | None) -> Batch:
-        # A string that is longer than the block goes on in further rows.
+        # A string that is longer than the block goes on in further sequences.
         size = self.block_size
         spans = zip(starts, ends, strict=True)
         pieces = [(at, min(size, end - at)) for start, end in spans for at in range(start, end, size)]

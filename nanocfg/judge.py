@@ -182,11 +182,13 @@ def complete(
     stop = np.flatnonzero(v.to_grammar == 0).tolist()  # EOS, and all that is no token of the grammar
     prompts = [[v.bos, *v.to_model[prefix].tolist()] for prefix in cfg.encoded(run.g, prefixes)]
 
-    # A row needs its cache, its logits, and the activations of the longest pass: the prompts, or a whole block if that moves on.
+    # A sample needs its cache, its logits, and the activations of the longest pass: the prompts, or a whole block if that moves on.
     c = run.gpt.config
     longest = c.block_size if limit + 1 > c.block_size else max(map(len, prompts), default=0)
     batch_mb = run.batch_mb
-    if batch_mb is None and run.gpt.device.type == "cpu":  # a step has one token a row, so take more than a pass does
+    if (
+        batch_mb is None and run.gpt.device.type == "cpu"
+    ):  # a step has one token a sample, so take more than a pass does
         batch_mb = 500
     floats = 64 * c.n_embd * longest + 4 * v.size  # as in `pass_size`
     size = at_once(run.gpt.cache_bytes(limit + 2) + 4 * floats, run.gpt.device, batch_mb)

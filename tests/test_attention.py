@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 
+
 import helpers
 import numpy as np
 import pytest
@@ -97,6 +98,29 @@ def test_attention_to_the_nearest_nt_end_shows_all_three_effects():
 
     found, flat = planted(nearest, 40), Row("effect", 0, 0)
     assert [attention.verdict("rot", found["effects"][name], flat) for name in "abc"] == ["shown"] * 3
+
+
+def test_an_effect_is_found_at_the_level_where_it_is_planted():
+    def nearest(tree, j, i):  # all the weight goes to the last NT-end of level 3, if it ends nothing larger
+        return tree.deepest[i] == 3 and tree.indices[2, j] - tree.indices[2, i] == 1
+
+    found = planted(nearest, 40)
+    for claim in "ac":
+        effects = helpers.values(found["rows"], "level", measure="effect_by_level", case=claim)
+        assert effects[3] > 0.1 and effects[4] < effects[3] / 5
+
+    # Each level weighs the same in the pooled effect of (a), and its own is the peak of its line minus the rest.
+    effects = helpers.values(found["rows"], "level", measure="effect_by_level", case="a")
+    assert found["effects"]["a"].value == pytest.approx(np.mean(list(effects.values())))
+    means, pairs = found["a"]["mean"][1], found["a"]["pairs"][1]
+    assert effects[3] == pytest.approx(means[2] - np.average(np.delete(means, 2), weights=np.delete(pairs, 2)))
+
+
+def test_the_summary_names_the_levels_at_which_a_claim_fails(tmp_path, capsys, no_pixels):
+    flags = "--num_samples 20 --intervene_samples 0".split()
+    attention.main(["--ckpt", str(helpers.ROOT / "pretrained/plain_rel"), "--out_dir", str(tmp_path), *flags])
+    (line,) = [x for x in capsys.readouterr().out.splitlines() if x.startswith("(c)")]
+    assert re.split(r"\s{2,}", line)[-3:] == ["shown", "NT5 NT4 NT3", "NT6"]
 
 
 def test_favouring_nt_ends_as_keys_fails_the_stricter_b():

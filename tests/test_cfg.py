@@ -353,6 +353,18 @@ def test_copies_work_beside_any_configurator(configurator, tmp_path):
     assert helpers.script("-E", "-c", code, cwd=tmp_path).stdout == "41\n"
 
 
+def test_a_command_shows_its_own_flags_and_the_file_shows_all(capsys):
+    def shown(*words):
+        with pytest.raises(SystemExit):
+            cfg.main([*words, "--help"])
+        return set(re.findall(r"^  --(\w+)", capsys.readouterr().out, re.M))
+
+    assert shown() == set(vars(cfg.Settings()))
+    assert shown("check") == {"grammar", "notation", "mean_length", "input"}
+    assert shown("induce") == {"input", "words", "min_count", "mean_length"}
+    assert shown() == set().union(*map(shown, "show sample check prepare random induce bags".split()))
+
+
 def test_flags(capsys):
     cfg.main(["sample", "--num_samples=3e0", "--mean_length", "6e1", "--labels", "no"])
     assert len(capsys.readouterr().out.splitlines()) == 3

@@ -60,14 +60,18 @@ class Causal(own_model.Hooked):
         super().__init__()
         self.inner = inner
         arguments = inspect.signature(inner.forward).parameters
-        names = ("cache", "past_key_values", "cache_params")  # not RWKV's `state`, which mixes up the rows of a batch
+        names = (
+            "cache",
+            "past_key_values",
+            "cache_params",
+        )  # not RWKV's `state`, which mixes up the sequences of a batch
         self.cache_name = next((name for name in names if name in arguments), "")
 
     def forward(self, idx: Tensor) -> Tensor:
         return self.inner(idx, use_cache=False).logits
 
     def step(self, idx: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """A cache of None makes the wrapper give the whole row again."""
+        """A cache of None makes the wrapper give the whole sequence again."""
         if not self.cache_name:
             return self(idx), None
         out = self.inner(idx, use_cache=True, **{self.cache_name: cache})
@@ -157,7 +161,7 @@ def from_config(text: str, own: str | None, shape: dict[str, Any]) -> _Imported:
 
 
 def _room(config: Any) -> int:
-    """The longest row that a model takes."""
+    """The longest sequence that a model takes."""
     skipped = config.pad_token_id + 1 if "roberta" in config.model_type else 0  # its positions count from there
     return (max(0, getattr(config, "max_position_embeddings", 0) or 0) or cfg.MAX_LENGTH + 2) - skipped
 

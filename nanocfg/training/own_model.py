@@ -34,7 +34,7 @@ from nanocfg import ROOT, configurator, contract, data, devices, model
 @dataclass(frozen=True)
 class Config:
     vocab_size: int
-    block_size: int  # no row is longer
+    block_size: int  # no sequence is longer
     n_layer: int
     n_head: int
     n_embd: int

@@ -155,12 +155,12 @@ def check(
 
 
 def _try_a_step(run: checkpoint.Run, stream: data.Stream, dtype: torch.dtype) -> None:
-    """Make the first batch, and take a copy of the model forward and backward on one row of it."""
+    """Make the first batch, and take a copy of the model forward and backward on one sequence of it."""
     (batch,) = stream.batches(run.step, processes.rank(), processes.count(), until=run.step + 1)
     device = run.gpt.device
     row = batch.share(0, len(batch.x), device)
     try:
-        with devices.if_out_of_memory("even one row is too much: lower --block_size, or take a smaller model"):
+        with devices.if_out_of_memory("even one sequence is too much: lower --block_size, or take a smaller model"):
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                 logits = copy.deepcopy(run.gpt).train()(row.x, row.lengths)
             logits.float().mean().backward()
