@@ -126,8 +126,13 @@ def dp_milliseconds(s: Settings) -> dict[str, list[float]]:
     """For a string's probability and for its rows: ours in a batch, ours on one string at a time, and genlm-grammar's."""
     g = cfg.load(s.grammar)
     strings = cfg.sample(g, 200)
+
+    def as_they_grow(g: cfg.Grammar, strings: cfg.Strings) -> None:
+        for i in range(max(map(len, strings)) + 1):
+            exact.next_rows(g, [x[:i] for x in strings if len(x) >= i])
+
     found = {}
-    for name, call in (("probability", cfg.log2p), ("rows", exact.next_rows)):
+    for name, call in (("probability", cfg.log2p), ("rows", exact.next_rows), ("rows, token by token", as_they_grow)):
         call(g, strings[:1])  # the grammar's tables are made once, as the peer's are
         found[name] = [timed(partial(call, g, strings)), sum(timed(partial(call, g, [x])) for x in strings)]
 
@@ -148,6 +153,7 @@ def dp_milliseconds(s: Settings) -> dict[str, list[float]]:
             found["rows"][-1] += sum(timed(partial(predictor.p_next, words[:i])) for i in range(len(words) + 1))
             parser.clear_cache()
             predictor.clear_cache()
+        found["rows, token by token"].append(found["rows"][-1])  # it knows no other way
     return {name: [1000 * x / len(strings) for x in seconds] for name, seconds in found.items()}
 
 
@@ -223,7 +229,7 @@ def steps(s: Settings, variants: Sequence[str], n: int) -> list[Timing]:
 
 # ----------------------------------------------------------------------------------- time to learn
 
-# nanoGPT has the demo's shape, and a context that holds its longest string. These settings did best of seven long runs.
+# nanoGPT has the demo's shape, and a context that holds its longest string. These are the best settings that we tried.
 _THEIR_FLAGS = """--n_layer=4 --n_head=4 --n_embd=64 --block_size=72 --batch_size=12 --gradient_accumulation_steps=1
 --learning_rate=2e-3 --min_lr=0.0 --warmup_iters=500 --beta2=0.98 --weight_decay=0.0 --eval_iters=1 --log_interval=1000
 --device=cpu --dtype=float32 --compile=False""".split()

@@ -90,6 +90,12 @@ def test_mistakes_in_a_config_file(tmp_path):
         assert cause in helpers.refusal(train.main, tmp_path / "c.py")
 
 
+def test_the_index_names_every_config():
+    index = (helpers.ROOT / "config/README.md").read_text(encoding="utf-8")
+    listed = re.findall(r"`(\w+\.py)`", " ".join(re.findall(r"^\|[^|]*", index, re.M)))
+    assert sorted(listed) == sorted(path.name for path in (helpers.ROOT / "config").glob("*.py"))
+
+
 @pytest.mark.parametrize("path", sorted((helpers.ROOT / "config").glob("*.py")), ids=lambda path: path.name)
 def test_shipped_configs_set_something(path):
     cls = probe.Settings if path.name.startswith("probe") else train.Settings

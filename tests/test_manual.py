@@ -102,7 +102,7 @@ def attended(x, _):
     A, distance, at_end, beside = np.array(pairs).T
     distance = distance.astype(int)
     B = A - (np.bincount(distance, A) / np.bincount(distance).clip(1))[distance]
-    (row,) = tables.pick(x["rows"], measure="effect_at_symbol", level="ObjectRel")
+    (row,) = tables.pick(x["records"], measure="effect_at_symbol", level="ObjectRel")
     assert row.value == pytest.approx(np.average(B, weights=at_end) - np.average(B, weights=beside), abs=1e-5)
 
 
