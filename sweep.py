@@ -222,10 +222,9 @@ def shipped_rows(terms: set[str]) -> list[Row]:
         records = [x for x in csv.DictReader(file) if terms == {x["terms"]} and x["measure"] != "seconds"]
     rows = []
     for x in records:
-        whole: dict[str, Any] = {key: int(x[key]) for key in ("level", "n", "step", "tokens") if x[key]}
-        rows.append(
-            Row(x["measure"], float(x["value"]), float(x["error"] or "nan"), run=f"{x['run']} (shipped)", **whole)
-        )
+        numbers: dict[str, Any] = {key: float(x[key]) for key in ("value", "error", "low", "high") if x[key]}
+        numbers |= {key: int(x[key]) for key in ("level", "n", "step", "tokens") if x[key]}
+        rows.append(Row(x["measure"], run=f"{x['run']} (shipped)", **numbers))
     return rows
 
 
@@ -235,9 +234,9 @@ def shipped_rows(terms: set[str]) -> list[Row]:
 def the_table(rows: list[Row]) -> str:
     """A line for each entrant, the lowest KL first."""
     by_level = Table("", pick(rows, measure="kl_by_level"))
-    columns = [Table("KL", pick(rows, measure="kl"), digits=4), Table("valid", pick(rows, measure="accuracy"), "%", 1)]
+    columns = [Table("KL", pick(rows, measure="kl"), digits=5), Table("valid", pick(rows, measure="accuracy"), "%", 1)]
     columns += [
-        Table(f"KL after {tables.spelt(x)}", pick(by_level.rows, level=x), digits=4) for x in by_level.columns()
+        Table(f"KL after {tables.spelt(x)}", pick(by_level.rows, level=x), digits=5) for x in by_level.columns()
     ]
     columns += [Table("seconds", pick(rows, measure="seconds"), digits=0)]
     lines = [["entrant", "seeds", "parameters", *RATES, *(column.heading for column in columns)]]
@@ -267,9 +266,9 @@ def report(s: Settings, entrants: Sequence[Entrant], folder: Path, kind: str) ->
         the_table(rows),
         f"KL is in nats a token. Each of this sweep's runs is scored on {s.num_samples:,} strings.",
     ]
-    lines.append(f"{compare.SPREAD}. With one, it is the standard error over strings.")
+    lines.append(f"{compare.SPREAD}. With one, ± is the standard error over strings.")
     lines += [f"{entrant.name}: {note}" for entrant in entrants for note in entrant.notes]
-    title = "Each entrant at its best rate. A band is one standard deviation between seeds"
+    title = "Each entrant at its best rate: the mean and range of its seeds"
     chosen = [str(run.folder) for entrant in scored for run in entrant.runs]
     with folders.results(folder, "sweep", {"settings": asdict(s) | {"ckpt": chosen}}) as new:
         (new / "sweep.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -62,7 +62,7 @@ FIGURE_4 = {
 }
 FIGURE_5 = {"the paper's rel, about": (100, 99.2, 99.2, 98.9, 98.4)}
 RECIPE = (
-    "Our models of cfg3f and cfg3h are `uni` with Canon layers, grams, exact targets and Muon, and are one seed each. "
+    "Our models of cfg3f and cfg3h are `uni` with Canon layers, grams, exact targets, the root loss and Muon. "
     "The last 5 tokens are in their embeddings, so the low levels prove little: the untrained twin shows how little."
 )
 

@@ -72,11 +72,11 @@ def in_this_process(monkeypatch, no_pixels):
     monkeypatch.setattr(helpers.exact.Worker, "next_rows", lambda self, x: helpers.exact.next_rows(self.g, x))
 
 
-def scores(folder):
+def scores(folder, first="value", second="error"):
     """(entrant, measure, level, step) -> (value, error), but for the seconds."""
     with open(folder / "sweep.csv", encoding="utf-8") as file:
         rows = [x for x in csv.DictReader(file) if x["measure"] != "seconds"]
-    return {(x["run"], x["measure"], x["level"], x["step"]): (float(x["value"]), x["error"]) for x in rows}
+    return {(x["run"], x["measure"], x["level"], x["step"]): (float(x[first] or "nan"), x[second]) for x in rows}
 
 
 @pytest.mark.slow
@@ -97,9 +97,11 @@ def test_the_best_rate_is_chosen_by_the_log_and_scored_on_other_strings(tmp_path
         assert list(map(float, found[label, "kl", "", ""])) == pytest.approx(
             [statistics.mean(kl), statistics.stdev(kl)]
         )
-        assert f"{statistics.mean(kl):.4f} ± {statistics.stdev(kl):.4f}" in out and f"{label}: these diverged" in out
-        logged = statistics.mean(run.log[0]["kl_3"] for run in by_rate[best])
-        assert found[label, "training_kl_by_level", "3", "3"][0] == pytest.approx(logged)
+        assert f"{statistics.mean(kl):.5f} ± {statistics.stdev(kl):.5f}" in out and f"{label}: these diverged" in out
+        logged = [run.log[0]["kl_3"] for run in by_rate[best]]
+        assert found[label, "training_kl_by_level", "3", "3"][0] == pytest.approx(statistics.mean(logged))
+        band = scores(tmp_path, "low", "high")[label, "training_kl_by_level", "3", "3"]
+        assert list(map(float, band)) == sorted(logged)
     assert "shipped" not in out and "tried" not in out
 
     # With fewer rates nothing is trained again, and the best is at the edge.
@@ -127,6 +129,17 @@ def test_entrants_never_share_a_name_and_an_extended_one_is_marked(tmp_path, cap
         sweep.main([str(tmp_path / "budget.py"), *words])
         assert ("GPT, attention=abs: it was extended" in capsys.readouterr().out) == (steps == 3)
     assert {key[0] for key in scores(tmp_path)} == {"GPT, attention=rot", "GPT, attention=abs"}
+
+
+def test_the_race_that_ships_is_that_of_its_config_and_of_the_manual():
+    s = configurator.parse(train.Settings, [str(helpers.ROOT / "config/race.py")])
+    rows = sweep.shipped_rows({sweep.terms_of(train.new_run(s, helpers.cfg.load(s.grammar)))})
+    manual = (helpers.ROOT / "docs/race.md").read_text(encoding="utf-8")
+    final = [row for row in rows if row.measure == "kl"]
+    assert len(final) == 6
+    for row in final:
+        assert row.n == 3 and row.low < row.value < row.high
+        assert f"| {1000 * row.value:.2f} ± {1000 * row.error:.2f} |" in manual
 
 
 @pytest.mark.slow

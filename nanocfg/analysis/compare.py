@@ -13,7 +13,7 @@ from nanocfg import checkpoint, model
 from nanocfg.analysis import figures
 from nanocfg.analysis.tables import Row, Table, pick
 
-SPREAD = "With several seeds, ± is the standard deviation between them"
+SPREAD = "With several seeds, ± is their standard deviation, and a figure shows their range"
 # These change no result, or a label gives them in another way. The model's own config says what its shape is.
 _INCIDENTAL = {*checkpoint.FREE, "seed", "model", "size", "objective", "attention"} - {"bags", "train_file", "dtype"}
 
@@ -122,7 +122,10 @@ def swept(found: Sequence[Group], runs: Sequence[checkpoint.Run]) -> tuple[str, 
 
 
 def _over_seeds(seeds: Sequence[Sequence[Row]]) -> list[Row]:
-    """The mean of each number that all the seeds have, with their standard deviation as its error."""
+    """The mean of each number that all the seeds have, with their standard deviation for tables, and their range for figures.
+
+    The mean minus a standard deviation can be below 0, where a logarithmic axis cannot draw it.
+    """
     if len(seeds) == 1:
         return list(seeds[0])
     values = defaultdict(list)
@@ -132,7 +135,10 @@ def _over_seeds(seeds: Sequence[Sequence[Row]]) -> list[Row]:
     for row, xs in values.items():
         if len(xs) == len(seeds):
             mean = sum(xs) / len(xs)
-            found.append(row._replace(value=mean, error=statistics.stdev(xs) if math.isfinite(mean) else math.nan))
+            if math.isfinite(mean):
+                found.append(row._replace(value=mean, error=statistics.stdev(xs), low=min(xs), high=max(xs)))
+            else:
+                found.append(row._replace(value=mean, error=math.nan))
     return found
 
 

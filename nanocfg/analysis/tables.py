@@ -23,7 +23,7 @@ class Row(NamedTuple):
     layer: Any = None
     head: int | None = None
     level: Any = None  # a number, or a name such as that of a symbol
-    low: float = math.nan  # a 95% interval, in place of the error
+    low: float = math.nan  # a 95% interval, in place of the error; or beside it, the range of some seeds
     high: float = math.nan
     n: int | None = None  # how many strings or pairs it rests on
     step: int | None = None  # these two are a snapshot's
@@ -116,7 +116,7 @@ class Table(NamedTuple):
             return "-"
         numbers = (row.value, row.error, row.low, row.high)
         value, error, low, high = (f"{self.scale * x:z.{self.digits}f}" for x in numbers)
-        if not math.isnan(row.low):
+        if math.isnan(row.error) and not math.isnan(row.low):
             return f"{value} ({low} to {high})"
         text = value if math.isnan(row.error) else f"{value} ± {error}"
         return text + " *" if self.leaves_no_room(row) else text
