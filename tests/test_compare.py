@@ -59,7 +59,6 @@ def test_only_seeds_share_a_row(tmp_path):
     recipes = [["--model", "examples/lstm.py:LSTM"], [], ["--n_layer", 2, "--canon", "AC"]]
     runs = [helpers.fit(tmp_path / f"run{k}", *recipes[k // 2], "--seed", k % 2) for k in range(5)]
     found = [(group.variant, group.settings, group.members) for group in compare.groups(runs)]
-    assert len({settings.pop("code") for _, settings, _ in found}) == 2
     assert found == [
         ("LSTM", {"n_layer": 1}, [0, 1]),
         ("rot", {"n_layer": 1, "canon": ""}, [2, 3]),

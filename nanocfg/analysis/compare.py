@@ -82,6 +82,9 @@ def groups(runs: Sequence[checkpoint.Run]) -> list[Group]:
     found: list[Group] = []
     for k, recipe in enumerate(recipes):
         differing = {key: x for key, x in recipe.items() if any(other.get(key, x) != x for other in recipes)}
+        kin = [other for j, other in enumerate(recipes) if classes[j] == classes[k] or names[j] == names[k]]
+        if all(other["code"] == recipe["code"] for other in kin):  # that an LSTM's is not a GPT's goes without saying
+            differing.pop("code", None)
         seed = runs[k].settings.get("seed")
         twins = [group for group in found if (group.grammar, group.variant) == (grammars[k], variants[k])]
         twins = [group for group in twins if _agree(recipes[group.members[0]], recipe)]
