@@ -1,8 +1,9 @@
-# The rest of the fall of cfg3f_fall2.py, from the rates that it had reached. It has not been run.
+# More of that fall. pretrained/cfg3f_unfinished is its step 9,297.
 extends = "cfg3f_fall.py"
 out_dir = "out/cfg3f_fall3"
-init_from = "pretrained/cfg3f_unfinished"
+init_from = "out/cfg3f_fall2"
 seed = 4
 max_iters = 16_054
 learning_rate = 0.000894
 muon_rate = 0.000894
+gradient_accumulation_steps = 8  # small pieces stay in a CPU's cache
