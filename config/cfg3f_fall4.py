@@ -1,4 +1,4 @@
-# The rest of that fall. It has not been run.
+# The rest of the fall of cfg3f_fall3.py. It has not been run to its end.
 extends = "cfg3f_fall3.py"
 out_dir = "out/cfg3f_fall4"
 init_from = "pretrained/cfg3f_unfinished"
