@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The study behind docs/results.md. Stop it at any time: the same command goes on from there.
+# The paper's experiments, from scratch. Stop it at any time: the same command goes on from there.
 #   bash study.sh               on a CPU, into out/study_cpu
 #   SCALE=paper bash study.sh   7 grammars x 5 variants on all of this machine's GPUs, into out/study_paper
 # SEEDS="0 1 2" sets the seeds. TREES=folder, of Penn-style *.ptb files, adds the treebank experiment.

@@ -157,7 +157,7 @@ def page(out: Path) -> str:
         "The models with errors in their data go on from the clean one, so they have also trained for longer.",
         "![](robust/robust_compare.png)",
         markdown(Table("Accuracy, by the prefix", rows["robust"], "%", 1, "case", "τ =")),
-        "The paper's model mends about 30% of corrupted prefixes after clean data, and 80% with γ = 0.1 (second-hand).",
+        "The paper's model completes about 30% of corrupted prefixes after clean data, and 80% with γ = 0.1 (second-hand).",
         "## cfg3b: patching (not in the paper)",
         "![](patch/patch.png)",
         markdown(Table("Share of a swap's effect", moved, "", 2, "layer")),
