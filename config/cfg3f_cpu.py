@@ -1,4 +1,4 @@
-# pretrained/cfg3f: the fastest recipe that we know, on the paper's hardest grammar. It takes 3 hours on 2 cores.
+# The fastest recipe that we know, on the paper's hardest grammar: 3 hours on 2 cores. It is the first leg of pretrained/cfg3f.
 grammar = "cfg3f"
 out_dir = "out/cfg3f_cpu"
 attention = "uni"

@@ -1,4 +1,4 @@
-# More of the fall, from cfg3f_fall2.py stopped at step 5,946. pretrained/cfg3f_unfinished is its step 9,297.
+# More of the fall, from cfg3f_fall2.py stopped at step 5,946. cfg3f_fall4.py goes on from its step 9,297.
 extends = "cfg3f_fall.py"
 out_dir = "out/cfg3f_fall3"
 init_from = "out/cfg3f_fall2"
