@@ -67,7 +67,7 @@ def draw_links(page: figures.Page, g: cfg.Grammar, string: Array, strength: Arra
         for j in np.argsort(-strength.max(1))[: (len(strength) + 1) // 2]:
             i = strength[j].argmax()
             if strength[j, i] > 0:
-                bend = -min(0.7, 2 / math.sqrt(j - i), 16 / (j - i))
+                bend = -min(0.7, 2 / math.sqrt(j - i), 0.22 * len(strength) / (j - i))  # at most an inch deep
                 arrow = {"arrowstyle": "->", "connectionstyle": f"arc3,rad={bend}", "color": "0.2", "alpha": 0.7}
                 ax.annotate("", (i, -0.4), (j, -0.4), arrowprops=arrow | {"lw": 1.2 * strength[j, i] / strength.max()})
         inches = ax.figure.get_figheight()  # the tree keeps these, and the arrows get 1 more below it

@@ -58,7 +58,8 @@ def marginals(page: figures.Page, m: dict[str, Any]) -> None:
     width = int((reached >= 0.02 * reached.max()).sum())
     p = m["model"][shown, :width]
     q = m["truth"][shown, :width]
-    names = ["NT{}: {}".format(*m["rows"][k]) for k in shown]
+    lowest = m["rows"][-1][0]  # the level of the tokens
+    names = [f"token {a}" if level == lowest else f"NT{level}: {a}" for level, a in (m["rows"][k] for k in shown)]
 
     scale = {"vmin": 0, "vmax": max(p.max(), q.max())}
     panels = [("model", p, scale), ("grammar", q, scale), ("model − grammar", p - q, figures.centred(p - q))]
