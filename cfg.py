@@ -59,7 +59,7 @@ class Settings:
     grammar: str = "demo"  # show, sample, check, prepare, bags: a built-in name, or the path of a grammar file
     input: tuple[str, ...] = ("-",)  # check, induce: a file of strings, or treebank files; - is standard input
     seed: int = 0  # sample, prepare, random, bags: the same seed gives the same output
-    num_samples: int | None = None  # sample, prepare: how many strings; by default 10, or 100,000 to prepare
+    num_samples: int | None = None  # sample, prepare: how many strings; by default 10, or 100,000 for `cfg.py prepare`
     labels: bool = False  # sample: JSON Lines with each string's ancestors and boundaries
     tokens: str | None = None  # sample: write BOS, string, EOS, ... to this file as uint16
     sizes: tuple[int, ...] = (1, 3, 3, 3, 3, 3, 3)  # random: symbols at each level, from root to terminals
@@ -74,9 +74,11 @@ class Settings:
     bag_weights: Literal["uniform", "rank", "linear"] = "uniform"  # bags: uniform, rank (1/k for the k-th), linear (k)
     mean_length: float | None = None  # tilt the grammar's weights so that its strings have this mean length
     length: int | None = None  # sample, prepare: only strings of this many tokens, whatever the mean length
-    max_length: int | None = None  # sample, prepare: only strings of at most this many tokens, at the same odds
+    max_length: int | None = None  # sample, prepare: only strings of at most this many tokens; the others are left out
     rhm: tuple[int, ...] = ()  # random: the Random Hierarchy Model's v m s L: symbols, rules each, their length, levels
-    notation: str | None = None  # show, sample, check, prepare, bags: of a file that could be read in two ways
+    notation: str | None = (
+        None  # show, sample, check, prepare, bags: a grammar file's, if in doubt; see docs/grammars.md
+    )
     out_dir: str | None = None  # prepare: the folder for train.bin, val.bin and meta.pkl
 
     def __post_init__(self) -> None:

@@ -68,7 +68,9 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     result.title = driver.title_of(run) + (f", with {perturb} errors at γ = {gamma:g}" if gamma else "")
     unchanged = np.mean(list(map(np.array_equal, prompts["clean"], prompts["corrupted"])))
     cut = s.cut or judge.default_cut(g)
-    result.notes.append(f"Prefixes have {cut} tokens; {unchanged:.1%} of the corrupted ones came through unchanged.")
+    result.notes.append(
+        f"Prefixes have {cut} tokens; {unchanged:.1%} of the corrupted ones came through unchanged, and they count."
+    )
 
     # With no prefix at temperature 1, a model should be as valid as its data. An error can leave a string valid.
     if gamma:

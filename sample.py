@@ -194,7 +194,7 @@ def add_context(
     if s.temperature == 1 and not (s.grammar or s.input):  # the paper tests on what it trains on
         result.rows += scorecard_rows.paper_rows(run.g, run.variant)
     if any(row.who == "paper" for row in result.rows):
-        recipe = "about 100M parameters and no Canon layers or grams, and AdamW trained it on 4.9B sampled tokens"
+        recipe = "85M parameters or more and no Canon layers or grams, and AdamW trained it on 4.9B sampled tokens"
         result.notes.append(f"The paper's {run.variant} has {recipe}.")
     logged = [entry for entry in run.log if "kl" in entry and "tokens" in entry]
     result.rows += [Row("training_kl", x["kl"], step=x["step"], tokens=x["tokens"]) for x in logged]

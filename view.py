@@ -203,7 +203,7 @@ def measure(s: Settings, run: checkpoint.Run) -> driver.Result:
     template = Path(one_string.__file__).with_name("view.html").read_text(encoding="utf-8")
     contents = json.dumps(tables.plain(page)).replace("<", "\\u003c")  # so that no token can end the script
     result.files["view.html"] = template.replace("PAGE_DATA", contents)
-    result.notes.append("Open view.html in a browser.")
+    result.notes.append("Open view.html, which is beside the tables, in a browser.")
     return result
 
 

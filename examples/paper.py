@@ -63,7 +63,7 @@ FIGURE_4 = {
 FIGURE_5 = {"the paper's rel, about": (100, 99.2, 99.2, 98.9, 98.4)}
 RECIPE = (
     "Our models of cfg3f and cfg3h are `uni` with Canon layers, grams, exact targets, the root loss and Muon. "
-    "The last 5 tokens are in their embeddings, so the low levels prove little: the untrained twin shows how little."
+    "The last 5 tokens are in their embeddings, so the low levels prove little. The untrained twin's grams are still 0."
 )
 
 
@@ -123,12 +123,13 @@ def page(out: Path) -> str:
     parts = [
         "# The paper's figures, from the models that ship",
         "`±` is one standard error over test strings, and ranges are 95% intervals. Each model is one seed. "
-        "The paper's models have 85M parameters and saw 4.9B tokens. Each folder here has all of its stage's tables.",
+        "The paper's models have 85M parameters or more, and saw 4.9B tokens. Each folder here has all of its stage's tables.",
         "## cfg3f and cfg3h: generation (Figure 3)",
         RECIPE,
         *figure_3(rows["hard"]),
         "## cfg3f: probes (Figures 4 and 5)",
-        f"The paper reads the last layer. Our best is layer {best}.",
+        f"The paper reads the last layer. Our best is layer {best}. "
+        "Our probes are fitted in another way than the paper's, and those that are scored at boundaries are fitted there.",
         "![](cfg3f_probe/probe.png)",
         probes(rows["cfg3f_probe"], "ancestor", ["full"], dict(FIGURE_4)),
         probes(rows["cfg3f_probe"], "ancestor_at_boundary", ["diagonal"], dict(FIGURE_5)),
