@@ -76,9 +76,7 @@ class Settings:
     length: int | None = None  # sample, prepare: only strings of this many tokens, whatever the mean length
     max_length: int | None = None  # sample, prepare: only strings of at most this many tokens; the others are left out
     rhm: tuple[int, ...] = ()  # random: the Random Hierarchy Model's v m s L: symbols, rules each, their length, levels
-    notation: str | None = (
-        None  # show, sample, check, prepare, bags: a grammar file's, if in doubt; see docs/grammars.md
-    )
+    notation: str | None = None  # show, sample, check, prepare, bags: the grammar file's, if it has two readings
     out_dir: str | None = None  # prepare: the folder for train.bin, val.bin and meta.pkl
 
     def __post_init__(self) -> None:

@@ -181,7 +181,8 @@ def test_its_commands(page, tmp_path, monkeypatch, capsys):
                 configurator.parse(importlib.import_module(stage).Settings, flags)
             continue
         if stage in SMALLER:
-            importlib.import_module(stage).main([*flags, *SMALLER[stage].split()])
+            smaller = SMALLER[stage].replace("--fit_samples", "--max_iters") if "adamw" in flags else SMALLER[stage]
+            importlib.import_module(stage).main([*flags, *smaller.split()])
             said = "".join(capsys.readouterr())
         else:
             command = re.sub(r"python (cfg|exact)\.py", rf"python {helpers.ROOT}/\1.py", command)
