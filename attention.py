@@ -453,7 +453,7 @@ def table_of(rows: list[Row], measure: str) -> Table:
         "head_at_symbol": ("B toward the ends of each symbol", "%", 2),
         "blocking_difference": ("rise in KL: NT-ends blocked minus others", "nats a token", 4),
         "blocking_ends": ("rise in KL with NT-ends blocked", "nats a token", 4),
-        "blocking_control": ("rise in KL with others hidden", "nats a token", 4),
+        "blocking_control": ("rise in KL with others blocked", "nats a token", 4),
         "blocked_share": ("pairs with a control, and so blocked", "%", 1),
         "silencing": ("rise in KL with one head silenced, by the boundary just passed", "nats a token", 4),
     }[measure]
